@@ -1,0 +1,92 @@
+"""What processes recorded, in the form that travels between them and adds up."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta
+
+from paramhub._stats.phase import Phase
+
+Key = Literal[
+    "driver.split",
+    "driver.broadcast",
+    "driver.fit",
+    "driver.validate",
+    "server.aggregate",
+    "server.update",
+    "server.pull",
+    "worker.pull",
+    "worker.compute",
+    "worker.local_update",
+    "worker.push",
+    "worker.wait",
+]
+CounterName = Literal["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed", "bytes_in", "bytes_out"]
+
+KEYS: tuple[Key, ...] = get_args(Key)
+COUNTERS: tuple[CounterName, ...] = get_args(CounterName)
+# The rest only describe the load on a server, and are no part of the interface of `Stats`.
+PUBLIC_KEYS = tuple(key for key in KEYS if key != "server.pull")
+PUBLIC_COUNTERS = tuple(name for name in COUNTERS if name not in ("bytes_in", "bytes_out"))
+
+_Amount = Annotated[int, Meta(ge=0)]
+_Name = TypeVar("_Name")
+_Value = TypeVar("_Value")
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Phases, counters and bytes held of each parameter, all by process ("driver", "worker 3", "server 0").
+
+    Nothing changes a record once it is made, so a sum shares all that it does not touch with its operands.
+    Decoding checks every field, and raises `ValueError` for a malformed one.
+    """
+
+    phases: dict[str, dict[Key, Phase]] = {}
+    counters: dict[str, dict[CounterName, _Amount]] = {}
+    parameters: dict[str, dict[str, _Amount]] = {}
+
+    def __add__(self, other: Record) -> Record:
+        """Adds phases and counters. Of a parameter's two sizes, `other` has the later one."""
+        return Record(
+            _merge(self.phases, other.phases, _add_by_name),
+            _merge(self.counters, other.counters, _add_by_name),
+            _merge(self.parameters, other.parameters, operator.or_),
+        )
+
+    def processes(self, role: str = "") -> list[str]:
+        """Everyone, or everyone in a role, who recorded anything: "worker 2" comes before "worker 10"."""
+        everyone = self.phases.keys() | self.counters.keys() | self.parameters.keys()
+        return sorted((who for who in everyone if who.startswith(role)), key=_natural_order)
+
+    def phases_of(self, key: str) -> dict[str, Phase]:
+        """The phase of each process that used this key."""
+        return {who: phase for who, phases in self.phases.items() for name, phase in phases.items() if name == key}
+
+    def seconds(self, who: str, *keys: Key) -> float:
+        """The time that a process spent under these keys."""
+        return sum(phase.total for key, phase in self.phases.get(who, {}).items() if key in keys)
+
+    def counted(self, name: CounterName) -> int:
+        """A counter's sum over all processes."""
+        return sum(counters.get(name, 0) for counters in self.counters.values())
+
+
+def _merge(
+    left: dict[_Name, _Value], right: dict[_Name, _Value], combine: Callable[[_Value, _Value], _Value]
+) -> dict[_Name, _Value]:
+    if not right:
+        return left
+    return left | {name: combine(left[name], value) if name in left else value for name, value in right.items()}
+
+
+def _add_by_name(left: dict[_Name, _Value], right: dict[_Name, _Value]) -> dict[_Name, _Value]:
+    return _merge(left, right, operator.add)
+
+
+def _natural_order(who: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), who)

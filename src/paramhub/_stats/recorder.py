@@ -1,0 +1,94 @@
+"""Collects one process's spans and counters, cheaply enough to stay on in every step."""
+
+import struct
+import threading
+import time
+
+import numpy as np
+
+from paramhub._stats.phase import Phase
+from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
+
+_FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
+_PARAMETER_BYTES_PER_DRAIN = 150_000
+
+
+class Recorder:
+    """Records for one process, which `who` names: "driver", "worker 3" or "server 0".
+
+    One thread at a time may record, while any other drains. Recording takes no lock: it only appends to lists
+    and raises totals, and draining only removes what it has read and remembers what it has reported.
+    """
+
+    def __init__(self, who: str) -> None:
+        self._who = who
+        self._clock_to_wall = time.time() - time.perf_counter()
+        self._readings: dict[str, list[float]] = {key: [] for key in KEYS}
+        self._totals: dict[str, int] = dict.fromkeys(COUNTERS, 0)
+        self._held: dict[str, int] = {}
+        self._lock = threading.Lock()  # guards what follows, and removal from the readings
+        self._folded: dict[Key, Phase] = {}
+        self._reported_totals = self._totals.copy()
+        self._reported_held: dict[str, int] = {}
+
+    def span(self, key: Key, start: float, end: float) -> None:
+        """Records the time between two readings of `time.perf_counter()`."""
+        readings = self._readings[key]
+        readings += (start, end)  # in one operation, so that a drain never sees half a span
+        if len(readings) >= _FOLD_AT:
+            with self._lock:
+                self._fold(key)
+
+    def count(self, name: CounterName, amount: int) -> None:
+        """Raises a counter."""
+        self._totals[name] += amount
+
+    def hold(self, name: str, nbytes: int) -> None:
+        """Notes how many bytes of a parameter this process holds now."""
+        self._held[name] = nbytes
+
+    def drain(self) -> Record:
+        """Returns what was recorded since the last drain, in at most about 200 KB.
+
+        If thousands of parameters changed their size, those that do not fit come with the next drain.
+        """
+        with self._lock:
+            for key in KEYS:
+                self._fold(key)
+            phases, self._folded = self._folded, {}
+            counters, parameters = self._new_counts(), self._new_sizes()
+        return Record(
+            {self._who: phases} if phases else {},
+            {self._who: counters} if counters else {},
+            {self._who: parameters} if parameters else {},
+        )
+
+    def _fold(self, key: Key) -> None:
+        readings = self._readings[key]
+        taken = readings.copy()
+        if not taken:
+            return
+        del readings[: len(taken)]
+        clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
+        starts, ends = clock[0::2], clock[1::2]
+        phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
+        self._folded[key] = self._folded[key] + phase if key in self._folded else phase
+
+    def _new_counts(self) -> dict[CounterName, int]:
+        before, now = self._reported_totals, self._totals.copy()
+        self._reported_totals = now
+        return {name: int(now[name] - before[name]) for name in COUNTERS if now[name] != before[name]}
+
+    def _new_sizes(self) -> dict[str, int]:
+        changed = {name: int(size) for name, size in self._held.copy().items() if size != self._reported_held.get(name)}
+        sizes: dict[str, int] = {}
+        room = _PARAMETER_BYTES_PER_DRAIN
+        # Those reported longest ago go first, so that sizes which change all the time crowd out no other.
+        turn = {name: position for position, name in enumerate(self._reported_held)}
+        for name in sorted(changed, key=lambda name: turn.get(name, -1)):
+            if room <= 0:
+                break
+            room -= len(name.encode()) + 12
+            self._reported_held.pop(name, None)
+            sizes[name] = self._reported_held[name] = changed[name]
+        return sizes

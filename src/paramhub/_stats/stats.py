@@ -1,0 +1,100 @@
+"""The public view of a record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
+
+
+class Span(NamedTuple):
+    """One stretch of time in one process: `start` is in seconds since the epoch, `duration` in seconds."""
+
+    who: str
+    start: float
+    duration: float
+
+
+@dataclass(frozen=True)
+class Series:
+    """The time spent under one key.
+
+    `count` and `total` (seconds) cover every span. `spans` has each process's first 128 and latest 128, by start.
+    """
+
+    count: int
+    total: float
+    spans: list[Span] = field(repr=False)
+
+
+class Stats(Mapping[str, Series]):
+    """Where a cluster's time went: a mapping from a key such as "worker.pull" to its series.
+
+    An unused key has count 0, and an unknown one is a `KeyError`. `a + b` merges every key and counter.
+    `str(stats)` is a table.
+    """
+
+    def __init__(self, record: Record | None = None) -> None:
+        self._record = Record() if record is None else record
+        self._series: dict[str, Series] = {}
+
+    @property
+    def counters(self) -> Mapping[str, int]:
+        """`rounds`, `steps`, `steps_dropped`, `bytes_pulled` and `bytes_pushed`, summed over all processes."""
+        return {name: self._record.counted(name) for name in PUBLIC_COUNTERS}
+
+    def __getitem__(self, key: str) -> Series:
+        if key not in PUBLIC_KEYS:
+            raise KeyError(f"no statistic is named {key!r}; the keys are {', '.join(PUBLIC_KEYS)}")
+        if key not in self._series:
+            phases = self._record.phases_of(key)
+            spans = [Span(who, *span) for who, phase in phases.items() for span in phase.spans.tolist()]
+            self._series[key] = Series(
+                count=sum(phase.count for phase in phases.values()),
+                total=math.fsum(phase.total for phase in phases.values()),
+                spans=sorted(spans, key=lambda span: (span.start, span.who)),
+            )
+        return self._series[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(PUBLIC_KEYS)
+
+    def __len__(self) -> int:
+        return len(PUBLIC_KEYS)
+
+    def __eq__(self, other: object) -> bool:
+        return self._record == other._record if isinstance(other, Stats) else NotImplemented
+
+    def __add__(self, other: Stats) -> Stats:
+        return Stats(self._record + other._record) if isinstance(other, Stats) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Stats {' '.join(f'{name}={amount}' for name, amount in self.counters.items())}>"
+
+    def __str__(self) -> str:
+        from paramhub._stats.export import as_table
+
+        return as_table(self._record)
+
+    def to_csv(self, path: str | PathLike[str]) -> None:
+        """Writes one CSV file, with a row for each process's phases, counters, parameters and kept spans."""
+        from paramhub._stats.export import as_csv
+
+        Path(path).write_text(as_csv(self._record), encoding="utf-8", newline="")
+
+    def to_trace(self, path: str | PathLike[str]) -> None:
+        """Writes the kept spans in the Trace Event format (JSON), which Perfetto opens."""
+        from paramhub._stats.export import as_trace
+
+        Path(path).write_text(as_trace(self._record), encoding="utf-8")
+
+    def to_html(self, path: str | PathLike[str]) -> None:
+        """Writes a report in one file that loads nothing and runs no script."""
+        from paramhub._stats.report import as_html
+
+        Path(path).write_text(as_html(self._record), encoding="utf-8")
