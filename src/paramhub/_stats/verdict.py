@@ -126,7 +126,7 @@ def _busy_server(record: Record, workers: list[_Worker]) -> Verdict | None:
 def _in_between(workers: list[_Worker]) -> Verdict:
     if sum(worker.transfers for worker in workers) >= sum(worker.waiting for worker in workers):
         return Verdict(
-            "The time went to the network: moving values to and from the servers.",
+            "The time went to the network: pulling and pushing.",
             f"{_shares(workers)} The servers' own work explains little of it.",
             "Use larger batches or local steps, so that fewer messages carry the same work.",
         )

@@ -1,0 +1,171 @@
+"""The HTML report: one page that loads nothing and runs no script."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from html import escape
+from importlib.resources import files
+
+from paramhub._stats import charts
+from paramhub._stats.charts import STACKING, Window, colour_class
+from paramhub._stats.phase import Distribution
+from paramhub._stats.record import Record
+from paramhub._stats.units import duration, percent, size
+from paramhub._stats.verdict import SERVING, Verdict, judge
+
+_PARAMETERS_LISTED = 12
+
+
+def as_html(record: Record) -> str:
+    """The whole page. Sections with nothing to show are left out."""
+    verdict, window = judge(record), charts.extent(record)
+    sections = [
+        _header(record, window, verdict),
+        _figures(record, window),
+        _timelines(record, window, verdict.culprit) if window else "",
+        _phases(record),
+        _servers(record, window, verdict.culprit),
+    ]
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>paramhub report</title>
+<style>{files(__package__).joinpath("report.css").read_text(encoding="utf-8")}</style>
+</head>
+<body><main>{"".join(sections)}</main></body>
+</html>
+"""
+
+
+def _header(record: Record, window: Window | None, verdict: Verdict) -> str:
+    facts = [_counted(len(record.processes(role)), role) for role in ("worker", "server")]
+    if window:
+        facts.append(f"{datetime.fromtimestamp(window[0], UTC):%Y-%m-%d %H:%M} UTC")
+    advice = f'<p class="advice">{escape(verdict.advice)}</p>' if verdict.advice else ""
+    return (
+        f'<header><div class="masthead"><b>paramhub</b><span>{" · ".join(facts)}</span></div>'
+        f"<h1>{escape(verdict.cause)}</h1><p>{escape(verdict.evidence)}</p>{advice}</header>"
+    )
+
+
+def _figures(record: Record, window: Window | None) -> str:
+    figures = {
+        "elapsed": duration(window[1] - window[0] if window else 0),
+        "rounds": f"{record.counted('rounds'):,}",
+        "steps": f"{record.counted('steps'):,}",
+        "steps dropped": f"{record.counted('steps_dropped'):,}",
+        "pulled": size(record.counted("bytes_pulled")),
+        "pushed": size(record.counted("bytes_pushed")),
+    }
+    return f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>"
+
+
+def _timelines(record: Record, window: Window, culprit: str | None) -> str:
+    body = _legend(key for key in STACKING if record.phases_of(key)) + charts.overview(record, window, culprit)
+    if steps := charts.close_up_window(record):
+        body += _heading("h3", "Close-up", f"Single spans, {duration(steps[0] - window[0])} into the run")
+        body += charts.close_up(record, steps, culprit)
+    return _section("Timeline", "The share of each moment that a process spent in each phase", body)
+
+
+def _phases(record: Record) -> str:
+    spreads = {key: Distribution(list(phases.values())) for key in STACKING if (phases := record.phases_of(key))}
+    if not spreads:
+        return ""
+    histograms = charts.Histograms(list(spreads.values()))
+    rows = (
+        [
+            _swatch(key),
+            histograms.draw(key, spread),
+            f"{spread.count:,}",
+            *map(duration, (spread.quantile(0.5), spread.quantile(0.99), spread.longest, spread.total)),
+        ]
+        for key, spread in spreads.items()
+    )
+    table = _table("phases", ["Phase", histograms.axis(), "Count", "Median", "p99", "Longest", "Total"], rows)
+    return _section("Phases", "How long each one took, over all processes", table)
+
+
+def _servers(record: Record, window: Window | None, culprit: str | None) -> str:
+    servers = record.processes("server")
+    if not servers:
+        return ""
+    elapsed = window[1] - window[0] if window else 0
+    full_bar = max(elapsed, *(record.seconds(who, *SERVING) for who in servers))
+    rows = (
+        [
+            f'<span class="culprit">{escape(who)}</span>' if who == culprit else escape(who),
+            _bar([(colour_class(key), key, record.seconds(who, key)) for key in SERVING], full_bar),
+            percent(record.seconds(who, *SERVING), elapsed),
+            duration(record.seconds(who, *SERVING)),
+            size(record.counters.get(who, {}).get("bytes_in", 0)),
+            size(record.counters.get(who, {}).get("bytes_out", 0)),
+            size(sum(record.parameters.get(who, {}).values())),
+        ]
+        for who in servers
+    )
+    table = _table("servers", ["Server", "Load", "Busy", "Worked", "Received", "Sent", "Holds"], rows)
+    return _section("Servers", "Time spent serving pulls, merging steps and updating", table + _parameters(record))
+
+
+def _parameters(record: Record) -> str:
+    held = {who: record.parameters.get(who, {}) for who in record.processes("server")}
+    totals: Counter[str] = Counter()
+    for sizes in held.values():
+        totals.update(sizes)
+    if not totals:
+        return ""
+    rows = []
+    for name, total in totals.most_common(_PARAMETERS_LISTED):
+        shares = {who: sizes[name] for who, sizes in held.items() if sizes.get(name)}
+        fullest = max(shares, key=shares.__getitem__, default=None)
+        rows.append(
+            [
+                f'<code title="{escape(name)}">{escape(name)}</code>',
+                _bar([("held", f"{who}: {size(nbytes)}", nbytes) for who, nbytes in shares.items()], total),
+                f"{percent(shares[fullest], total)} on {escape(fullest)}" if fullest else "",
+                size(total),
+            ]
+        )
+    listed = f"The largest {len(rows)} of {len(totals):,}, and how" if len(rows) < len(totals) else "How"
+    heading = _heading("h3", "Parameters", f"{listed} each is split over the servers")
+    return heading + _table("parameters", ["Name", "Split", "Largest share", "Size"], rows)
+
+
+def _section(title: str, subtitle: str, body: str) -> str:
+    return f'<section>{_heading("h2", title, subtitle)}<div class="body">{body}</div></section>'
+
+
+def _heading(tag: str, title: str, subtitle: str) -> str:
+    return f"<hgroup><{tag}>{title}</{tag}><p>{subtitle}</p></hgroup>"
+
+
+def _table(name: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Cells are markup: the caller escapes any text in them."""
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f'<table class="{name}"><tr>{"".join(f"<th>{cell}</th>" for cell in head)}</tr>{body}</table>'
+
+
+def _bar(parts: Iterable[tuple[str, str, float]], whole: float) -> str:
+    """A stacked bar of parts, each a class, a tooltip and an amount."""
+    segments = (
+        f'<i class="{style}" title="{escape(tooltip)}" style="width:{amount / whole:.2%}"></i>'
+        for style, tooltip, amount in parts
+        if amount
+    )
+    return f'<div class="bar">{"".join(segments)}</div>'
+
+
+def _legend(keys: Iterable[str]) -> str:
+    return f'<div class="legend">{"".join(map(_swatch, keys))}</div>'
+
+
+def _swatch(key: str) -> str:
+    return f'<span class="swatch {colour_class(key)}">{key}</span>'
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
