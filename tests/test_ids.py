@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paramhub._ids import hash_ids
+
+MASK = 2**64 - 1
+
+
+def digest(state, text):
+    for byte in text.encode():
+        state = (state ^ byte) * 0x100000001B3 & MASK
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & MASK
+    return state ^ state >> 31
+
+
+def documented_id(text, namespace=""):
+    unsigned = digest(digest(0xCBF29CE484222325, namespace), text)
+    return unsigned - 2**64 * (unsigned >> 63)
+
+
+@pytest.mark.parametrize(
+    ("text", "namespace", "expected"),
+    [
+        ("", "", -8560559465370315250),
+        ("7", "", 2496754120521554750),
+        ("7", "user", 4009515142130866067),
+        ("N14228", "tailnum", 6702177061230261604),
+        ("Zürich 東京", "city", -4497690144819607502),
+    ],
+)
+def test_ids_never_change(text, namespace, expected):
+    assert hash_ids([text], namespace).tolist() == [expected] == [documented_id(text, namespace)]
+
+
+@settings(deadline=None)
+@given(st.lists(st.text()), st.text())
+def test_ids_follow_the_documented_function(texts, namespace):
+    assert hash_ids(texts, namespace).tolist() == [documented_id(text, namespace) for text in texts]
+
+
+def test_any_shape_and_kind_of_array():
+    nested = [["a", "b", "c"], ["d", "e", "é"]]
+    expected = [[documented_id(text) for text in row] for row in nested]
+    for given_as in (nested, np.array(nested), np.array(nested, object), np.array(nested, np.dtypes.StringDType())):
+        assert hash_ids(given_as).tolist() == expected
+    assert hash_ids(np.array(nested).T).tolist() == np.transpose(expected).tolist()
+    assert hash_ids("a").shape == ()
+    assert hash_ids([b"a"]).tolist() == [documented_id("a")]
+    assert hash_ids(np.empty((0, 3), str)).shape == (0, 3)
+    assert hash_ids([]).dtype == np.int64
+
+
+def test_a_namespace_is_no_prefix():
+    assert hash_ids("bc", "a") != hash_ids("c", "ab")
+
+
+def test_similar_strings_are_distinct_and_spread_evenly():
+    ids = hash_ids([f"user{i}" for i in range(200_000)])
+    assert len(np.unique(ids)) == len(ids)
+    assert np.bincount(ids % 16) == pytest.approx(len(ids) / 16, rel=0.05)
+
+
+@pytest.mark.parametrize("strings", [[1], ["a", None], [1.5], [["a"], ["b", "c"]]])
+def test_other_types_are_refused(strings):
+    with pytest.raises(TypeError, match="takes strings"):
+        hash_ids(strings)
