@@ -1,0 +1,3 @@
+from paramhub._cli import main
+
+main()

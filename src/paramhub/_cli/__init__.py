@@ -1,0 +1,36 @@
+"""The command line. Commands import what is slow to load inside their functions, so that `--help` is quick."""
+
+import signal
+import sys
+
+import typer
+
+import paramhub as ph
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _paramhub() -> None:
+    """Train models on a parameter server.
+
+    \b
+    Example:
+      paramhub train clicks.csv --label clicked --out model
+      paramhub predict model new.csv
+    """
+
+
+def main() -> None:
+    """Run a command. A user's mistake is one message; Typer ends quietly on Ctrl-C and on a closed pipe."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that `with` blocks clean up
+    try:
+        app(prog_name="paramhub")
+    except (ValueError, OSError, ModuleNotFoundError, ph.Error) as error:
+        sys.exit(f"Error: {_cause(error)}")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
