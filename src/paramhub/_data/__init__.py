@@ -1,0 +1,1 @@
+"""From files to shuffled batches of hashed features. Workers import no reader."""

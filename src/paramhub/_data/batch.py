@@ -1,0 +1,117 @@
+"""Rows of hashed features, as every reader gives them and every model takes them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paramhub._jit import kernel
+
+Where = Callable[[int], str]  # the file and line of a batch's row
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Batch(NamedTuple):
+    """Row `i` has the label `labels[i]`, and the entries `offsets[i]:offsets[i + 1]` of `ids` and `values`.
+
+    An entry whose value is NaN is absent. That lets a table keep one entry for each cell, empty or not.
+    """
+
+    labels: NDArray[np.float64]
+    offsets: NDArray[np.int64]
+    ids: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    def between(self, first: int, last: int) -> "Batch":
+        """Consecutive rows, without a copy of their entries."""
+        start, end = self.offsets[first], self.offsets[last]
+        offsets = self.offsets[first : last + 1] - start
+        return Batch(self.labels[first:last], offsets, self.ids[start:end], self.values[start:end])
+
+    def take(self, rows: NDArray[np.int64]) -> "Batch":
+        return Batch(*_take(*self, rows))
+
+    def distinct(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """The ids present, each once, and every entry's position among them (-1 if absent)."""
+        return _distinct(self.ids, self.values)
+
+
+def regroup(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of about `size` rows and entries, cut where the rows alone decide.
+
+    A model then does not depend on how its data was written, or divided among files.
+    """
+    waiting: list[Batch] = []
+    room = size
+    for batch in batches:
+        while batch.rows + len(batch.ids) >= room:
+            cut = int(np.searchsorted(batch.offsets + np.arange(batch.rows + 1), room))
+            yield _joined([*waiting, batch.between(0, cut)])
+            waiting, room, batch = [], size, batch.between(cut, batch.rows)
+        if batch.rows:
+            waiting.append(batch)
+            room -= batch.rows + len(batch.ids)
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    return Batch(
+        np.concatenate([batch.labels for batch in batches]),
+        np.concatenate([[0], *(np.diff(batch.offsets) for batch in batches)]).cumsum(),
+        np.concatenate([batch.ids for batch in batches]),
+        np.concatenate([batch.values for batch in batches]),
+    )
+
+
+@kernel
+def _take(
+    labels: NDArray[np.float64],
+    offsets: NDArray[np.int64],
+    ids: NDArray[np.int64],
+    values: NDArray[np.float32],
+    rows: NDArray[np.int64],
+) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+    new_labels = np.empty(len(rows), np.float64)
+    new_offsets = np.zeros(len(rows) + 1, np.int64)
+    for i, row in enumerate(rows):
+        new_labels[i] = labels[row]
+        new_offsets[i + 1] = new_offsets[i] + offsets[row + 1] - offsets[row]
+    new_ids = np.empty(new_offsets[-1], np.int64)
+    new_values = np.empty(new_offsets[-1], np.float32)
+    for i, row in enumerate(rows):
+        source, copy = np.uint64(offsets[row]), np.uint64(new_offsets[i])  # unsigned: no check for wrap-around
+        for entry in range(np.uint64(new_offsets[i + 1]) - copy):
+            new_ids[copy + entry] = ids[source + entry]
+            new_values[copy + entry] = values[source + entry]
+    return new_labels, new_offsets, new_ids, new_values
+
+
+@kernel
+def _distinct(ids: NDArray[np.int64], values: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    bits = 1
+    while 1 << bits < 2 * len(ids):
+        bits += 1
+    slots = np.zeros(1 << bits, np.int32)  # a position plus one, so that zero is free
+    found = np.empty(len(ids), np.int64)
+    positions = np.empty(len(ids), np.int32)
+    count = 0
+    for entry, key in enumerate(ids):
+        if np.isnan(values[entry]):
+            positions[entry] = -1
+            continue
+        slot = np.int64((np.uint64(key) * _GOLDEN_RATIO) >> np.uint64(64 - bits))
+        while slots[slot] and found[slots[slot] - 1] != key:
+            slot = (slot + 1) & (len(slots) - 1)
+        if not slots[slot]:
+            found[count] = key
+            count += 1
+            slots[slot] = count
+        positions[entry] = slots[slot] - 1
+    return found[:count], positions

@@ -1,0 +1,58 @@
+"""Which of a file's first rows is the header, if any.
+
+A general reader cannot tell: all cells of a table of ids may be text. We know what to look for, a column's name or
+the label's position.
+"""
+
+import unicodedata
+from statistics import mode
+from typing import NamedTuple
+
+import numpy as np
+
+from paramhub._data.cells import Cells
+
+
+class Expected(NamedTuple):
+    """What is known of a table before it is opened: the names of some columns, or else the label's position."""
+
+    names: frozenset[str] = frozenset()
+    label: int = 0
+    width: int | None = None  # with the label, if known
+    labelled: bool = True
+
+
+def fold(name: str) -> str:
+    """The form in which column names are compared, hashed and saved."""
+    return unicodedata.normalize("NFC", name.strip().lower())
+
+
+def find_header(rows: list[list[str]], expected: Expected) -> tuple[int, bool]:
+    """The row at which the table starts, and whether that is a header."""
+    filled = {place: row for place, row in enumerate(rows) if any(map(str.strip, row))}
+    matches = {place: len(expected.names.intersection(map(fold, row))) for place, row in filled.items()}
+    width = mode(len(row) for row in reversed(filled.values()))
+    if any(matches.values()):
+        return max(matches, key=lambda place: (matches[place], len(rows[place]) == width)), True
+
+    def is_title(row: list[str]) -> bool:
+        if len(row) != width:
+            return _is_text(row[0])
+        # Spreadsheets pad a title with separators. A row of data can look the same only if it needs no label.
+        return expected.labelled and width > 1 and _is_text(row[0]) and not any(map(str.strip, row[1:]))
+
+    start = next((place for place, row in filled.items() if not is_title(row)), min(filled))
+    first = rows[start]
+    has_label = expected.label < len(first) and expected.width in (None, len(first))
+    return start, bool(expected.names) or _is_numbering(first) or (has_label and _is_text(first[expected.label]))
+
+
+def _is_text(cell: str) -> bool:
+    """Neither a number, a label nor a missing value."""
+    return bool(np.isinf(Cells.of([cell]).labels()[0]))
+
+
+def _is_numbering(row: list[str]) -> bool:
+    """The header that pandas writes for columns without names."""
+    numbers = row if row[0] else row[1:]
+    return len(numbers) > 2 and numbers == [str(column) for column in range(len(numbers))]

@@ -1,0 +1,115 @@
+"""libsvm and libffm files: `label index:value ...` or `label field:index:value ...`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paramhub._data.batch import Batch
+from paramhub._data.cells import COLON, HASH, NEWLINE, NINE, SPACE, ZERO, Bytes, Cells, parse_label, parse_number
+from paramhub._data.text import line_blocks
+from paramhub._ids import digest, namespace_seed
+from paramhub._jit import inline, kernel
+
+# A label, a space and an index; or features alone after any label. A table's row with a clock time is neither.
+_ROW = re.compile(r"[-+\d.]+ +(qid|\d+):.*|([\w.+-]+\s+)?((qid|\d+)(:[\w.+-]+){1,2}(\s+|$))+")
+_TOP_LINES = 10_000
+_QID = np.frombuffer(b"qid:", np.uint8)
+
+
+def looks_like_libsvm(path: Path) -> bool:
+    """Whether the first line that holds more than a label or a comment is one of features."""
+    _, block = next(line_blocks(path), (1, ""))
+    for line in block.split("\n", _TOP_LINES)[:-1]:
+        row = line.partition("#")[0].strip()
+        if row and not np.isfinite(Cells.of([row]).labels()[0]):
+            return bool(_ROW.fullmatch(row))
+    return False
+
+
+def read_libsvm(path: Path, labelled: bool) -> Iterator[tuple[Batch, NDArray[np.int64]]]:
+    """Yield batches, each with the line numbers of its rows."""
+    seed = namespace_seed("")
+    for first_line, block in line_blocks(path):
+        text = block.encode()
+        data = np.frombuffer(text, np.uint8)
+        most_rows, most_entries = np.count_nonzero(data == NEWLINE), np.count_nonzero(data == COLON)
+        labels, lines = np.full(most_rows, np.nan), np.empty(most_rows, np.int64)
+        offsets = np.zeros(most_rows + 1, np.int64)
+        ids, values = np.empty(most_entries, np.int64), np.empty(most_entries, np.float32)
+        rows, fault = _parse(data, seed, labels, lines, offsets, ids, values)
+        if fault >= 0:
+            line, word = first_line + text.count(b"\n", 0, fault), text[fault:].split()[0].decode()
+            raise ValueError(
+                f"{path}, line {line}: {word!r:.60} is not index:value or field:index:value, with a finite value"
+            )
+        labels, lines = labels[:rows], lines[:rows] + first_line
+        if labelled and not np.isfinite(labels).all():
+            line = lines[np.isfinite(labels).argmin()]
+            word = block.split("\n")[line - first_line].split()[0]
+            raise ValueError(f"{path}, line {line}: the label {word!r:.60} is not a number, true/false or yes/no")
+        yield Batch(labels, offsets[: rows + 1], ids[: offsets[rows]], values[: offsets[rows]]), lines
+
+
+@inline
+def _is_qid(data: Bytes, start: int) -> bool:
+    matched = 0
+    while matched < len(_QID) and data[start + matched] == _QID[matched]:
+        matched += 1
+    return matched == len(_QID)
+
+
+@inline
+def _is_index(data: Bytes, start: int, end: int) -> bool:
+    colons = 0
+    for at in range(start, end):
+        if data[at] == COLON and start < at < end - 1:
+            colons += 1
+        elif not ZERO <= data[at] <= NINE:
+            return False
+    return start < end and colons <= 1
+
+
+@kernel
+def _parse(
+    data: Bytes,
+    seed: np.uint64,
+    labels: NDArray[np.float64],
+    lines: NDArray[np.int64],
+    offsets: NDArray[np.int64],
+    ids: NDArray[np.int64],
+    values: NDArray[np.float32],
+) -> tuple[int, int]:
+    """Fill the arrays. Return the number of rows, and where the first faulty feature starts, or -1."""
+    at = rows = entries = 0
+    for line in range(len(lines)):
+        words = 0
+        while data[at] != NEWLINE and data[at] != HASH:
+            if data[at] <= SPACE:
+                at += 1
+                continue
+            start, colon = at, -1
+            while data[at] > SPACE and data[at] != HASH:
+                if data[at] == COLON:
+                    colon = at
+                at += 1
+            words += 1
+            if words == 1 and colon < 0:
+                labels[rows] = parse_label(data, start, at)
+            elif not _is_qid(data, start):
+                value = parse_number(data, colon + 1, at) if _is_index(data, start, colon) else np.inf
+                if value == np.inf:
+                    return rows, start
+                if value != 0:
+                    ids[entries], values[entries] = digest(seed, data, start, colon), value
+                    entries += 1
+        while data[at] != NEWLINE:
+            at += 1
+        at += 1
+        if words:
+            lines[rows] = line
+            rows += 1
+            offsets[rows] = entries
+    return rows, -1

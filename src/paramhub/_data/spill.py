@@ -1,0 +1,86 @@
+"""A shuffle in bounded memory: batches go to a file once, and come back as blocks that each sample all of it.
+
+Every batch is shuffled and cut into pieces. Taking every n-th piece then draws evenly on all parts of the input,
+however it was sorted.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from paramhub._data.batch import Batch
+
+BATCH_SIZE = 500_000  # rows and entries, for `regroup`
+_PIECES_A_BATCH = 40
+_PIECE = np.dtype([("start", np.int64), ("rows", np.int64), ("entries", np.int64)])
+_BLOCK_ENTRIES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Spill:
+    """Some pieces of a spill file. It is small, and can be sent to a worker that sees the file."""
+
+    path: Path
+    pieces: NDArray[np.void]
+    checksum: bytes
+
+    @classmethod
+    def write(cls, path: Path, batches: Iterable[Batch], seed: int) -> "Spill":
+        random = np.random.default_rng(seed)
+        checksum = xxhash.xxh3_128()
+        index = [np.empty(0, _PIECE)]
+        with path.open("wb") as file:
+            for batch in batches:
+                order = random.permutation(batch.rows)
+                cuts = np.unique(np.linspace(0, batch.rows, _PIECES_A_BATCH + 1).astype(int))
+                pieces = []
+                for first, last in pairwise(cuts):
+                    piece = batch.take(order[first:last])
+                    pieces.append((file.tell(), piece.rows, len(piece.ids)))
+                    for array in (piece.labels, np.diff(piece.offsets), piece.ids, piece.values):
+                        file.write(array.data)
+                        checksum.update(array.data)
+                index.append(np.array(pieces, _PIECE))
+        return cls(path, np.concatenate(index), checksum.digest())
+
+    @property
+    def rows(self) -> int:
+        return int(self.pieces["rows"].sum())
+
+    @property
+    def entries(self) -> int:
+        return int(self.pieces["entries"].sum())
+
+    def split(self, every: int) -> tuple["Spill", "Spill"]:
+        """All but every so-manyth piece, and those pieces."""
+        chosen = np.arange(len(self.pieces)) % every == every - 1
+        return replace(self, pieces=self.pieces[~chosen]), replace(self, pieces=self.pieces[chosen])
+
+    def blocks(self, multiple_of: int = 1) -> list["Spill"]:
+        """Even samples that each fit in memory. With too few pieces, some are empty."""
+        count = multiple_of * (1 + (self.rows + self.entries) // (_BLOCK_ENTRIES * multiple_of))
+        return [replace(self, pieces=self.pieces[first::count]) for first in range(count)]
+
+    def load(self) -> Batch:
+        batch = Batch(
+            np.empty(self.rows),
+            np.zeros(self.rows + 1, np.int64),
+            np.empty(self.entries, np.int64),
+            np.empty(self.entries, np.float32),
+        )
+        row = entry = 0
+        with self.path.open("rb", buffering=0) as file:
+            for start, rows, entries in self.pieces.tolist():
+                arrays = [array[row : row + rows] for array in (batch.labels, batch.offsets[1:])]
+                arrays += [array[entry : entry + entries] for array in (batch.ids, batch.values)]
+                if os.preadv(file.fileno(), [array.data for array in arrays], start) < 16 * rows + 12 * entries:
+                    raise OSError(f"{self.path}, the shuffled copy of the data, was cut short")
+                row, entry = row + rows, entry + entries
+        np.cumsum(batch.offsets, out=batch.offsets)
+        return batch
