@@ -1,0 +1,78 @@
+"""A parameter server: servers hold a model in shards and apply updates; workers pull, compute and push.
+
+Start with `Cluster`. All that is not named in `__all__` is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from paramhub._errors import AuthenticationError, CheckpointError, ClusterLost, Error, UnbalancedError, WorkerFailed
+from paramhub._settings import ASP, BSP, SSP, BalanceCheck, Checkpoints, Groups
+
+if TYPE_CHECKING:
+    from paramhub import functions, init, rules
+    from paramhub._client.saved import load
+    from paramhub._client.table import Table
+    from paramhub._client.tensor import Tensor
+    from paramhub._client.worker import Worker, connect
+    from paramhub._cluster.cluster import Cluster
+    from paramhub._function import function
+    from paramhub._ids import hash_ids
+    from paramhub._rule import rule
+    from paramhub._stats import Stats
+
+# These are imported when first used, so that the command line and the coordinator start without Numba.
+_HOMES = {
+    "Cluster": "_cluster.cluster",
+    "Stats": "_stats",
+    "Table": "_client.table",
+    "Tensor": "_client.tensor",
+    "Worker": "_client.worker",
+    "connect": "_client.worker",
+    "function": "_function",
+    "hash_ids": "_ids",
+    "load": "_client.saved",
+    "rule": "_rule",
+}
+
+__all__ = [
+    "ASP",
+    "BSP",
+    "SSP",
+    "AuthenticationError",
+    "BalanceCheck",
+    "CheckpointError",
+    "Checkpoints",
+    "Cluster",
+    "ClusterLost",
+    "Error",
+    "Groups",
+    "Stats",
+    "Table",
+    "Tensor",
+    "UnbalancedError",
+    "Worker",
+    "WorkerFailed",
+    "connect",
+    "function",
+    "functions",
+    "hash_ids",
+    "init",
+    "load",
+    "rule",
+    "rules",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return globals().setdefault(name, getattr(importlib.import_module(f"paramhub.{_HOMES[name]}"), name))
+        if name in __all__:
+            return importlib.import_module(f"paramhub.{name}")
+        raise AttributeError(f"module 'paramhub' has no attribute {name!r}")

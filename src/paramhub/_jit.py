@@ -1,18 +1,67 @@
 """Numba's decorators, typed, with the options that every kernel shares."""
 
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, *, cache: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    if cache:
+        compiled._cache = _Cache(function)
+    return cast(F, compiled)
 
 
 def inline(function: F) -> F:
     """Compile into the kernels that call it."""
-    return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """Numba's disk cache, changed in three ways.
+
+    Each signature has a file named by its hash, as processes that compile at once can mix up a shared index.
+    A change in a neighbouring module counts, as its functions may be inlined. And a hit does not load Numba's
+    compiler, which takes as long as importing Numba.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            payload = pickle.loads(self._file(signature, context.codegen()).read_bytes())
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+        runtime.rtsys.initialize(context)
+        return self._impl.rebuild(context, payload)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not self._impl.check_cachable(result):
+            return
+        file = self._file(signature, result.codegen)
+        draft = file.with_suffix(f".{os.urandom(8).hex()}")
+        with contextlib.suppress(OSError):  # on a full disk the next process compiles again
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(caching.dumps(self._impl.reduce(result)))
+            draft.replace(file)
+
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        source = _source_stamp(Path(inspect.getfile(self._py_func)).parent)
+        key = repr((signature, codegen.magic_tuple(), numba.__version__, source))
+        return Path(self._cache_path, f"{self._impl.filename_base}.{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc")
+
+
+@functools.cache
+def _source_stamp(folder: Path) -> str:
+    files = sorted({Path(__file__), *folder.glob("*.py")})
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

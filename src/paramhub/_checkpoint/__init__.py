@@ -1,0 +1,1 @@
+"""The saved format, which docs/formats.md describes."""

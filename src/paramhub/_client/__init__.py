@@ -1,0 +1,1 @@
+"""`Worker`, `Table` and `Tensor`, and the sessions through which they reach their shards."""

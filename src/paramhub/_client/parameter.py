@@ -1,0 +1,66 @@
+"""What `Table` and `Tensor` have in common."""
+
+from typing import Any, Generic, TypeVar
+
+from paramhub import _limits
+from paramhub._client.session import Session
+from paramhub._function import Bound, Function
+from paramhub._rule import checked_change
+from paramhub._spec import TableSpec, TensorSpec
+from paramhub._wire import values
+from paramhub._wire.link import Ask
+from paramhub._wire.memory import Buffer
+from paramhub._wire.queries import Compute
+
+_Spec = TypeVar("_Spec", TableSpec, TensorSpec)
+
+
+class Parameter(Generic[_Spec]):
+    def __init__(self, session: Session, spec: _Spec) -> None:
+        self._session = session
+        self._spec: _Spec = spec
+
+    @property
+    def name(self) -> str:
+        """The name that it was declared with."""
+        return self._spec.name
+
+    def configure(self, /, **settings: Any) -> None:
+        """Changes settings of the rule, such as `lr`, on every server.
+
+        They hold from this worker's current step on or, from the driver, from the next round. They belong to the
+        parameter and are saved with it. If workers differ within a round, the lowest rank wins.
+        """
+        self._session.configure(self.name, lambda spec: checked_change(spec.rule, settings))
+
+    def compute(self, function: Function | Bound, /, *args: Any, slot: int | None = None, **kwargs: Any) -> Any:
+        """Runs a `@ph.function` on the servers, over the stored values or a `slot` of the optimiser's state.
+
+        Returns its merged result. An exception in it is raised here, with its traceback, and changes nothing.
+        """
+        if isinstance(function, Bound):
+            function, args, kwargs = function.function, function.args + args, function.kwargs | kwargs
+        if not isinstance(function, Function):
+            raise TypeError(f"compute takes a function made with @ph.function(...), not {function!r:.80}")
+        try:
+            function.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{function.__name__} takes {function.__signature__}: {error}") from None
+        query = Compute(self.name, function.key, None if slot is None else _limits.whole("slot", slot))
+        session, arguments = self._session, [Buffer(values.encode([args, kwargs]))]
+        asks = [Ask(shard, query, arguments) for shard in range(session.shards)]
+        session.offer(function)
+        if function.writes:
+            answers = session.perform(lambda _: asks)
+        else:
+            answers = session.read(session.ask, asks, None, slot is not None)
+        results = [result for _, extras in answers for extra in extras for result in values.decode_each(extra)]
+        if function.merge:
+            return function.merge(results)
+        return results if any(result is not None for result in results) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self!r} works in this process only; a worker opens it by its name")
+
+    def __repr__(self) -> str:
+        return f"<{self.name!r}: {self._spec}>"

@@ -1,0 +1,1 @@
+"""`Cluster`: the driver's view, and the processes behind it."""

@@ -1,0 +1,181 @@
+"""The public face of the driver."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from paramhub import _limits
+from paramhub._cluster.driver import Driver, absolute, new_trust
+from paramhub._engines import open_engine
+from paramhub._errors import ClusterLost
+from paramhub._settings import BSP, BalanceCheck, Checkpoints, Plan, Sync
+from paramhub._stats import Record, Stats
+from paramhub._wire import control
+from paramhub._wire.member import visit
+
+if TYPE_CHECKING:  # these load Numba, which a driver that only runs and saves does without
+    from paramhub._client.session import ClusterSession
+    from paramhub._client.worker import Worker
+
+_T = TypeVar("_T")
+_A = TypeVar("_A", bound=control.Answer)
+
+
+class Cluster:
+    """Starts a coordinator and `servers` server processes, for `workers` workers. Use it in a `with` block.
+
+    `sync` is how workers wait for each other, and `engine` what starts the processes. `seed` decides the tables'
+    initial rows. `transport="auto"` shares memory within a host; "tcp" never does. A process that is silent for
+    `timeout` seconds counts as dead; one that only computes for long is not silent. `replicas` counts all copies of a
+    shard: losing fewer servers than that loses no step. With `checkpoints`, the cluster saves as it goes, resumes by
+    itself, and allows one run.
+    """
+
+    def __init__(
+        self,
+        workers: int = 2,
+        servers: int = 1,
+        sync: Sync = BSP(),  # noqa: B008
+        *,
+        engine: Literal["local", "ray", "spark"] = "local",
+        seed: int = 0,
+        transport: Literal["auto", "tcp"] = "auto",
+        timeout: float = 60.0,
+        balance_check: BalanceCheck | None = BalanceCheck(),  # noqa: B008
+        replicas: int = 1,
+        checkpoints: Checkpoints | None = None,
+    ) -> None:
+        plan = Plan(workers, servers, sync, seed, transport, timeout, balance_check, replicas)
+        if not isinstance(checkpoints, Checkpoints | None):
+            raise TypeError(f"checkpoints must be ph.Checkpoints(path) or None, not {checkpoints!r:.80}")
+        self._driver = Driver(plan, checkpoints, open_engine(engine, plan), new_trust())
+        self._finalizer = weakref.finalize(self, self._driver.close)
+        self._recorder = self._driver.member.recorder
+        self._session: ClusterSession | None = None
+        self._connected: weakref.WeakSet[Worker] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._record = Record()
+
+    @property
+    def address(self) -> str:
+        """`HOST:PORT`, for `ph.connect` in another process."""
+        return self._driver.contact.address
+
+    @property
+    def token(self) -> str:
+        """The secret that `ph.connect` must prove."""
+        return self._driver.contact.trust.token
+
+    def run(self, fn: Callable[..., _T], *args: Any, restarts: int = 0) -> list[_T]:
+        """Calls `fn(worker, *args)` in `workers` new processes, and returns their results by rank.
+
+        `fn` may be a closure or come from a notebook. Parameters outlive a run. A rank whose process dies is started
+        again, up to `restarts` times, while the others go on. An exception in `fn` is never retried: it stops the
+        others and is raised as `WorkerFailed` or, if it is a `ph.Error`, as it is.
+        """
+        from paramhub._cluster import running
+
+        if not callable(fn):
+            raise TypeError(f"run takes a function of the worker, not {fn!r:.80}")
+        start = time.perf_counter()
+        try:
+            return running.run(self._driver, fn, args, _limits.whole("restarts", restarts))
+        finally:
+            self._recorder.span("driver.fit", start, time.perf_counter())
+
+    def connect(self, rank: int | None = None) -> "Worker":
+        """Makes the calling thread a worker, by default with the lowest free rank. Use it in a `with` block.
+
+        A dead worker's rank is free again, with its `steps`. A rank that nobody takes within `timeout` is not waited
+        for, and may join later.
+        """
+        from paramhub._client.worker import Worker
+
+        self._driver.member.check()
+        self._connected.add(worker := Worker(self._driver.contact, rank, publisher=self._driver.publish))
+        return worker
+
+    def __getitem__(self, name: str) -> Any:
+        """The `Table` or `Tensor` of this name, to read, assign, configure or compute on. Reads see the latest round."""
+        from paramhub._client import inputs, saved, session
+
+        with self._lock:
+            self._session = self._session or session.ClusterSession(self._driver.member, self._driver.publish)
+        spec = self._session.open(control.Open(inputs.name(name), wait=True)).spec
+        assert spec
+        return saved.handle(self._session, spec)
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str) or not 0 < len(name) <= _limits.NAME_LENGTH:
+            return False
+        return self._driver.call(control.Open(name), control.Opened).spec is not None
+
+    def save(self, path: "str | os.PathLike[str]") -> None:
+        """Saves one consistent round, with the optimisers' state, into a folder that all servers can reach.
+
+        It replaces a model saved there, at once or not at all. A folder that holds anything else is refused.
+        """
+        self._driver.call(control.SaveModel(absolute(path)), control.Reached)
+
+    def load(self, path: "str | os.PathLike[str]") -> None:
+        """Loads a model saved on any number of servers, in place of the parameters of the same names.
+
+        If a file is damaged, it raises `CheckpointError` and changes nothing.
+        """
+        self._driver.call(control.LoadModel(absolute(path)), control.Reached)
+
+    def stats(self) -> Stats:
+        """Where the time and the bytes of all runs went. It works after the cluster is closed or lost, too."""
+        with contextlib.suppress(ClusterLost):
+            self._record = self._look(control.GetStats(), control.Recorded).record
+        return Stats(self._record)
+
+    def status(self) -> control.Status:
+        """`.round`, and `.servers` and `.workers`: lists whose entries have `host`, `pid` and `alive`."""
+        with contextlib.suppress(ClusterLost):
+            self._driver.member.wait_for_servers()
+        return self._look(control.GetStatus(), control.Status)
+
+    def close(self) -> None:
+        """Ends every process that the cluster started. Leaving the `with` block does the same."""
+        try:
+            with contextlib.suppress(ClusterLost):  # the last statistics are not worth a long wait for a frozen process
+                if self._finalizer.alive and not self._driver.member.forked:
+                    contact = replace(self._driver.contact, timeout=min(self._driver.plan.timeout, 5.0))
+                    self._record = visit(contact, control.GetStats(), control.Recorded).record
+        finally:
+            for worker in list(self._connected):
+                worker._session.member.close("the cluster is closed")
+            self._finalizer()
+            if self._session:
+                self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Cluster stays in the driver's process; workers open parameters through their Worker")
+
+    def __repr__(self) -> str:
+        plan = self._driver.plan
+        return f"<Cluster of {plan.workers} workers and {plan.servers} servers, {plan.sync}, at {self.address}>"
+
+    def _look(self, command: control.GetStatus | control.GetStats, kind: type[_A]) -> _A:
+        """The coordinator still answers these when a shard is lost."""
+        try:
+            return self._driver.call(command, kind)
+        except ClusterLost as lost:
+            if not self._finalizer.alive:
+                raise
+            try:
+                return visit(replace(self._driver.contact, timeout=self._driver.plan.tick + 1), command, kind)
+            except ClusterLost:
+                raise lost from None

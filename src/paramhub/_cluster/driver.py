@@ -1,0 +1,153 @@
+"""The driver's side of a cluster: it starts the coordinator and the servers, sends them code, and stops them."""
+
+import contextlib
+import functools
+import os
+import secrets
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import structs
+
+from paramhub import _code, _limits
+from paramhub._checkpoint import manifest
+from paramhub._cluster import jobs
+from paramhub._engines import Engine, Process, Role
+from paramhub._engines.local import LocalProcess
+from paramhub._errors import CheckpointError, ClusterLost
+from paramhub._settings import Checkpoints, Plan
+from paramhub._wire import control
+from paramhub._wire.member import Contact, Member
+from paramhub._wire.sockets import advertised, bind, join_address
+from paramhub._wire.trust import Trust
+
+_A = TypeVar("_A", bound=control.Answer)
+
+
+def new_trust() -> Trust:
+    return Trust(secrets.token_hex(24), secrets.token_bytes(32))
+
+
+class Driver:
+    """Starts `launched_servers` of the plan's servers, by default all. It does not wait for them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        checkpoints: Checkpoints | None,
+        engine: Engine,
+        trust: Trust,
+        listen: str | None = None,
+        advertise: str | None = None,
+        launched_servers: int | None = None,
+    ) -> None:
+        self.plan, self._engine = plan, engine
+        self._pid = os.getpid()
+        self._processes: set[Process] = set()
+        self._published: dict[str, int] = {}  # the hash of what was last sent under each key
+        self._lock = threading.RLock()
+        self._closed = False
+        try:
+            checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
+            resume = checkpoints and _newest(Path(checkpoints.path), plan)
+            servers = plan.servers if launched_servers is None else launched_servers
+            with bind(listen or join_address(engine.host, 0)) as listener:
+                host, port = listener.getsockname()[:2]
+                self.contact = Contact(
+                    advertised(advertise or host, port), trust, max(plan.timeout, _limits.STARTUP_SECONDS)
+                )
+                job = jobs.pack(jobs.coordinate, listener.fileno(), trust, plan, servers, checkpoints, resume)
+                self._coordinator = LocalProcess("paramhub coordinator", job, inherit=(listener.fileno(),))
+            started = [
+                self.start("server", index, jobs.pack(jobs.serve, self.contact, index)) for index in range(servers)
+            ]
+            self.member = Member(self.contact, control.JoinDriver())
+            for index, process in enumerate(started):
+                process.outcome.add_done_callback(functools.partial(self._server_ended, index))
+            _code.watch(self._publish_quietly)
+            if resume:
+                self.call(control.AwaitResume(), control.Reached)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, command: control.Command, kind: type[_A]) -> _A:
+        return self.member.call(command, kind)
+
+    def start(self, role: Role, index: int, job: bytes) -> Process:
+        with self._lock:
+            if self._closed:
+                raise ClusterLost("the cluster is closed")
+            self._processes.add(process := self._engine.start(role, index, job))
+        return process
+
+    def stop(self, process: Process, grace: float = 0) -> None:
+        process.stop(grace)
+        self._processes.discard(process)
+
+    def publish(self, definition: _code.Definition) -> None:
+        """Sends a rule or function to the servers, unless they have it as it is now."""
+        if definition.built_in:
+            return
+        import cloudpickle
+
+        try:
+            pickled, problem = cloudpickle.dumps(definition), ""
+            if len(pickled) > _limits.HEADER_BYTES // 2:
+                raise ValueError(f"with the values that it uses it has {len(pickled):,} bytes, past the limit")
+        except Exception as error:  # it matters only if it is used
+            pickled, problem = b"", f"{type(error).__name__}: {error}"
+        if self._published.get(definition.key) != hash((pickled, problem)):
+            signature = self.contact.trust.sign(definition.key.encode(), pickled, problem.encode())
+            self.call(control.Publish(definition.key, pickled, problem, signature), control.Reached)
+            self._published[definition.key] = hash((pickled, problem))
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed or self._pid != os.getpid():
+                return
+            self._closed = True
+        with contextlib.ExitStack() as stopping:  # in reverse, and each step even if another is interrupted
+            stopping.callback(self._engine.close)
+            for process in list(self._processes):
+                stopping.callback(process.stop)
+            if hasattr(self, "_coordinator"):
+                stopping.callback(self._coordinator.stop)
+            if hasattr(self, "member"):
+                self.member.close("the cluster is closed")
+
+    def _publish_quietly(self, definition: _code.Definition) -> None:
+        with contextlib.suppress(ClusterLost):  # defining a function must not fail for some cluster's sake
+            self.member.check()
+            self.publish(definition)
+
+    def _server_ended(self, index: int, outcome: Future[bytes | str]) -> None:
+        """The coordinator sees a server's death by itself, unless that comes before it has joined."""
+        cause = outcome.result()
+        with contextlib.suppress(ClusterLost):
+            self.call(control.ServerEnded(index, cause if isinstance(cause, str) else "it stopped"), control.Reached)
+
+
+def absolute(path: "str | os.PathLike[str]") -> str:
+    """Other processes have other working directories."""
+    if not os.fspath(path):
+        raise ValueError("the path is empty")
+    return str(Path(path).expanduser().resolve())
+
+
+def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:
+    with manifest.naming(folder, "write checkpoints to"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError("Permission denied")
+        if not (found := manifest.checkpoints(folder)):
+            return None
+    parts, model = manifest.read(found[-1])
+    if len(model.steps) != plan.workers:
+        raise CheckpointError(
+            f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with workers={plan.workers}; "
+            "to go on from its values, use cluster.load and another folder for checkpoints"
+        )
+    return parts, model

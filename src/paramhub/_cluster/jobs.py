@@ -1,0 +1,52 @@
+"""What the driver's processes run. Each job imports only its own part, as that decides how soon it starts."""
+
+import contextlib
+import functools
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from paramhub._errors import ClusterLost, Error, WorkerFailed
+from paramhub._wire.member import Contact
+
+
+def pack(job: Callable[..., bytes], *args: Any) -> bytes:
+    return pickle.dumps(functools.partial(job, *args))
+
+
+def coordinate(*args: Any) -> bytes:
+    from paramhub._coordinator import service
+
+    service.coordinate(*args)
+    return b""
+
+
+def serve(contact: Contact, index: int) -> bytes:
+    from paramhub._server.service import Server
+
+    with contextlib.suppress(ClusterLost):
+        Server(contact, index).wait()
+    return b""
+
+
+def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
+    """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
+    import cloudpickle
+
+    from paramhub._client.worker import Worker
+
+    try:
+        with Worker(contact, rank, ticket) as worker:
+            Worker._launched = worker
+            function, args = pickle.loads(call)
+            return bytes(cloudpickle.dumps((function(worker, *args), None)))
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return pickle.dumps((None, None))
+        if type(error).__module__ == Error.__module__:
+            return pickle.dumps((None, error))
+        text = "".join(traceback.format_exception(error))
+        return pickle.dumps((None, WorkerFailed(rank, f"{type(error).__name__}\n\n{text.rstrip()}")))
+    finally:
+        Worker._launched = None

@@ -1,0 +1,85 @@
+"""One run of a function on every rank, with restarts."""
+
+import contextlib
+import pickle
+import queue
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from paramhub import _code
+from paramhub._cluster import jobs
+from paramhub._cluster.driver import Driver
+from paramhub._engines import Process
+from paramhub._errors import ClusterLost, WorkerFailed
+from paramhub._wire import control
+
+_EXIT_SECONDS = 10.0  # for a worker that has returned to flush its files, before it is killed
+
+
+def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int) -> list[Any]:
+    try:
+        call = cloudpickle.dumps((function, args))
+    except Exception as error:
+        raise TypeError(f"the function and its arguments cannot be sent to the workers: {error}") from error
+    for definition in _code.defined():
+        driver.publish(definition)
+    driver.call(control.StartRun(restarts), control.Reached)
+    workers = _Workers(driver, call)
+    try:
+        results = workers.run()
+    except BaseException:
+        workers.stop(0)
+        with contextlib.suppress(ClusterLost):
+            driver.call(control.EndRun(failed=True), control.Reached)
+        raise
+    workers.stop(_EXIT_SECONDS)
+    driver.call(control.EndRun(failed=False), control.Reached)
+    return results
+
+
+class _Workers:
+    def __init__(self, driver: Driver, call: bytes) -> None:
+        self._driver, self._call = driver, call
+        self._processes: dict[int, Process] = {}  # by ticket
+        self._news: queue.SimpleQueue[tuple[int, int] | control.Evicted | control.Lost] = queue.SimpleQueue()
+        driver.member.on_event = self._news.put
+
+    def run(self) -> list[Any]:
+        size, results = self._driver.plan.workers, {}
+        for rank in range(size):
+            self._launch(rank, "its process could not be started")
+        while len(results) < size:
+            news = self._news.get()
+            if isinstance(news, control.Lost):
+                raise ClusterLost(news.cause)
+            if isinstance(news, control.Evicted):
+                if process := self._processes.get(news.ticket):
+                    process.stop()
+                continue
+            rank, ticket = news
+            outcome = self._processes[ticket].outcome.result()
+            result, error = pickle.loads(outcome) if isinstance(outcome, bytes) else (None, outcome)
+            if error is None:
+                results[rank] = result
+            else:
+                self._driver.stop(self._processes.pop(ticket))
+                self._launch(rank, error)
+        return [results[rank] for rank in range(size)]
+
+    def stop(self, grace: float) -> None:
+        with contextlib.ExitStack() as stopping:
+            for process in self._processes.values():
+                stopping.callback(self._driver.stop, process, grace)
+
+    def _launch(self, rank: int, failure: Exception | str) -> None:
+        """Starts a rank if the coordinator allows it, or else raises the failure of its last process."""
+        ticket = self._driver.call(control.Launch(rank), control.Ticket)
+        if not ticket.number:
+            if isinstance(failure, Exception):
+                raise failure
+            raise WorkerFailed(rank, ticket.cause or failure)
+        job = jobs.pack(jobs.work, self._driver.contact, rank, ticket.number, self._call)
+        process = self._processes[ticket.number] = self._driver.start("worker", rank, job)
+        process.outcome.add_done_callback(lambda _: self._news.put((rank, ticket.number)))

@@ -1,0 +1,141 @@
+"""The coordinator's one thread: it never waits for a peer, so a frozen one holds up nobody."""
+
+import contextlib
+import queue
+import selectors
+import socket
+import ssl
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from paramhub._wire import control
+from paramhub._wire.channel import Channel, cut, frame, frame_end, parse
+
+_messages = msgspec.msgpack.Decoder(control.ToCoordinator)
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Peer:
+    """A connection that has proved the token."""
+
+    def __init__(self, channel: Channel, selector: selectors.BaseSelector) -> None:
+        self.privileged = channel.privileged
+        self.on_message: Callable[[Peer, control.ToCoordinator], None] = lambda peer, message: None
+        self.on_close: Callable[[], None] | None = None
+        self._channel, self._socket, self._selector = channel, channel.socket, selector
+        self._inbox, self._outbox = bytearray(), bytearray()
+        self._open = self._watched = True
+        self._socket.setblocking(False)
+        selector.register(self._socket, selectors.EVENT_READ, self._ready)
+
+    @property
+    def idle(self) -> bool:
+        return not self._outbox
+
+    def send(self, message: object) -> None:
+        self.send_frame(frame(message))
+
+    def send_frame(self, data: bytes) -> None:
+        if not self._open:
+            return
+        waiting = bool(self._outbox)
+        self._outbox += data
+        if not waiting:
+            self._flush()
+            if self._outbox:
+                self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE, self._ready)
+
+    def stop_reading(self) -> None:
+        """From now on the peer sends only signs of life, for `has_beaten` to look at."""
+        self._watched = False
+        self._selector.unregister(self._socket)
+
+    def has_beaten(self) -> bool:
+        try:
+            return bool(socket.socket.recv(self._socket, 65536))  # below TLS
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if not self._open:
+            return
+        self._open = False
+        if self._watched:
+            self.stop_reading()
+        self._channel.close()
+        if self.on_close:
+            self.on_close()
+
+    def _flush(self) -> None:
+        try:
+            while self._outbox:
+                del self._outbox[: self._socket.send(self._outbox[:65536])]
+        except _NOT_NOW:
+            pass
+        except OSError:
+            self._outbox.clear()
+            cut(self._socket)  # the next read closes the peer, outside whatever is being handled now
+
+    def _ready(self, events: int) -> None:
+        if self._watched and events & selectors.EVENT_WRITE:
+            self._flush()
+            if not self._outbox:
+                self._selector.modify(self._socket, selectors.EVENT_READ, self._ready)
+        for message in self._receive() if self._watched and events & selectors.EVENT_READ else ():
+            if self._open:
+                self.on_message(self, message)
+
+    def _receive(self) -> list[control.ToCoordinator]:
+        messages = []
+        try:
+            if not (data := self._socket.recv(65536)):  # more than a TLS record, so none stays behind unseen
+                raise ConnectionError
+            self._inbox += data
+            while len(self._inbox) >= (end := frame_end(self._inbox)):
+                messages.append(parse(_messages, self._inbox[4:end]))
+                del self._inbox[:end]
+        except _NOT_NOW:
+            pass
+        except OSError:
+            self.close()
+        return messages
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._posted: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._selector.register(self._ear, selectors.EVENT_READ, self._run_posted)
+
+    def post(self, action: Callable[[], None]) -> None:
+        """Has the loop run this. Any thread may call."""
+        self._posted.put(action)
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b"!")
+
+    def adopt(self, channel: Channel, on_message: Callable[[Peer, control.ToCoordinator], None]) -> None:
+        """Any thread may call."""
+
+        def start() -> None:
+            Peer(channel, self._selector).on_message = on_message
+
+        self.post(start)
+
+    def run(self, tick: float, on_tick: Callable[[], None]) -> None:
+        """Runs for ever. Ticks that were missed are not made up for."""
+        due = time.monotonic() + tick
+        while True:
+            for key, events in self._selector.select(due - time.monotonic()):
+                key.data(events)
+            if time.monotonic() >= due:
+                due = time.monotonic() + tick
+                on_tick()
+
+    def _run_posted(self, _: int) -> None:
+        self._ear.recv(65536)
+        while not self._posted.empty():
+            self._posted.get()()

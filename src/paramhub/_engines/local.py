@@ -1,0 +1,90 @@
+"""Processes on this machine. Each is a fresh interpreter, so a script needs no guard and a notebook works."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+from paramhub._engines import Role
+from paramhub._wire.channel import own
+
+_START = "import sys; sys.path[:] = sys.argv[4:]; from paramhub._engines.child import main; main()"
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class LocalEngine:
+    host = "127.0.0.1"
+
+    def __init__(self, workers: int) -> None:
+        self._threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+
+    def start(self, role: Role, index: int, job: bytes) -> "LocalProcess":
+        return LocalProcess(f"paramhub {role} {index}", job, self._threads if role == "worker" else 1)
+
+    def close(self) -> None:
+        pass
+
+
+class LocalProcess:
+    """A child that gets its job over a private socket, so that no secret shows in a process list."""
+
+    def __init__(self, title: str, job: bytes, threads: int = 1, inherit: tuple[int, ...] = ()) -> None:
+        self.outcome: Future[bytes | str] = Future()
+        self._lock = threading.Lock()  # so that no signal goes to a pid that has been given up
+        started: Future[subprocess.Popen[bytes]] = Future()
+        # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
+        self._watcher = threading.Thread(target=self._run, args=(title, job, threads, inherit, started), daemon=True)
+        self._watcher.start()
+        self._child = started.result()
+
+    def stop(self, grace: float = 0) -> None:
+        self._watcher.join(grace)
+        self._kill(self._child)
+        if threading.current_thread() is not self._watcher:
+            self._watcher.join()
+
+    def _kill(self, child: subprocess.Popen[bytes]) -> None:
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            if child.returncode is None:
+                os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
+
+    def _run(
+        self, title: str, job: bytes, threads: int, inherit: tuple[int, ...], started: Future[subprocess.Popen[bytes]]
+    ) -> None:
+        try:
+            ours, theirs = map(own, socket.socketpair())
+            with theirs:
+                child = subprocess.Popen(
+                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=(theirs.fileno(), *inherit),
+                    env=_environment(threads),
+                    start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops its children
+                )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(child)
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), ours, ours.makefile("rb") as stream:
+            ours.sendall(pickle.dumps((sys.argv, job)))
+            del job
+            self.outcome.set_result(pickle.load(stream))
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        self._kill(child)
+        with self._lock:
+            code = child.wait()
+        if not self.outcome.done():
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+            self.outcome.set_result(f"its process {how}")
+
+
+def _environment(threads: int) -> dict[str, str]:
+    if any(name in os.environ for name in _THREAD_VARIABLES):
+        return dict(os.environ)
+    return os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))

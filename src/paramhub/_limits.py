@@ -1,0 +1,57 @@
+"""The stated limits, far above real use, and the checks of plain arguments. docs/faults.md lists the limits."""
+
+import math
+import numbers
+from typing import TypeVar
+
+NAME_LENGTH = 1024
+DIM = 2**16
+SLOTS = 64
+IDS_PER_CALL = 2**27
+VALUES_PER_CALL = 2**31  # of a table: ids times dim
+ROWS_PER_SHARD = 2**32 - 2
+TENSOR_VALUES = 2**34
+HEADER_BYTES = 2**26
+REQUEST_BYTES = 2**37
+CONNECTIONS = 16384  # to one process
+UNPROVEN_CONNECTIONS = 256  # past it, the oldest is closed
+HANDSHAKE_SECONDS = 30.0
+STARTUP_SECONDS = 60.0  # the least time that a new process gets to join, however short the timeout
+WORKERS = 4096
+SERVERS = 1024
+
+_Choice = TypeVar("_Choice", bound=str)
+
+
+def whole(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> int:
+    """`value` as an int, if it is a whole number within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r:.80}")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least:,}, not {number:,}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {number:,}")
+    return number
+
+
+def real(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
+    """`value` as a float, if it is a finite number within the bounds."""
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r:.80}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, not {number}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least:g}, not {number:g}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most:g}, not {number:g}")
+    return number
+
+
+def one_of(name: str, value: object, *choices: _Choice) -> _Choice:
+    """`value`, if it is among the choices."""
+    for choice in choices:
+        if isinstance(value, str) and value == choice:
+            return choice
+    raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r:.80}")

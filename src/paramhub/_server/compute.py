@@ -1,0 +1,30 @@
+"""Running a user's function over a shard."""
+
+import numpy as np
+
+from paramhub import _code
+from paramhub._checkpoint.parts import AnyShard
+from paramhub._errors import blame
+from paramhub._function import Function
+from paramhub._store.arrays import Bytes
+from paramhub._wire import values
+from paramhub._wire.queries import Compute
+
+
+def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int | None = None) -> Bytes:
+    """The encoded results of each chunk. Without `writing_at`, a writing function changes only copies."""
+    function = _code.find(query.code)
+    if not isinstance(function, Function):
+        raise TypeError(f"{function.__name__} is a rule, not a function")
+    args, kwargs = values.decode(arguments)
+    results: list[Bytes] = []
+    for ids, rows in shard.chunks(query.slot, writing_at):
+        rows.flags.writeable = function.writes
+        try:
+            result = function.function(ids, rows, *args, **kwargs)
+            if function.writes and not np.isfinite(rows).all():
+                raise ValueError("it gave NaN or infinity, so nothing was changed")
+            results.append(values.encode(result))
+        except (Exception, SystemExit) as error:
+            raise blame(f"the function {function.__name__}", error) from None
+    return values.join(results)

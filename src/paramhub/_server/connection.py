@@ -1,0 +1,95 @@
+"""A server's side of one client's connection."""
+
+import socket
+import weakref
+
+import msgspec
+import numpy as np
+
+from paramhub import _limits
+from paramhub._errors import Failure
+from paramhub._server.applier import Applier
+from paramhub._store.arrays import Bytes, zeros
+from paramhub._wire.channel import Channel
+from paramhub._wire.memory import ClientMemory
+from paramhub._wire.queries import INLINE, Attach, Blob, Reply, Request
+
+_attachments = msgspec.msgpack.Decoder(Attach)
+_requests = msgspec.msgpack.Decoder(Request)
+_FRESH = 1 << 16  # up to this size, new memory is as quick as used
+_KEPT = 4
+
+
+class Connection:
+    def __init__(self, channel: Channel, applier: Applier) -> None:
+        self._channel, self._applier = channel, applier
+        self._memory: ClientMemory | None = None
+        self._pool: list[tuple[Bytes, weakref.ref[Bytes]]] = []
+
+    def serve(self) -> None:
+        """Answers until the connection fails, with `OSError`."""
+        if self._channel.local:
+            for descriptor in socket.recv_fds(self._channel.socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
+                self._memory = ClientMemory(descriptor)
+        attach = self._channel.receive(_attachments)
+        if (attach.copy, attach.shard) not in self._applier.holdings:
+            raise ConnectionError(f"this server does not hold shard {attach.shard} of copy {attach.copy}")
+        while True:
+            self._answer(attach, self._channel.receive(_requests))
+
+    def _answer(self, attach: Attach, request: Request) -> None:
+        channel = self._channel
+        try:
+            inputs, outputs = self._arrays(request.inputs), self._arrays(request.outputs)
+        except (ValueError, MemoryError) as error:
+            channel.send(Reply(failure=Failure.of(error)))
+            self._skip(request.inputs)
+            return
+        for (address, size), array in zip(request.inputs, inputs, strict=True):
+            if address == INLINE and size:
+                channel.receive_into(array)
+        holdings = self._applier.holdings[attach.copy, attach.shard]
+        reply, arrays = self._applier.answer(holdings, attach.member, request, inputs, outputs)
+        if arrays:
+            reply.extras = [array.nbytes for array in arrays]
+        if not reply.failure:
+            skipped = set(reply.skipped) if reply.skipped else ()
+            arrays[:0] = [
+                outputs[at] for at, blob in enumerate(request.outputs) if blob[0] == INLINE and at not in skipped
+            ]
+        channel.send(reply, arrays)
+
+    def _arrays(self, blobs: list[Blob]) -> list[Bytes]:
+        inline = total = 0
+        for address, size in blobs:
+            total += size
+            inline += size + -size % 64 if address == INLINE else 0
+        if total > _limits.REQUEST_BYTES:
+            raise ValueError(f"a request of {total:,} bytes is past the limit of {_limits.REQUEST_BYTES:,}")
+        arrays, room, used = [], self._room(inline), 0
+        for address, size in blobs:
+            if address == INLINE:
+                arrays.append(room[used : used + size])
+                used += size + -size % 64
+            elif self._memory and address % 4 == 0:
+                arrays.append(self._memory.view(address, size))
+            else:
+                raise ValueError("a request names memory that is not shared")
+        return arrays
+
+    def _room(self, size: int) -> Bytes:
+        """Touching new pages costs more than filling them, so a block is used again once no view of it is left."""
+        if size <= _FRESH:
+            return np.empty(size, np.uint8)
+        free = (at for at, (block, lent) in enumerate(self._pool) if lent() is None and size <= len(block) <= 4 * size)
+        at = next(free, None)
+        block = zeros(size + size // 8, np.uint8) if at is None else self._pool.pop(at)[0]
+        loan = np.frombuffer(block.data, np.uint8)
+        self._pool = [*self._pool[1 - _KEPT :], (block, weakref.ref(loan))]
+        return loan
+
+    def _skip(self, blobs: list[Blob]) -> None:
+        rest, bin = sum(size for address, size in blobs if address == INLINE), np.empty(_FRESH, np.uint8)
+        while rest > 0:
+            self._channel.receive_into(bin[:rest])
+            rest -= len(bin)

@@ -1,0 +1,65 @@
+"""Array types, and memory that grows without a copy."""
+
+import contextlib
+import mmap
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+_Item = TypeVar("_Item", bound=np.generic)
+_HUGE_PAGE = 2 << 20
+
+
+def _mapped_size(nbytes: int) -> int:
+    unit = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
+    return max(-(-nbytes // unit), 1) * unit
+
+
+def _advise(memory: mmap.mmap) -> None:
+    if len(memory) > _HUGE_PAGE:  # random access to large tables is bound by TLB misses
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _map(nbytes: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, _mapped_size(nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"no memory for {nbytes:,} bytes") from error
+    _advise(memory)
+    return memory
+
+
+def zeros(count: int, dtype: type[_Item]) -> NDArray[_Item]:
+    """Zeros that start on a page, cost nothing until they are touched, and go back to the system when freed."""
+    return np.frombuffer(_map(count * np.dtype(dtype).itemsize), dtype, count)
+
+
+class Growing(Generic[_Item]):
+    """A flat array of zeros that can be made longer. The system moves its pages, so there are never two copies.
+
+    No view of `array` may be alive during `reserve`.
+    """
+
+    def __init__(self, dtype: type[_Item]) -> None:
+        self._dtype = dtype
+        self._memory = _map(0)
+        self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
+
+    def reserve(self, count: int) -> None:
+        if count <= len(self.array):
+            return
+        nbytes = max(count * self.array.itemsize, len(self._memory) * 3 // 2)
+        del self.array
+        try:
+            self._memory.resize(_mapped_size(nbytes))
+            _advise(self._memory)
+        except OSError as error:
+            raise MemoryError(f"no memory for {nbytes:,} bytes") from error
+        finally:
+            self.array = np.frombuffer(self._memory, self._dtype)

@@ -1,0 +1,62 @@
+"""Loops that move and add rows. Arrays are flat, and callers vouch for every row number."""
+
+import numpy as np
+
+from paramhub._jit import kernel
+from paramhub._store.arrays import Floats, Ids
+from paramhub._store.machine import AHEAD, add_row, copy_row, prefetch_row
+
+_EXPONENT = np.uint32(0x7F800000)
+
+
+@kernel
+def gather(source: Floats, stride: int, rows: Ids, target: Floats, width: int) -> None:
+    """Copies the first `width` values of each of `rows` to the next row of `target`. It skips rows below 0."""
+    for i in range(len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch_row(source, max(rows[i + AHEAD], 0) * stride, width)
+        if rows[i] >= 0:
+            copy_row(target, i * width, source, rows[i] * stride, width)
+
+
+@kernel
+def scatter(source: Floats, width: int, rows: Ids, target: Floats, stride: int) -> None:
+    """Copies each row of `source` to the start of the next of `rows`. Of repeats, the last wins."""
+    for i in range(len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch_row(target, rows[i + AHEAD] * stride, width)
+        copy_row(target, rows[i] * stride, source, i * width, width)
+
+
+@kernel
+def scatter_add(source: Floats, width: int, rows: Ids, target: Floats, factor: np.float32) -> None:
+    """Adds `factor` times each row of `source` to the next of `rows`, in order."""
+    for i in range(len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch_row(target, rows[i + AHEAD] * width, width)
+        add_row(target, rows[i] * width, source, i * width, width, factor)
+
+
+@kernel
+def add_scaled(source: Floats, target: Floats, factor: np.float32) -> None:
+    for i in range(len(source)):
+        target[i] += factor * source[i]
+
+
+@kernel
+def all_finite(values: Floats) -> bool:
+    bits, worst = values.view(np.uint32), np.uint32(0)
+    for i in range(len(bits)):
+        worst = max(worst, np.uint32(bits[i] & _EXPONENT))
+    return bool(worst != _EXPONENT)
+
+
+@kernel
+def add_to_zero(source: Floats, target: Floats) -> bool:
+    """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
+    worst = np.uint32(0)
+    for i in range(len(source)):
+        value = source[i] + np.float32(0)  # turns -0 into 0
+        target[i] = value
+        worst = max(worst, np.uint32(np.float32(value).view(np.uint32) & _EXPONENT))
+    return bool(worst != _EXPONENT)

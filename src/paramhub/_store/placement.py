@@ -1,0 +1,32 @@
+"""Which shard holds an id or a block."""
+
+import zlib
+
+import numpy as np
+
+from paramhub._jit import inline, kernel
+from paramhub._spec import TensorSpec
+from paramhub._store.arrays import Ids
+from paramhub._store.machine import mix, scaled
+
+
+@inline
+def shard_of(key: int, shards: int, modulo: bool) -> int:
+    return key % shards if modulo else scaled(mix(np.uint64(key)) >> np.uint64(32), shards)
+
+
+@kernel
+def positions_in_shard(ids: Ids, shard: int, shards: int, modulo: bool) -> Ids:
+    positions, count = np.empty(len(ids), np.int64), 0
+    for i in range(len(ids)):
+        positions[count] = i
+        count += shard_of(ids[i], shards, modulo) == shard
+    return positions[:count]
+
+
+def tensor_range(spec: TensorSpec, shard: int, shards: int) -> tuple[int, int]:
+    """The flat positions that a shard holds: a run of whole blocks. Names spread small tensors over the shards."""
+    turn = (shard + zlib.crc32(spec.name.encode())) % shards
+    blocks = -(-spec.size // spec.block)
+    start, stop = (min(blocks * edge // shards * spec.block, spec.size) for edge in (turn, turn + 1))
+    return start, stop

@@ -1,0 +1,123 @@
+"""Framing: a message is four bytes of length and then MessagePack. Arrays follow as their own bytes."""
+
+import contextlib
+import os
+import socket
+import ssl
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from paramhub import _limits
+
+_T = TypeVar("_T")
+_SMALL = 1 << 14  # bytes that are cheaper to copy than to send or receive by themselves
+_encode = msgspec.msgpack.Encoder().encode
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def frame(message: object) -> bytes:
+    body = _encode(message)
+    if len(body) > _limits.HEADER_BYTES:
+        raise ValueError(f"a message of {len(body):,} bytes is past the limit of {_limits.HEADER_BYTES:,}")
+    return len(body).to_bytes(4, "little") + body
+
+
+def frame_end(data: bytes | bytearray) -> int:
+    """Where the first frame ends, as far as its first four bytes tell."""
+    if len(data) < 4:
+        return 4
+    size = int.from_bytes(data[:4], "little")
+    if size > _limits.HEADER_BYTES:
+        raise ConnectionError(f"a message of {size:,} bytes is past the limit of {_limits.HEADER_BYTES:,}")
+    return 4 + size
+
+
+def parse(decoder: "msgspec.msgpack.Decoder[_T]", body: bytes | bytearray) -> _T:
+    try:
+        return decoder.decode(body)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ConnectionError(f"a malformed message: {error}") from error
+
+
+def own(sock: socket.socket) -> socket.socket:
+    """Has forked children close the socket. Otherwise a `DataLoader` would hide its worker's death."""
+    _sockets.add(sock)
+    return sock
+
+
+def cut(sock: socket.socket) -> None:
+    """Ends every wait on the socket, from any thread."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # below TLS, whose state belongs to the waiting thread
+
+
+def _close_all() -> None:
+    for sock in list(_sockets):
+        if (descriptor := sock.detach()) >= 0:
+            os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=_close_all)
+
+
+class Channel:
+    """A blocking connection, for one thread at a time. Whatever goes wrong is an `OSError`."""
+
+    def __init__(self, sock: socket.socket, privileged: bool = False) -> None:
+        self.socket, self.privileged = sock, privileged
+        self._unread = b""
+
+    def __del__(self) -> None:
+        self.socket.close()
+
+    @property
+    def local(self) -> bool:
+        return self.socket.family == socket.AF_UNIX
+
+    def send(self, message: object, arrays: Sequence[np.ndarray] = ()) -> None:
+        """The arrays must be contiguous."""
+        if not arrays:
+            self.socket.sendall(frame(message))
+            return
+        gathered: list[Any] = [frame(message)]
+        for array in arrays:
+            if array.nbytes <= _SMALL:
+                gathered.append(array.data)
+                continue
+            self.socket.sendall(b"".join(gathered), 0 if isinstance(self.socket, ssl.SSLSocket) else socket.MSG_MORE)
+            self.socket.sendall(array.data)
+            gathered.clear()
+        if gathered:
+            self.socket.sendall(b"".join(gathered))
+
+    def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
+        """If the socket times out, what has arrived is kept for the next call."""
+        while len(self._unread) < (end := frame_end(self._unread)):
+            self._unread += self._more(end - len(self._unread))
+        body, self._unread = self._unread[4:end], self._unread[end:]
+        return parse(decoder, body)
+
+    def receive_into(self, array: np.ndarray) -> None:
+        if not array.nbytes:
+            return
+        rest = array.data.cast("B")
+        while rest:
+            if self._unread or len(rest) < _SMALL:
+                data = self._unread or self._more(0)
+                count = min(len(data), len(rest))
+                rest[:count], self._unread = data[:count], data[count:]
+            elif not (count := self.socket.recv_into(rest)):
+                raise ConnectionError("the connection was closed")
+            rest = rest[count:]
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _more(self, wanted: int) -> bytes:
+        if data := self.socket.recv(max(wanted, _SMALL)):
+            return data
+        raise ConnectionError("the connection was closed")

@@ -1,0 +1,37 @@
+"""Signs of life, from a compiled loop that needs no GIL: a process that only computes for long is not silent."""
+
+import select
+import socket
+import threading
+
+import numpy as np
+from numba import types
+from numpy.typing import NDArray
+
+from paramhub._jit import kernel
+from paramhub._wire.channel import Channel
+
+_poll = types.ExternalFunction("poll", types.intc(types.voidptr, types.uintp, types.intc))
+_send = types.ExternalFunction("send", types.intp(types.intc, types.voidptr, types.uintp, types.intc))
+_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+
+
+@kernel
+def _beat(watched: NDArray[np.int32], milliseconds: int) -> None:
+    """`watched` is a `struct pollfd`. The other side never writes, so the socket is readable only when it is closed."""
+    while milliseconds and _poll(watched.ctypes, 1, milliseconds) <= 0:
+        _send(watched[0], watched.ctypes, 1, _FLAGS)
+
+
+def prepare() -> None:
+    """Compiles the loop. Call it before anyone expects a beat."""
+    _beat(np.zeros(2, np.int32), 0)
+
+
+def start(channel: Channel, seconds: float) -> None:
+    """Sends a byte every so often, below TLS, until the connection ends."""
+
+    def run() -> None:
+        _beat(np.array([channel.socket.fileno(), select.POLLIN], np.int32), max(int(seconds * 1000), 1))
+
+    threading.Thread(target=run, name="paramhub pulse", daemon=True).start()

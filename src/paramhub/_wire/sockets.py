@@ -1,0 +1,177 @@
+"""Calling and listening. A connection is handed on only once both sides have proved the token."""
+
+import contextlib
+import logging
+import os
+import resource
+import socket
+import ssl
+import struct
+import threading
+import time
+import urllib.parse
+import weakref
+from collections.abc import Callable
+
+from paramhub import _limits
+from paramhub._errors import AuthenticationError
+from paramhub._wire.channel import Channel, cut, own
+from paramhub._wire.trust import Trust, demand_proof, prove
+
+_log = logging.getLogger("paramhub.wire")
+
+Watch = Callable[[socket.socket], None]  # is shown a socket before any wait on it, so that it can cut that wait short
+
+
+def split_address(address: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(f"//{address.strip()}")
+        if parts.hostname and parts.port is not None and not parts.path:
+            return parts.hostname, parts.port
+    raise ValueError(f"an address must be HOST:PORT, such as 10.0.0.5:7400, not {address!r}")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def advertised(name: str, port: int) -> str:
+    """`name` if it has a port of its own, as behind a port mapping; else with the port that was bound."""
+    try:
+        return join_address(*split_address(name))
+    except ValueError:
+        return join_address(name.strip("[]"), port)
+
+
+def host_towards(address: str) -> str:
+    """This machine's address on the route to another. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, target = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as sock:
+        sock.connect(target)
+        return str(sock.getsockname()[0])
+
+
+def dial(address: str, trust: Trust, timeout: float, privileged: bool = False, watch: Watch | None = None) -> Channel:
+    host, port = split_address(address)
+    context = trust.calling_context()
+    sock = own(socket.create_connection((host, port), timeout))
+    _tune(sock)
+    if context:
+        sock = own(context.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False))
+    return _open(sock, trust, address, privileged, watch)
+
+
+def dial_local(name: str, trust: Trust, timeout: float, watch: Watch | None = None) -> Channel | None:
+    """A connection that can share memory, or None if no process of this user listens under that name on this host."""
+    sock = own(socket.socket(socket.AF_UNIX))
+    sock.settimeout(timeout)
+    if sock.connect_ex(f"\0{name}") or not _same_user(sock):
+        sock.close()
+        return None
+    return _open(sock, trust, "a server on this host", False, watch)
+
+
+def _open(sock: socket.socket, trust: Trust, peer: str, privileged: bool, watch: Watch | None) -> Channel:
+    channel = Channel(sock)
+    if watch:
+        watch(sock)
+    try:
+        if isinstance(sock, ssl.SSLSocket):
+            sock.do_handshake()
+        prove(sock, trust, peer, privileged)
+    except ssl.SSLCertVerificationError as error:
+        raise AuthenticationError(f"the certificate of {peer} is not trusted: {error.verify_message}") from None
+    sock.settimeout(None)
+    return channel
+
+
+def _same_user(sock: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iIi", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
+def _tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # finds a broken path between two live machines
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def bind(address: str) -> socket.socket:
+    """A listening socket. Port 0 is any free one."""
+    host, port = split_address(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return own(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        raise OSError(error.errno, f"cannot listen on {address}: {cause}") from None
+
+
+def bind_local() -> tuple[socket.socket, str]:
+    """A listening Unix socket and its name. It is abstract, so it leaves no file behind."""
+    name, sock = f"paramhub-{os.urandom(16).hex()}", own(socket.socket(socket.AF_UNIX))
+    sock.bind(f"\0{name}")
+    sock.listen(socket.SOMAXCONN)
+    return sock, name
+
+
+class Door:
+    """Accepts connections, and calls `serve` in a new thread with each that proves the token."""
+
+    def __init__(self, trust: Trust, serve: Callable[[Channel], None]) -> None:
+        self._trust, self._serve = trust, serve
+        self._context = trust.listening_context()
+        self._unproven: dict[socket.socket, None] = {}  # the oldest first
+        self._proven: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._most_unproven = min(_limits.UNPROVEN_CONNECTIONS, most_files // 4)
+
+    def open(self, listener: socket.socket) -> None:
+        """Serves until the listener is cut."""
+        threading.Thread(target=self._accept, args=(listener,), name="paramhub door", daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() >= 0 and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            try:
+                self._admit(own(listener.accept()[0]))
+            except (OSError, RuntimeError) as error:  # out of files or threads, or the caller has left
+                _log.debug("could not accept a connection: %s", error)
+                time.sleep(0.01)
+
+    def _admit(self, sock: socket.socket) -> None:
+        sock.settimeout(_limits.HANDSHAKE_SECONDS)
+        if sock.family != socket.AF_UNIX:
+            _tune(sock)
+            if self._context:
+                sock = own(self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False))
+        with self._lock:
+            self._unproven[sock] = None
+            if len(self._unproven) > self._most_unproven:  # so that idle strangers keep nobody out
+                oldest = next(iter(self._unproven))
+                del self._unproven[oldest]
+                cut(oldest)
+        threading.Thread(target=self._greet, args=(sock,), name="paramhub connection", daemon=True).start()
+
+    def _greet(self, sock: socket.socket) -> None:
+        channel = Channel(sock)
+        try:
+            if channel.local and not _same_user(sock):
+                raise AuthenticationError("the caller is another user")
+            if len(self._proven) >= _limits.CONNECTIONS:
+                raise ConnectionError(f"there are {_limits.CONNECTIONS} connections already")
+            if isinstance(sock, ssl.SSLSocket):
+                sock.do_handshake()
+            channel.privileged = demand_proof(sock, self._trust)
+        except (OSError, AuthenticationError) as error:
+            _log.info("refused a connection: %s", error)
+            cut(sock)
+            return
+        finally:
+            with self._lock:
+                self._unproven.pop(sock, None)
+        sock.settimeout(None)
+        self._proven.add(channel)
+        self._serve(channel)

@@ -1,0 +1,88 @@
+"""Built-in functions for `compute`. They see a table's stored rows only."""
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from paramhub import _limits
+from paramhub._function import function
+
+__all__ = ["fill", "max", "min", "nnz", "norm", "scale", "sum", "top_k"]
+
+_Ids = NDArray[np.int64]
+_Rows = NDArray[np.float32]
+
+
+def _extremes(results: list[float]) -> list[float]:
+    if not results:
+        raise ValueError("there is no least or greatest value, as the parameter stores none")
+    return results
+
+
+@function(merge=math.fsum)
+def sum(ids: _Ids, rows: _Rows) -> float:
+    """The sum of all values."""
+    return float(rows.sum(dtype=np.float64))
+
+
+@function(merge=lambda results: builtins.min(_extremes(results)))
+def min(ids: _Ids, rows: _Rows) -> float:
+    """The least value."""
+    return float(rows.min())
+
+
+@function(merge=lambda results: builtins.max(_extremes(results)))
+def max(ids: _Ids, rows: _Rows) -> float:
+    """The greatest value."""
+    return float(rows.max())
+
+
+@function(merge=lambda squares: math.sqrt(math.fsum(squares)))
+def norm(ids: _Ids, rows: _Rows) -> float:
+    """The Euclidean norm of all values."""
+    return float(np.square(rows, dtype=np.float64).sum())
+
+
+@function(merge=builtins.sum)
+def nnz(ids: _Ids, rows: _Rows) -> int:
+    """How many values are not zero."""
+    return int(np.count_nonzero(rows))
+
+
+@function(writes=True)
+def scale(ids: _Ids, rows: _Rows, factor: float) -> None:
+    """Multiplies every value by `factor`."""
+    rows *= factor
+
+
+@function(writes=True)
+def fill(ids: _Ids, rows: _Rows, value: float) -> None:
+    """Sets every value to `value`."""
+    rows[:] = value
+
+
+def _best(ids: _Ids, scores: _Rows, k: int) -> tuple[_Ids, _Rows]:
+    if len(ids) > k > 0:
+        good = scores >= np.partition(scores, -k)[-k]
+        ids, scores = ids[good], scores[good]
+    order = np.lexsort((ids, -scores))[:k]  # ties go to the lower id, however the rows are spread
+    return ids[order], scores[order]
+
+
+def _merge_best(results: list[Any]) -> tuple[_Ids, _Rows]:
+    if not results:
+        return np.empty(0, np.int64), np.empty(0, np.float32)
+    ids, scores, ks = zip(*results, strict=True)
+    return _best(np.concatenate(ids), np.concatenate(scores), ks[0])
+
+
+@function(merge=_merge_best)
+def top_k(ids: _Ids, rows: _Rows, query: ArrayLike, k: int) -> list[Any]:
+    """`(ids, scores)` of the `k` rows with the greatest inner product with `query`, best first."""
+    vector = np.asarray(query, np.float32)
+    if vector.shape != rows.shape[1:]:
+        raise ValueError(f"query must have the shape of a row, {rows.shape[1:]}, not {vector.shape}")
+    return [*_best(ids, rows @ vector, _limits.whole("k", k)), k]

@@ -1,0 +1,60 @@
+"""Initial rows of a table. A row is a function of the cluster's seed, the table's name and the id alone."""
+
+from dataclasses import dataclass
+
+from paramhub import _limits
+from paramhub._spec import InitSpec
+
+__all__ = ["Constant", "Normal", "Uniform", "Zeros"]
+
+_LARGEST = 1e37  # so that every draw is a finite float32
+
+
+class _Initialiser:
+    def __post_init__(self) -> None:
+        self._spec()
+
+    def _spec(self) -> InitSpec:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Zeros(_Initialiser):
+    """Every value is 0."""
+
+    def _spec(self) -> InitSpec:
+        return InitSpec("uniform", 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Constant(_Initialiser):
+    """Every value is `value`."""
+
+    value: float
+
+    def _spec(self) -> InitSpec:
+        return InitSpec("uniform", _limits.real("value", self.value, -_LARGEST, _LARGEST), 0.0)
+
+
+@dataclass(frozen=True)
+class Normal(_Initialiser):
+    """Values are normal, with this standard deviation and mean."""
+
+    std: float = 0.01
+    mean: float = 0.0
+
+    def _spec(self) -> InitSpec:
+        mean = _limits.real("mean", self.mean, -_LARGEST, _LARGEST)
+        return InitSpec("normal", mean, _limits.real("std", self.std, 0, _LARGEST))
+
+
+@dataclass(frozen=True)
+class Uniform(_Initialiser):
+    """Values are uniform between `low` and `high`."""
+
+    low: float = -0.05
+    high: float = 0.05
+
+    def _spec(self) -> InitSpec:
+        low = _limits.real("low", self.low, -_LARGEST, _LARGEST)
+        return InitSpec("uniform", low, _limits.real("high", self.high, low, _LARGEST) - low)
