@@ -6,6 +6,7 @@ import sys
 import typer
 
 import paramhub as ph
+from paramhub._cli import predict, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,6 +20,11 @@ def _paramhub() -> None:
       paramhub train clicks.csv --label clicked --out model
       paramhub predict model new.csv
     """
+
+
+app.command()(train.demo)
+app.command()(train.train)
+app.command()(predict.predict)
 
 
 def main() -> None:

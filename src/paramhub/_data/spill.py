@@ -77,9 +77,9 @@ class Spill:
         row = entry = 0
         with self.path.open("rb", buffering=0) as file:
             for start, rows, entries in self.pieces.tolist():
-                arrays = [array[row : row + rows] for array in (batch.labels, batch.offsets[1:])]
-                arrays += [array[entry : entry + entries] for array in (batch.ids, batch.values)]
-                if os.preadv(file.fileno(), [array.data for array in arrays], start) < 16 * rows + 12 * entries:
+                places = [array[row : row + rows].data for array in (batch.labels, batch.offsets[1:])]
+                places += [array[entry : entry + entries].data for array in (batch.ids, batch.values)]
+                if os.preadv(file.fileno(), places, start) < sum(place.nbytes for place in places):
                     raise OSError(f"{self.path}, the shuffled copy of the data, was cut short")
                 row, entry = row + rows, entry + entries
         np.cumsum(batch.offsets, out=batch.offsets)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import duckdb
 import numpy as np
@@ -126,7 +126,7 @@ class CsvFile(TableFile):
         super().__init__(path, note)
         # DuckDB can cut a very long last line short in silence, and checks no gzip checksum. This pass does both.
         self._lines = sum(_filled_lines(block) for _, block in line_blocks(path))
-        self._compression = "gzip" if is_gzipped(path) else "none"
+        self._compression: Literal["gzip", "none"] = "gzip" if is_gzipped(path) else "none"
         with self._explained():
             [(self._separator, widest)] = self._database.execute(
                 """SELECT Delimiter, len(Columns) FROM sniff_csv(?, compression = ?, quote = '"', escape = '"',
@@ -149,7 +149,7 @@ class CsvFile(TableFile):
         self._first_place = start + has_header
 
     def _records(self, width: int) -> duckdb.DuckDBPyRelation:
-        """Every record, in which a cell past its end is NULL. The one column too many shows records that are too long."""
+        """Every record, with NULL for a cell past its end. The one column too many shows records that are too long."""
         return self._database.read_csv(
             self._pattern,
             compression=self._compression,
@@ -157,7 +157,8 @@ class CsvFile(TableFile):
             sep=self._separator,
             quotechar='"',
             escapechar='"',
-            lineterminator="\\n",  # with strict mode off, this takes any mix of the three line ends
+            # With strict mode off, this takes any mix of the three line ends.
+            lineterminator=duckdb.CSVLineTerminator.LINE_FEED,
             strict_mode=False,
             na_values="\x01",  # so that an empty cell is not NULL
             null_padding=True,

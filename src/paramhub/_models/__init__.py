@@ -1,0 +1,1 @@
+"""Linear models and factorisation machines, trained through the public interface alone."""
