@@ -80,7 +80,10 @@ class Decorator(Protocol):
 
 
 def rule_with(traits: Traits) -> Decorator:
-    return lambda function: RuleKind(function, traits)
+    def decorate(function: Callable[Concatenate[Any, Any, Any, Any, P], None], /) -> RuleKind[P]:
+        return RuleKind(function, traits)
+
+    return decorate
 
 
 def rule(slots: int = 0, *, whole: bool = False) -> Decorator:
@@ -142,9 +145,8 @@ def _setting(name: str, value: object, like: object) -> Setting:
             raise ValueError(f"{name} must not be NaN")
         largest = float(np.finfo(np.float32).max)  # JSON has no infinity
         return max(-largest, min(float(value), largest))
-    elif value is None or isinstance(value, str):
-        if not isinstance(like, numbers.Real):
-            return value
+    elif isinstance(value, str | None) and not isinstance(like, numbers.Real):
+        return value
     if like is inspect.Parameter.empty or like is None:
         raise TypeError(f"{name} must be a number, a string or a tuple of numbers, not {value!r:.80}")
     raise TypeError(f"{name} must be of the same type as {like!r}, not {value!r:.80}")

@@ -18,7 +18,8 @@ from paramhub._store.tensor import TensorShard
 from paramhub._wire.control import File, SavedParameter
 
 AnyShard = TableShard | TensorShard
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 _AT_ONCE = 3  # files in flight, so that the disk and the processor work at the same time
 
 

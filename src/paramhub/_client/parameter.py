@@ -39,7 +39,8 @@ class Parameter(Generic[_Spec]):
         Returns its merged result. An exception in it is raised here, with its traceback, and changes nothing.
         """
         if isinstance(function, Bound):
-            function, args, kwargs = function.function, function.args + args, function.kwargs | kwargs
+            args, kwargs = function.args + args, function.kwargs | kwargs
+            function = function.function
         if not isinstance(function, Function):
             raise TypeError(f"compute takes a function made with @ph.function(...), not {function!r:.80}")
         try:

@@ -86,7 +86,7 @@ class Worker:
         def creation() -> tuple[Spec, Staging]:
             if rule is None or dim is None:
                 raise TypeError(f"table {name!r} does not exist yet, so it needs both dim and rule")
-            options = {"reduce": rule._kind.traits.reduce} | stated
+            options: dict[str, Any] = {"reduce": rule._kind.traits.reduce} | stated
             spec = TableSpec(name, rule=rule._spec, init=(init or Zeros())._spec(), seed=plan.seed, **options)
             nothing = (NO_IDS, Buffer(np.empty(0, np.float32)))
             return spec, lambda _: [Ask(shard, queries.Create(spec), nothing) for shard in range(plan.shards)]
@@ -161,7 +161,7 @@ class Worker:
         if not isinstance(rule, Rule | None):
             called = f"; call it, as in {rule.__name__}()" if isinstance(rule, RuleKind) else ""
             raise TypeError(f"rule must be a rule such as ph.rules.SGD(lr=0.1), not {rule!r:.60}{called}")
-        session, declared = self._session, rule and Change(rule._spec.settings, rule._spec.code)
+        session, declared = self._session, Change(rule._spec.settings, rule._spec.code) if rule else None
         with session.lock, session.outside_compute():
             if rule and not rule._kind.built_in:
                 session.offer(rule._kind)

@@ -101,7 +101,7 @@ class Cluster:
         return worker
 
     def __getitem__(self, name: str) -> Any:
-        """The `Table` or `Tensor` of this name, to read, assign, configure or compute on. Reads see the latest round."""
+        """The `Table` or `Tensor` of this name, to read, assign, configure or compute on, at the latest round."""
         from paramhub._client import inputs, saved, session
 
         with self._lock:

@@ -147,7 +147,7 @@ def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:
     parts, model = manifest.read(found[-1])
     if len(model.steps) != plan.workers:
         raise CheckpointError(
-            f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with workers={plan.workers}; "
-            "to go on from its values, use cluster.load and another folder for checkpoints"
+            f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with "
+            f"workers={plan.workers}; to go on from its values, use cluster.load and another folder for checkpoints"
         )
     return parts, model

@@ -47,7 +47,8 @@ class _Workers:
         driver.member.on_event = self._news.put
 
     def run(self) -> list[Any]:
-        size, results = self._driver.plan.workers, {}
+        size = self._driver.plan.workers
+        results: dict[int, Any] = {}
         for rank in range(size):
             self._launch(rank, "its process could not be started")
         while len(results) < size:

@@ -59,7 +59,7 @@ class Rows:
     def export(self, start: int, stop: int, now: int) -> dict[str, np.ndarray]:
         """Views of a range of rows, as a saved model holds them."""
         stop = min(stop, self.index.count)
-        part = {"ids": self.index.ids[start:stop], "rows": self.matrix(start, stop)}
+        part: dict[str, np.ndarray] = {"ids": self.index.ids[start:stop], "rows": self.matrix(start, stop)}
         return part | {"ages": now - self._recency.stamps.array[start:stop]} if self._recency else part
 
     def restore(self, ids: Ids, values: Floats, stamps: Ids) -> None:

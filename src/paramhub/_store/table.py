@@ -114,8 +114,8 @@ class TableShard(Shard[TableSpec]):
         prefix, rows = ("", self._rows) if "ids" in part else ("waiting_", self._waiting)
         ids, values = part[prefix + "ids"], part[prefix + "rows"]
         ages = part[prefix + "ages"] if rows.limit is not None else np.zeros(ids.shape, np.int64)
-        found = (ids.dtype, ids.ndim, values.dtype, values.shape, ages.dtype, ages.shape)
-        if found != (np.int64, 1, np.float32, (ids.size, rows.width), np.int64, ids.shape):
+        found = (ids.dtype.name, ids.ndim, values.dtype.name, values.shape, ages.dtype.name, ages.shape)
+        if found != ("int64", 1, "float32", (ids.size, rows.width), "int64", ids.shape):
             raise ValueError(f"its arrays do not fit {self.spec}")
         mine = positions_in_shard(ids, *self._place)
         if len(mine) < len(ids):

@@ -84,7 +84,7 @@ class TensorShard(Shard[TensorSpec]):
         key = "values" if "values" in part else "state"
         (first, array), saved, (start,) = self._arrays()[key], part[key], part["start"].tolist()
         total = self.spec.size if key == "values" else self.spec.state_before(self.spec.size)
-        if (saved.dtype, saved.ndim, type(start)) != (np.float32, 1, int) or not 0 <= start <= total - len(saved):
+        if (saved.dtype.name, saved.ndim, type(start)) != ("float32", 1, int) or not 0 <= start <= total - len(saved):
             raise ValueError(f"its arrays do not fit {self.spec}")
         low, high = max(start, first), min(start + len(saved), first + len(array))
         if low < high:

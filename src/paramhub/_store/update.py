@@ -138,7 +138,7 @@ def _single(value: Any) -> Any:
 
 def _compile(function: Callable[..., None]) -> Callable[..., None]:
     rule, fingerprint = _prepare(function, frozenset())
-    loop = _copy(_loop, fingerprint, globals() | {"_rule": rule}, ())
+    loop: Callable[..., None] = _copy(_loop, fingerprint, globals() | {"_rule": rule}, ())
     return kernel(loop, cache=fingerprint is not None)
 
 

@@ -1,6 +1,7 @@
 """A process's membership of a cluster: its calls to the coordinator, and the news that end its waits."""
 
 import collections
+import contextlib
 import os
 import socket
 import threading
@@ -204,10 +205,8 @@ class Member:
         if isinstance(event, control.Ping):
             if (record := self.recorder.drain()) != Record() or event.serial:
                 events.socket.settimeout(self.plan.timeout)
-                try:
+                with contextlib.suppress(OSError):  # the coordinator's last words are still to be read
                     events.send(control.Recorded(event.serial, record))
-                except OSError:
-                    pass  # what the coordinator said before it closed the connection is still to be read
                 events.socket.settimeout(self.plan.tick)
         elif isinstance(event, control.Servers):
             with self._news:

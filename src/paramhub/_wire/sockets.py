@@ -104,7 +104,7 @@ def bind(address: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return own(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise OSError(error.errno, f"cannot listen on {address}: {cause}") from None
 
 
