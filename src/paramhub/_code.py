@@ -30,7 +30,7 @@ class Definition:
 
     @property
     def built_in(self) -> bool:
-        return self.key.startswith(("paramhub.rules.", "paramhub.functions."))
+        return self.key.startswith(("paramhub.rules.", "paramhub.functions.", "paramhub._torch_rule."))
 
     def register(self) -> None:
         _defined[self.key] = self

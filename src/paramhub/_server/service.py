@@ -7,7 +7,7 @@ import traceback
 
 import msgspec
 
-from paramhub import functions, rules  # noqa: F401  (importing them makes them known by name)
+from paramhub import _torch_rule, functions, rules  # noqa: F401  (importing them makes them known by name)
 from paramhub._errors import ClusterLost
 from paramhub._server.applier import Applier
 from paramhub._server.connection import Connection
