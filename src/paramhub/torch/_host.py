@@ -1,0 +1,39 @@
+"""Between torch's tensors, of any device, type and layout, and the float32 arrays that servers take and give."""
+
+from collections.abc import Sequence
+
+import torch
+
+from paramhub._client.tensor import Tensor, pull_together
+from paramhub._store.arrays import Floats
+
+
+def to_host(values: torch.Tensor) -> Floats:
+    """The values as an array, which shares their memory where it can."""
+    if values.layout != torch.strided:
+        values = values.to_dense()
+    return values.float().numpy(force=True)
+
+
+def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> None:
+    """Overwrites each target with its tensor's values, in a few messages for them all."""
+    landings = [
+        each if _is_plain(each) else torch.empty(each.shape, dtype=torch.float32, device="cpu") for each in targets
+    ]
+    pull_together(tensors, [landing.numpy(force=True).reshape(-1) for landing in landings])
+    for target, landing in zip(targets, landings, strict=True):
+        if landing is not target:
+            target.detach().copy_(landing if target.is_floating_point() else landing.round())
+    torch.autograd.graph.increment_version(targets)  # so that autograd refuses a graph that saw the old values
+
+
+def fits_float32(values: torch.Tensor) -> bool:
+    """Whether servers can hold these values: finite floats, or whole numbers that float32 keeps exactly."""
+    if values.is_complex() or values.layout != torch.strided:
+        return False
+    single = values.float()
+    return bool(single.isfinite().all() if values.is_floating_point() else (single.abs() < 2**24).all())
+
+
+def _is_plain(values: torch.Tensor) -> bool:
+    return values.dtype == torch.float32 and values.is_cpu and values.is_contiguous()

@@ -1,0 +1,169 @@
+"""`DistributedOptimizer`: what PyTorch expects of an optimiser, in front of one of the two modes."""
+
+import collections
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from paramhub import _limits, rules
+from paramhub._client.worker import Worker
+from paramhub._rule import Rule
+from paramhub.torch._matching import Group, require_usable
+from paramhub.torch._modes import Mode, OnServers, OnWorkers
+from paramhub.torch._parts import Parts
+
+
+class DistributedOptimizer(Optimizer):
+    """Trains `model` together with the other workers. Use it in place of `optimizer`, whose groups it shares.
+
+    Parameters, buffers and tables are named by their path in the model. Rank 0 creates those that are absent, and every
+    worker's model then gets the servers' values, so a restart overwrites nothing. `optimizer` may be a list of
+    optimisers for different parameters, such as Muon and AdamW.
+
+    By default `step` pushes the gradients, and the servers do what the optimiser would, with each group's current
+    settings. They keep its state. With `local_steps=n` the optimiser runs here, and every n steps `start - end` is
+    pushed to the rule `outer`: `ph.rules.SGD(lr=1.0)`, the default, averages the workers' models, and
+    `ph.rules.SGD(lr=0.7, momentum=0.9, nesterov=True)` is DiLoCo.
+
+    What cannot work is a `ValueError` here: `LBFGS`, `differentiable=True`, a parameter that is not in the model and,
+    without `local_steps`, a class that is not of `torch.optim`.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then calls `step` after an overflow too, and nobody waits in vain
+
+    def __init__(
+        self,
+        optimizer: Optimizer | Sequence[Optimizer],
+        model: nn.Module,
+        worker: Worker,
+        *,
+        local_steps: int | None = None,
+        outer: Rule | None = None,
+    ) -> None:
+        self._optimizers = _listed(optimizer)
+        self._parts = Parts(model)
+        if not isinstance(worker, Worker):
+            raise TypeError(f"worker must be the ph.Worker from cluster.run or connect, not {worker!r:.80}")
+        if not isinstance(outer, Rule | None):
+            raise TypeError(f"outer must be a rule such as ph.rules.SGD(lr=1.0), not {outer!r:.80}")
+        if outer and local_steps is None:
+            raise ValueError("outer is the servers' rule for local steps, so it needs local_steps")
+        for each in self._optimizers:
+            require_usable(each, on_servers=local_steps is None)
+        groups = [group for each in self._optimizers for group in each.param_groups]
+        self._require_in_model(groups)
+        self._mode: Mode
+        if local_steps is None:
+            self._mode = OnServers(self._optimizers, self._parts, worker)
+        else:
+            period = _limits.whole("local_steps", local_steps, 1)
+            self._mode = OnWorkers(self._optimizers, self._parts, worker, period, outer or rules.SGD(lr=1.0))
+        state = {parameter: held for each in self._optimizers for parameter, held in each.state.items()}
+        # As unpickling does: the constructor would add each group a second time.
+        self.__setstate__({"defaults": dict(self._optimizers[0].defaults), "param_groups": groups, "state": {}})
+        self._share_state(state)
+        self._hold_tables()
+
+    def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
+        """Trains on the gradients, and waits as the sync mode asks. Then the model holds the new values.
+
+        `weight` is this batch's share in the mean over the workers, usually its size; with 0 the gradients are ignored.
+        A `closure` is called once first, and its result is returned. If a gradient has NaN or infinity, the step counts
+        with weight 0 and raises `ValueError`; training can go on. An overflow under `GradScaler` raises nothing.
+        """
+        weight = _limits.real("weight", weight, 0, 1e300)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if getattr(self, "found_inf", False):
+            weight = 0.0
+        elif (scale := getattr(self, "grad_scale", None)) is not None:
+            self._unscale(float(scale))
+        for each in self._optimizers:
+            each._opt_called = True  # type: ignore[attr-defined]  # or a scheduler made for it warns
+        self._mode.step(weight)
+        return loss
+
+    def flush(self) -> None:
+        """Pushes the local steps since the last round, if there are any, and gives the model the servers' values.
+
+        With `local_steps`, call it after the last batch: what is not pushed is lost when the worker returns.
+        """
+        self._mode.flush()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Resets the gradients, and forgets those of `Embedding` and `EmbeddingBag`."""
+        for module in self._parts.tables.values():
+            module._set_grad(None)
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Starts to train more of the model's parameters, with the first optimiser. Call it on every worker."""
+        first = self._optimizers[0]
+        first.add_param_group(param_group)
+        try:
+            self._require_in_model([param_group])
+            self._mode.add_group(first, param_group)
+        except BaseException:
+            first.param_groups.pop()
+            raise
+        self.param_groups.append(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the groups' settings and, with `local_steps`, the local state. `cluster.load` restores the rest."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded)  # the wrapped optimisers hold these very dicts
+        self.param_groups = groups
+        self._share_state(self.state)
+
+    def _share_state(self, state: dict[torch.Tensor, Any]) -> None:
+        self.state = collections.defaultdict(dict, state)
+        for each in self._optimizers:
+            each.state = self.state
+        if isinstance(self._mode, OnServers) and any(held and held.get("step", True) for held in state.values()):
+            text = "the optimiser's state from earlier steps is not used: the servers keep their own"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+    def _require_in_model(self, groups: list[Group]) -> None:
+        tables = (module._anchor for module in self._parts.tables.values())
+        known = {*self._parts.parameters.values(), *tables, *(place.get() for place in self._parts.buffers.values())}
+        owners: dict[torch.Tensor, Group] = {}
+        for group in groups:
+            for parameter in group["params"]:
+                if parameter not in known:
+                    raise ValueError(
+                        f"the optimiser has a parameter of shape {tuple(parameter.shape)} that is not in the model, "
+                        "so it has no name on the servers; pass a module that holds it too, such as an nn.ModuleDict"
+                    )
+                if owners.setdefault(parameter, group) is not group:
+                    raise ValueError(
+                        f"two of the optimisers have the same parameter, of shape {tuple(parameter.shape)}"
+                    )
+
+    def _hold_tables(self) -> None:
+        """GradScaler finds gradients through the groups, so the tables' must be in one."""
+        held, first = {each for group in self.param_groups for each in group["params"]}, self.param_groups[0]
+        for name, module in self._parts.tables.items():
+            if module._anchor not in held:
+                first["params"].append(module._anchor)
+                first.get("param_names", []).append(name)
+
+    def _unscale(self, scale: float) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.detach().div_(scale)
+
+
+def _listed(given: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, Sequence) else [given]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, or a list of them, not {given!r:.80}")
+    if any(isinstance(each, DistributedOptimizer) for each in optimizers):
+        raise TypeError("optimizer is a DistributedOptimizer already")
+    return optimizers
