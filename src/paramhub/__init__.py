@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from paramhub._client.tensor import Tensor
     from paramhub._client.worker import Worker, connect
     from paramhub._cluster.cluster import Cluster
+    from paramhub._fit.fit import fit
+    from paramhub._engines import Ray
     from paramhub._function import function
     from paramhub._ids import hash_ids
     from paramhub._rule import rule
@@ -24,11 +26,13 @@ if TYPE_CHECKING:
 # These are imported when first used, so that the command line and the coordinator start without Numba.
 _HOMES = {
     "Cluster": "_cluster.cluster",
+    "Ray": "_engines",
     "Stats": "_stats",
     "Table": "_client.table",
     "Tensor": "_client.tensor",
     "Worker": "_client.worker",
     "connect": "_client.worker",
+    "fit": "_fit.fit",
     "function": "_function",
     "hash_ids": "_ids",
     "load": "_client.saved",
@@ -47,6 +51,7 @@ __all__ = [
     "ClusterLost",
     "Error",
     "Groups",
+    "Ray",
     "Stats",
     "Table",
     "Tensor",
@@ -54,6 +59,7 @@ __all__ = [
     "Worker",
     "WorkerFailed",
     "connect",
+    "fit",
     "function",
     "functions",
     "hash_ids",

@@ -1,0 +1,1 @@
+"""`fit`: a whole training loop for a model of dense arrays."""

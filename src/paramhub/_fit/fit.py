@@ -1,0 +1,187 @@
+"""`fit`: it checks the arguments, and runs the workers' loop while the desk serves them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from paramhub import _limits
+from paramhub._client.tensor import pull_together
+from paramhub._cluster.cluster import Cluster
+from paramhub._errors import Error
+from paramhub._fit import examples
+from paramhub._fit.desk import Desk
+from paramhub._fit.examples import Partition, Scheme
+from paramhub._fit.job import Average, Gradients, Job, Load, Parameters
+from paramhub._fit.layout import Aggregate, Layout, Model
+from paramhub._fit.schedule import Balance, Schedule
+from paramhub._fit.training import train
+from paramhub._rule import Rule, RuleKind, require_room
+from paramhub._settings import BSP
+from paramhub._spec import TensorSpec
+from paramhub._store.arrays import Floats
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What `fit` returns: the trained float32 arrays by name, and what `validate` returned after each epoch."""
+
+    model: Model
+    history: list[dict[str, Any]]
+
+
+def fit(
+    cluster: Cluster,
+    model: Mapping[str, ArrayLike],
+    gradients: Gradients,
+    data: Any,
+    *,
+    rule: Rule | None = None,
+    aggregate: Aggregate | None = None,
+    epochs: int = 1,
+    batch_size: int = 64,
+    local_steps: int | Literal["epoch"] = 1,
+    average: Average = False,
+    partition: Scheme = "contiguous",
+    balance: Balance | None = None,
+    warmup: int = 0,
+    validate: Callable[[Model], Mapping[str, Any]] | None = None,
+) -> Fitted:
+    """Trains a copy of `model`, a dict of arrays, in one run of the cluster. The result has `.model` and `.history`.
+
+    `gradients(model, *batch)` returns a dict of the mean loss's gradients. The servers apply their mean, weighted by
+    examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`.
+
+    `data` is a tuple of arrays, which `partition` deals out: "contiguous", "round_robin", "random", or "overlap", which
+    gives every worker all of it in an order of its own. Or it is `load(rank, size)`, which returns a worker's tuple on
+    that worker, or a Spark DataFrame; then "random" shuffles each part where it is. With `balance` "min", "mean" or
+    "max", every worker runs that site's number of batches an epoch, cycling its data.
+
+    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its own copy, with an optimiser
+    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its copy, and the servers
+    average the copies; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
+
+    Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process.
+
+    A later fit on the same cluster also starts from its `model`, and keeps the optimiser's state only if that is the
+    model that the cluster holds. A cluster that resumes from a checkpoint goes on where the fit was.
+    """
+    if not isinstance(cluster, Cluster):
+        raise TypeError(f"fit takes a ph.Cluster first, not {cluster!r:.80}")
+    _require_function("gradients", gradients)
+    if validate is not None:
+        _require_function("validate", validate)
+    if balance is not None:
+        _limits.one_of("balance", balance, "min", "mean", "max")
+    schedule_for = functools.partial(
+        Schedule,
+        epochs=_limits.whole("epochs", epochs, 1),
+        batch_size=_limits.whole("batch_size", batch_size, 1),
+        local_steps=_local_steps(local_steps),
+        balance=balance,
+        warmup=_limits.whole("warmup", warmup),
+    )
+    scheme: Scheme = _limits.one_of("partition", partition, "contiguous", "round_robin", "random", "overlap")
+    layout = Layout.of(model, joined=aggregate is not None)
+    initial = _initial(layout, model)
+    parameters = Parameters(layout, _rule(layout, rule, aggregate), _average(cluster, average))
+    stale = _stale(cluster, parameters, initial)
+
+    def validate_latest() -> object:
+        return validate and validate(layout.model(_pull(cluster, layout)))
+
+    with (
+        _source(cluster, data, scheme) as (parts, load),
+        Desk(cluster, parts, initial, stale, schedule_for, validate_latest) as desk,
+    ):
+        try:
+            cluster.run(train, Job(desk.contact, parameters, gradients, load, scheme == "random", validate is not None))
+        except Error:
+            if desk.failure is None:
+                raise
+    if desk.failure is not None:
+        raise desk.failure
+    return Fitted(layout.model(_pull(cluster, layout)), desk.history)
+
+
+def _require_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r:.80}")
+
+
+def _local_steps(value: object) -> int | Literal["epoch"]:
+    if not isinstance(value, str):
+        return _limits.whole("local_steps", value, 1)
+    if value != "epoch":
+        raise ValueError(f"local_steps must be a number of batches or 'epoch', not {value!r:.80}")
+    return "epoch"
+
+
+def _initial(layout: Layout, model: Mapping[str, ArrayLike]) -> list[Floats]:
+    initial = layout.flatten(model, "model")
+    for name, values in layout.model(initial).items():
+        if not np.isfinite(values).all():
+            raise ValueError(f"model[{name!r}] has NaN or infinity")
+    return initial
+
+
+def _rule(layout: Layout, rule: object, aggregate: Aggregate | None) -> Rule:
+    if (rule is None) == (aggregate is None):
+        given = "neither" if rule is None else "both"
+        raise ValueError(f"fit needs either a rule, such as rule=ph.rules.SGD(lr=0.1), or aggregate; it got {given}")
+    if aggregate is not None:
+        _require_function("aggregate", aggregate)
+        return layout.rule_of(aggregate)
+    if not isinstance(rule, Rule):
+        called = f"; call it, as in {rule.__name__}()" if isinstance(rule, RuleKind) else ""
+        raise TypeError(f"rule must be a rule such as ph.rules.SGD(lr=0.1), not {rule!r:.60}{called}")
+    return rule
+
+
+def _average(cluster: Cluster, average: object) -> Average:
+    if not isinstance(average, bool | np.bool | str) or average not in (False, True, "state"):
+        raise ValueError(f"average must be False, True or 'state', not {average!r:.80}")
+    if average and not isinstance(sync := cluster._driver.plan.sync, BSP):
+        raise ValueError(f"average={average!r} needs a cluster with sync=ph.BSP(), not {sync}")
+    return "state" if average == "state" else bool(average)
+
+
+def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> list[str]:
+    """The tensors to create anew: all that exist, unless they hold this very model."""
+    shapes, wanted = parameters.shapes, parameters.server_rule._spec
+    existing = [name for name in shapes if name in cluster]
+    for name in existing:
+        spec = cluster[name]._spec
+        if not isinstance(spec, TensorSpec) or (spec.shape, spec.rule.name) != (shapes[name], wanted.name):
+            raise ValueError(
+                f"{name!r} is {spec} in this cluster, but this fit needs shape {shapes[name]} with {wanted.name}; "
+                "use a new Cluster, or other names"
+            )
+        require_room(spec.rule, wanted)
+    complete = parameters.layout.tensors.keys() <= set(existing)
+    return [] if complete and all(map(np.array_equal, _pull(cluster, parameters.layout), initial)) else existing
+
+
+def _pull(cluster: Cluster, layout: Layout) -> list[Floats]:
+    tensors = [cluster[name] for name in layout.tensors]
+    values = [np.empty(tensor.shape, np.float32).reshape(-1) for tensor in tensors]
+    pull_together(tensors, values)
+    return values
+
+
+@contextlib.contextmanager
+def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Partition | None, Load | None]]:
+    """Either the parts that the driver hands out, or what loads them on the workers."""
+    if not callable(data):
+        arrays, plan = examples.checked(data, "data"), cluster._driver.plan
+        if not examples.count(arrays):
+            raise ValueError("the data has no examples")
+        yield Partition(arrays, scheme, plan.workers, plan.seed), None
+    elif scheme in ("round_robin", "overlap"):
+        raise ValueError(f"partition={scheme!r} needs the data as a tuple of arrays; what a worker loads stays there")
+    else:
+        yield None, data

@@ -1,0 +1,55 @@
+"""What every worker of a fit is told."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paramhub._fit.layout import Layout
+from paramhub._rule import Rule
+from paramhub._spec import TensorSpec
+from paramhub._wire.member import Contact
+from paramhub.rules import Replace
+
+Gradients = Callable[..., Mapping[str, Any]]
+Load = Callable[[int, int], Any]
+Average = bool | Literal["state"]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The tensors that a fit keeps in the cluster."""
+
+    layout: Layout
+    rule: Rule
+    average: Average
+
+    @property
+    def server_rule(self) -> Rule:
+        return Replace() if self.average else self.rule
+
+    @property
+    def local_specs(self) -> list[TensorSpec]:
+        """The model's tensors, with the rule that a worker runs on its own copy."""
+        return [TensorSpec(name, shape, self.rule._spec, "mean") for name, shape in self.layout.tensors.items()]
+
+    @property
+    def state_sizes(self) -> dict[str, int]:
+        """The tensors in which the optimiser's state is averaged. The last value of each is its count of updates."""
+        specs = self.local_specs if self.average == "state" else []
+        return {f"{spec.name}:state": spec.state_before(spec.size) + 1 for spec in specs}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.layout.tensors | {name: (size,) for name, size in self.state_sizes.items()}
+
+
+@dataclass(frozen=True)
+class Job:
+    """Without `load`, the driver sends each worker its part. With `shuffle`, a worker shuffles what it has loaded."""
+
+    driver: Contact
+    parameters: Parameters
+    gradients: Gradients
+    load: Load | None
+    shuffle: bool
+    validates: bool

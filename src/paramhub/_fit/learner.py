@@ -1,0 +1,70 @@
+"""A worker's own copy of the model, and one step of training on it."""
+
+import numpy as np
+
+from paramhub._client.tensor import pull_together
+from paramhub._client.worker import Worker
+from paramhub._fit import examples
+from paramhub._fit.examples import Examples
+from paramhub._fit.job import Gradients, Parameters
+from paramhub._store.arrays import Floats
+from paramhub._store.tensor import TensorShard
+from paramhub._wire.memory import NO_IDS
+
+
+class Learner:
+    """Each step starts from the servers' tensors alone, so that a resumed fit loses nothing."""
+
+    def __init__(self, worker: Worker, parameters: Parameters, gradients: Gradients, updates_locally: bool) -> None:
+        self._worker, self._gradients = worker, gradients
+        self._layout, self._average = parameters.layout, parameters.average
+        self._tensors = [worker.tensor(name) for name in self._layout.tensors]
+        self._state_tensors = [worker.tensor(name) for name in parameters.state_sizes]
+        self._states = [np.empty(size, np.float32) for size in parameters.state_sizes.values()]
+        self._copies = [TensorShard(spec, 0, 1) for spec in parameters.local_specs]  # the servers' own arithmetic
+        self._values = [copy.values for copy in self._copies]
+        self._model = self._layout.model(self._values)
+        if updates_locally:
+            parameters.rule._kind.register()
+            for copy in self._copies:
+                copy.prepare()
+
+    def step(self, batches: list[Examples]) -> None:
+        pull_together(self._tensors + self._state_tensors, self._values + self._states)
+        for number, batch in enumerate(batches):
+            grads = self._layout.flatten(self._gradients(dict(self._model), *batch), "the result of gradients")
+            if not self._average:
+                self._push(grads)
+            if self._average or number + 1 < len(batches):
+                with self._worker._session.outside_compute("worker.local_update"):
+                    if number == 0:
+                        self._start_optimiser()
+                    self._update(grads)
+        if self._average:
+            self._push(self._values)
+        if self._average == "state":
+            self._push_state()
+        self._worker.step(weight=sum(map(examples.count, batches)))
+
+    def _push(self, arrays: list[Floats]) -> None:
+        for tensor, values in zip(self._tensors, arrays, strict=True):
+            tensor.push(values.reshape(tensor.shape))
+
+    def _update(self, grads: list[Floats]) -> None:
+        grads = [grad.copy() for grad in grads]  # one may be a view of the model, and a user's rule may write to it
+        for copy, grad in zip(self._copies, grads, strict=True):
+            copy.t += 1
+            copy.update(NO_IDS.array, grad, 0)
+
+    def _start_optimiser(self) -> None:
+        if self._average == "state":
+            for copy, state in zip(self._copies, self._states, strict=True):
+                copy._state[:], copy.t = state[:-1], round(float(state[-1]))
+        else:
+            for copy in self._copies:
+                copy._state[:], copy.t = 0, 0
+
+    def _push_state(self) -> None:
+        for tensor, copy, state in zip(self._state_tensors, self._copies, self._states, strict=True):
+            state[:-1], state[-1] = copy._state, copy.t
+            tensor.push(state)

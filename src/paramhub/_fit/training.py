@@ -1,0 +1,103 @@
+"""The worker's side of a fit: set-up, warm-up and epochs."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from paramhub._client.worker import Worker
+from paramhub._errors import ClusterLost
+from paramhub._fit import examples
+from paramhub._fit.examples import Examples
+from paramhub._fit.job import Job, Parameters
+from paramhub._fit.learner import Learner
+from paramhub._fit.line import Delivery, Done, EpochEnded, Hangup, Hello, Line, Ready, Start
+from paramhub._store.arrays import Floats
+from paramhub._wire import queries
+from paramhub._wire.sockets import dial
+
+_SECONDS_BETWEEN_REPORTS = 0.2
+
+
+def train(worker: Worker, job: Job) -> None:
+    try:
+        with worker._session.outside_compute():
+            training = _Training(worker, job)
+        training.run()
+    except Hangup as error:
+        worker._session.member.check()
+        raise ClusterLost(f"worker {worker.rank} lost its connection to fit's driver: {error}") from None
+
+
+class _Training:
+    def __init__(self, worker: Worker, job: Job) -> None:
+        self._worker, self._job, self._line = worker, job, _call_driver(worker, job)
+        self._to_skip = worker.steps
+        self._unreported, self._reported_at = 0, time.monotonic()
+        delivery: Delivery = self._line.ask(Hello(worker.rank))
+        self._part = delivery.part or _load(worker, job)
+        start: Start = self._line.ask(Ready(worker.rank, examples.count(self._part), worker.steps))
+        self._schedule = start.schedule
+        if delivery.initial is not None:
+            _declare(worker, job.parameters, delivery.initial, start.stale)
+        worker.barrier()
+        updates_locally = bool(job.parameters.average) or self._schedule.local_steps != 1
+        self._learner = Learner(worker, job.parameters, job.gradients, updates_locally)
+
+    def run(self) -> None:
+        worker, schedule, plan = self._worker, self._schedule, self._worker._session.member.plan
+        in_lockstep = plan.group_size >= plan.workers and plan.max_lag is None
+        self._take(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
+        worker.barrier()
+        for epoch in range(schedule.epochs):
+            self._take(schedule.steps(worker.rank, epoch))
+            if in_lockstep or self._job.validates:  # or a short part's next epoch would run into this one
+                worker.barrier()
+            if self._job.validates:
+                if worker.rank == 0:
+                    with worker._session.outside_compute():
+                        self._line.ask(EpochEnded())
+                worker.barrier()
+        self._report()
+
+    def _take(self, steps: Iterator[range]) -> None:
+        for batches in steps:
+            if self._to_skip:
+                self._to_skip -= 1
+            else:
+                self._learner.step([self._batch(number) for number in batches])
+            self._unreported += len(batches)
+            if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+                self._report()
+
+    def _batch(self, number: int) -> Examples:
+        rows = self._schedule.rows(self._worker.rank, number)
+        return tuple(array[rows] for array in self._part)
+
+    def _report(self) -> None:
+        self._line.tell(Done(self._unreported))
+        self._unreported, self._reported_at = 0, time.monotonic()
+
+
+def _call_driver(worker: Worker, job: Job) -> Line:
+    driver = job.driver
+    try:
+        return Line(
+            dial(driver.address, driver.trust, driver.timeout, watch=worker._session.member.watch), driver.trust
+        )
+    except OSError as error:
+        raise Hangup(f"cannot reach {driver.address}: {error}") from error
+
+
+def _load(worker: Worker, job: Job) -> Examples:
+    assert job.load
+    part = examples.checked(job.load(worker.rank, worker.size), "the result of load(rank, size)")
+    return examples.shuffled(part, worker._session.member.plan.seed, worker.rank) if job.shuffle else part
+
+
+def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stale: list[str]) -> None:
+    states = [np.zeros(size, np.float32) for size in parameters.state_sizes.values()]
+    for (name, shape), flat in zip(parameters.shapes.items(), initial + states, strict=True):
+        tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule)
+        if name in stale:  # `assign` would keep the optimiser's state and its count of rounds
+            worker._session.perform(tensor._staging(queries.Create(tensor._spec), values))
