@@ -195,11 +195,11 @@ def test_a_missing_column_is_an_error_in_prediction(files):
 
 
 @pytest.mark.parametrize(
-    ("start", "line"), [("", 1), (CLEAN, 6), (LONG * 12, 12 * 30_005 + 1)], ids=["first", "early", "late"]
+    ("start", "line"), [("", 1), (CLEAN, 6), (CLEAN + "0,a,7,1\n" * 10**6, 10**6 + 6)], ids=["first", "early", "late"]
 )
 def test_a_line_of_a_terabyte_is_refused_without_reading_it(files, start, line):
     path = files.write(start)
     with path.open("ab") as file:
         file.truncate(2**40)
     with pytest.raises(ValueError, match=f"line {line}: over the limit of {LINE_LIMIT:,}"):
-        infer_schema(path, ColumnChoice("late"), files.notes.append)
+        list(read_file(path, infer_schema(path, ColumnChoice("late"), print), print, labelled=True))

@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ Note = Callable[[str], None]
 
 COLUMN_LIMIT = 10_000
 _BATCH_CELLS = 500_000
+_LINES_AHEAD = 500_000
 _TOP_ROWS = 30
 _WHOLE, _EMPTY, _RAGGED = range(3)
 
@@ -124,8 +126,8 @@ class ParquetFile(TableFile):
 class CsvFile(TableFile):
     def __init__(self, path: Path, note: Note, expected: Expected) -> None:
         super().__init__(path, note)
-        # DuckDB can cut a very long last line short in silence, and checks no gzip checksum. This pass does both.
-        self._lines = sum(_filled_lines(block) for _, block in line_blocks(path))
+        self._unchecked, self._lines = line_blocks(path), 0
+        self._check_lines(_LINES_AHEAD)
         self._compression: Literal["gzip", "none"] = "gzip" if is_gzipped(path) else "none"
         with self._explained():
             [(self._separator, widest)] = self._database.execute(
@@ -147,6 +149,11 @@ class CsvFile(TableFile):
             note(f"{self.where(start)}: read as the header")
         self.width = len(rows[start])
         self._first_place = start + has_header
+
+    def _check_lines(self, until: float) -> None:
+        """Read ahead of DuckDB, which can cut a very long last line short in silence, and checks no gzip checksum."""
+        while self._lines < until and (numbered := next(self._unchecked, None)):
+            self._lines += _filled_lines(numbered[1])
 
     def _records(self, width: int) -> duckdb.DuckDBPyRelation:
         """Every record, with NULL for a cell past its end. The one column too many shows records that are too long."""
@@ -185,6 +192,8 @@ class CsvFile(TableFile):
             kept = np.flatnonzero(states == _WHOLE)
             yield TextRows(cells, kept, place)
             place, empty = place + len(states), empty + len(states) - len(kept)
+            self._check_lines(place + _LINES_AHEAD)
+        self._check_lines(math.inf)
         if empty:
             self._note(f"{self.path}: skipped {empty:,} empty row(s)")
         if place < self._lines:

@@ -1,5 +1,6 @@
 """One pass over the files, which checks every row and leaves all that training needs to know about them."""
 
+import errno
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ def read_training(files: Sequence[Path], schema: Schema, task: Task | None, scra
             absent += int(np.count_nonzero(np.isnan(batch.values)))
             yield batch
 
-    spill = Spill.write(scratch / "training", measured(), seed)
+    spill = _spill(scratch / "training", measured(), seed)
     names = ", ".join(map(str, files))
     if not spill.rows:
         raise ValueError(f"{names}: no rows of data")
@@ -60,12 +61,21 @@ def read_training(files: Sequence[Path], schema: Schema, task: Task | None, scra
 
 def read_test(path: Path, schema: Schema, task: Task, scratch: Path) -> Spill:
     census = LabelCensus()
-    spill = Spill.write(scratch / "test", regroup(_counted([path], [census], schema), BATCH_SIZE), seed=0)
+    spill = _spill(scratch / "test", regroup(_counted([path], [census], schema), BATCH_SIZE), seed=0)
     if not spill.rows:
         raise ValueError(f"{path}: no rows of data")
     if task == "binary":
         census.check_binary()
     return spill
+
+
+def _spill(path: Path, batches: Iterator[Batch], seed: int) -> Spill:
+    try:
+        return Spill.write(path, batches, seed)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(f"no room for {path}, the shuffled copy of the data; set TMPDIR to a larger disk") from None
 
 
 def _counted(files: Sequence[Path], censuses: Sequence[LabelCensus], schema: Schema) -> Iterator[Batch]:

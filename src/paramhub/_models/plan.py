@@ -57,7 +57,7 @@ class Plan:
         # Every feature of a row moves its score, and every pair of them: wide rows need smaller steps.
         width = max(data.features_per_row, 1)
         binary = data.target.task == "binary"
-        damping = 2.0 if binary else 8.0
+        lr, damping, factor_damping, penalty = (0.45, 1.0, 0.2, 0.003) if binary else (0.25, 8.0, 0.8, 0.06)
         return cls(
             model,
             data.target,
@@ -67,14 +67,14 @@ class Plan:
             steps_a_block,
             steps_an_epoch,
             epochs=epochs or min(max(30, 2000 // steps_an_epoch), 100),
-            weights=Adagrad((0.65 if binary else 0.25) / math.sqrt(width), damping),
-            factors=Adagrad(0.14 / width**0.75, damping / 10),
-            penalty=(0.003 if binary else 0.06) / math.sqrt(width) * (10_000 / rows) ** 0.2,
+            weights=Adagrad(lr / math.sqrt(width), damping),
+            factors=Adagrad(0.14 / width**0.75, factor_damping),
+            penalty=penalty / math.sqrt(width) * (10_000 / rows) ** 0.2,
         )
 
     def has_stalled(self, losses: Sequence[float]) -> bool:
         """Whether to stop. Short epochs get more patience: factors start near 0, and take some steps to matter."""
-        patience = max(2, min(_STEPS_AN_EPOCH // self.steps_an_epoch, 15))
+        patience = max(3, min(_STEPS_AN_EPOCH // self.steps_an_epoch, 15))
         return len(losses) - 1 - best_epoch(losses) >= patience
 
 

@@ -58,12 +58,11 @@ class Moments:
 
 def scaled(batch: Batch, scaling: ph.Table | None) -> Batch:
     """The batch with each value centred, divided by its scale and clipped. Unknown ids have centre 0 and scale 1."""
-    if scaling is None:
-        return batch
-    ids, positions = batch.distinct()
-    if not len(ids):
-        return batch
-    centre, scale = scaling.pull(ids, missing="zeros").T
-    scale = np.where(scale > 0, scale, np.float32(1))
-    with np.errstate(over="ignore"):
-        return batch._replace(values=np.clip((batch.values - centre[positions]) / scale[positions], -CLIP, CLIP))
+    values = batch.values
+    if scaling is not None and not np.isnan(values).all():
+        ids, positions = batch.distinct()
+        centre, scale = scaling.pull(ids, missing="zeros").T
+        scale = np.where(scale > 0, scale, np.float32(1))
+        with np.errstate(over="ignore"):
+            values = (values - centre[positions]) / scale[positions]
+    return batch._replace(values=np.clip(values, -CLIP, CLIP))
