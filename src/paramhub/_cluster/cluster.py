@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paramhub import _limits
 from paramhub._cluster.driver import Driver, absolute, new_trust
-from paramhub._engines import open_engine
+from paramhub._engines import Ray, open_engine
 from paramhub._errors import ClusterLost
 from paramhub._settings import BSP, BalanceCheck, Checkpoints, Plan, Sync
 from paramhub._stats import Record, Stats
@@ -29,11 +29,13 @@ _A = TypeVar("_A", bound=control.Answer)
 class Cluster:
     """Starts a coordinator and `servers` server processes, for `workers` workers. Use it in a `with` block.
 
-    `sync` is how workers wait for each other, and `engine` what starts the processes. `seed` decides the tables'
-    initial rows. `transport="auto"` shares memory within a host; "tcp" never does. A process that is silent for
-    `timeout` seconds counts as dead; one that only computes for long is not silent. `replicas` counts all copies of a
-    shard: losing fewer servers than that loses no step. With `checkpoints`, the cluster saves as it goes, resumes by
-    itself, and allows one run.
+    `sync` is how workers wait for each other. `seed` decides the tables' initial rows. `transport="auto"` shares memory
+    within a host; "tcp" never does. A process that is silent for `timeout` seconds counts as dead; one that only
+    computes for long is not silent. `replicas` counts all copies of a shard: losing fewer servers than that loses no
+    step. With `checkpoints`, the cluster saves as it goes, resumes by itself, and allows one run.
+
+    `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
+    one and end it. Each worker and server takes a slot there, and too few is a `ValueError`. See `Ray` for GPUs.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Cluster:
         servers: int = 1,
         sync: Sync = BSP(),  # noqa: B008
         *,
-        engine: Literal["local", "ray", "spark"] = "local",
+        engine: Literal["local", "ray", "spark"] | Ray = "local",
         seed: int = 0,
         transport: Literal["auto", "tcp"] = "auto",
         timeout: float = 60.0,

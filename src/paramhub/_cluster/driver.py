@@ -15,7 +15,7 @@ from paramhub import _code, _limits
 from paramhub._checkpoint import manifest
 from paramhub._cluster import jobs
 from paramhub._engines import Engine, Process, Role
-from paramhub._engines.local import LocalProcess
+from paramhub._engines.local import LocalProcess, Surroundings
 from paramhub._errors import CheckpointError, ClusterLost
 from paramhub._settings import Checkpoints, Plan
 from paramhub._wire import control
@@ -43,7 +43,7 @@ class Driver:
         advertise: str | None = None,
         launched_servers: int | None = None,
     ) -> None:
-        self.plan, self._engine = plan, engine
+        self.plan, self.engine = plan, engine
         self._pid = os.getpid()
         self._processes: set[Process] = set()
         self._published: dict[str, int] = {}  # the hash of what was last sent under each key
@@ -59,7 +59,8 @@ class Driver:
                     advertised(advertise or host, port), trust, max(plan.timeout, _limits.STARTUP_SECONDS)
                 )
                 job = jobs.pack(jobs.coordinate, listener.fileno(), trust, plan, servers, checkpoints, resume)
-                self._coordinator = LocalProcess("paramhub coordinator", job, inherit=(listener.fileno(),))
+                given = Surroundings(inherit=(listener.fileno(),))
+                self._coordinator = LocalProcess("paramhub coordinator", job, surroundings=given)
             started = [
                 self.start("server", index, jobs.pack(jobs.serve, self.contact, index)) for index in range(servers)
             ]
@@ -80,7 +81,7 @@ class Driver:
         with self._lock:
             if self._closed:
                 raise ClusterLost("the cluster is closed")
-            self._processes.add(process := self._engine.start(role, index, job))
+            self._processes.add(process := self.engine.start(role, index, job))
         return process
 
     def stop(self, process: Process, grace: float = 0) -> None:
@@ -110,7 +111,7 @@ class Driver:
                 return
             self._closed = True
         with contextlib.ExitStack() as stopping:  # in reverse, and each step even if another is interrupted
-            stopping.callback(self._engine.close)
+            stopping.callback(self.engine.close)
             for process in list(self._processes):
                 stopping.callback(process.stop)
             if hasattr(self, "_coordinator"):

@@ -11,11 +11,9 @@ import cloudpickle
 from paramhub import _code
 from paramhub._cluster import jobs
 from paramhub._cluster.driver import Driver
-from paramhub._engines import Process
+from paramhub._engines import EXIT_SECONDS, Process
 from paramhub._errors import ClusterLost, WorkerFailed
 from paramhub._wire import control
-
-_EXIT_SECONDS = 10.0  # for a worker that has returned to flush its files, before it is killed
 
 
 def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int) -> list[Any]:
@@ -34,7 +32,7 @@ def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], res
         with contextlib.suppress(ClusterLost):
             driver.call(control.EndRun(failed=True), control.Reached)
         raise
-    workers.stop(_EXIT_SECONDS)
+    workers.stop(EXIT_SECONDS)
     driver.call(control.EndRun(failed=False), control.Reached)
     return results
 

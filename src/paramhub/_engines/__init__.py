@@ -1,12 +1,31 @@
 """Engines start, watch and stop processes, and do nothing else. Parameters never pass through them."""
 
+import importlib.util
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from paramhub import _limits
 from paramhub._settings import Plan
 
 Role = Literal["coordinator", "server", "worker"]
+EXIT_SECONDS = 10.0  # for a process whose job has returned to flush its files, before it is killed
+
+
+@dataclass(frozen=True)
+class Ray:
+    """As `Cluster(engine=ph.Ray(cpus=4, gpus=1))`: the Ray engine, with what it reserves for each worker.
+
+    Fractions are allowed, as in Ray. A server reserves one CPU. `engine="ray"` is `ph.Ray()`.
+    """
+
+    cpus: float = 1
+    gpus: float = 0
+
+    def __post_init__(self) -> None:
+        _limits.real("cpus", self.cpus, 0.0001)  # the least that Ray counts
+        if _limits.real("gpus", self.gpus, 0) > 1 and self.gpus % 1:
+            raise ValueError(f"gpus must be a whole number if it is above 1, not {self.gpus}")
 
 
 class Process(Protocol):
@@ -30,8 +49,27 @@ class Engine(Protocol):
         """Frees all that the engine took. Its processes have been stopped."""
 
 
-def open_engine(name: object, plan: Plan) -> Engine:
+def open_engine(choice: object, plan: Plan) -> Engine:
+    name = "ray" if isinstance(choice, Ray) else _limits.one_of("engine", choice, "local", "ray", "spark")
+    if name == "ray":
+        _require("ray", extra="ray")
+        from paramhub._engines.on_ray import RayEngine
+
+        return RayEngine(plan, choice if isinstance(choice, Ray) else Ray())
+    if name == "spark":
+        _require("pyspark", extra="spark")
+        from paramhub._engines.on_spark import SparkEngine
+
+        return SparkEngine(plan)
     from paramhub._engines.local import LocalEngine
 
-    _limits.one_of("engine", name, "local")
     return LocalEngine(plan.workers)
+
+
+def _require(module: str, extra: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise ModuleNotFoundError(
+            f'the {extra} engine needs {module}, which the extra paramhub[{extra}] has: run pip install ".[{extra}]" '
+            "in a clone of paramhub",
+            name=module,
+        )

@@ -1,7 +1,9 @@
-"""The start of a local engine's process."""
+"""The start of every process that an engine runs."""
 
+import contextlib
 import ctypes
 import io
+import logging
 import os
 import pickle
 import signal
@@ -13,15 +15,36 @@ from paramhub._wire.channel import own
 _PR_SET_PDEATHSIG = 1
 
 
+class _Parent(logging.Handler):
+    """Passes paramhub's log records on, so that the driver's logging set-up holds for all its processes."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__()
+        self._socket = sock
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # a forked child has no socket
+            self.send((record.name, record.levelno, self.format(record)))
+
+    def send(self, message: object) -> None:
+        assert self.lock
+        with self.lock:
+            self._socket.sendall(pickle.dumps(message))
+
+
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[2:4])
+    descriptor, parent_pid = map(int, sys.argv[2:4])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before that took effect
+    if os.getppid() != parent_pid:  # it died before that took effect
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # a process that is stopped has no time to flush
-    driver = own(socket.socket(fileno=descriptor))
-    driver.set_inheritable(False)
-    with driver.makefile("rb") as stream:
-        sys.argv, job = pickle.load(stream)
-    driver.sendall(pickle.dumps(pickle.loads(job)()))
+    sock = own(socket.socket(fileno=descriptor))
+    sock.set_inheritable(False)
+    with sock.makefile("rb") as stream:
+        sys.argv, log_level, job = pickle.load(stream)
+    parent, logger = _Parent(sock), logging.getLogger("paramhub")
+    logger.setLevel(log_level)
+    logger.addHandler(parent)
+    logger.propagate = False
+    parent.send(pickle.loads(job)())

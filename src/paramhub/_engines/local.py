@@ -1,6 +1,7 @@
 """Processes on this machine. Each is a fresh interpreter, so a script needs no guard and a notebook works."""
 
 import contextlib
+import logging
 import os
 import pickle
 import signal
@@ -8,7 +9,9 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from paramhub._engines import Role
 from paramhub._wire.channel import own
@@ -30,15 +33,35 @@ class LocalEngine:
         pass
 
 
+def _log_here(name: str, level: int, text: str) -> None:
+    logging.getLogger(name).log(level, "%s", text)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a child takes over. By default it is this process's own."""
+
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
+    log_level: int = field(default_factory=logging.getLogger("paramhub").getEffectiveLevel)
+    log: Callable[[str, int, str], None] = _log_here
+    directory: str | None = None
+    stdin: int = subprocess.DEVNULL
+    stdout: int | None = None
+    stderr: int | None = None
+    inherit: tuple[int, ...] = ()
+
+
 class LocalProcess:
     """A child that gets its job over a private socket, so that no secret shows in a process list."""
 
-    def __init__(self, title: str, job: bytes, threads: int = 1, inherit: tuple[int, ...] = ()) -> None:
+    def __init__(self, title: str, job: bytes, threads: int = 1, surroundings: Surroundings | None = None) -> None:
         self.outcome: Future[bytes | str] = Future()
         self._lock = threading.Lock()  # so that no signal goes to a pid that has been given up
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
-        self._watcher = threading.Thread(target=self._run, args=(title, job, threads, inherit, started), daemon=True)
+        arguments = title, job, threads, surroundings or Surroundings(), started
+        self._watcher = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._watcher.start()
         self._child = started.result()
 
@@ -54,15 +77,18 @@ class LocalProcess:
                 os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
 
     def _run(
-        self, title: str, job: bytes, threads: int, inherit: tuple[int, ...], started: Future[subprocess.Popen[bytes]]
+        self, title: str, job: bytes, threads: int, given: Surroundings, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         try:
             ours, theirs = map(own, socket.socketpair())
             with theirs:
                 child = subprocess.Popen(
-                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=(theirs.fileno(), *inherit),
+                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *given.path],
+                    stdin=given.stdin,
+                    stdout=given.stdout,
+                    stderr=given.stderr,
+                    cwd=given.directory,
+                    pass_fds=(theirs.fileno(), *given.inherit),
                     env=_environment(threads),
                     start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops its children
                 )
@@ -71,9 +97,11 @@ class LocalProcess:
             return
         started.set_result(child)
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), ours, ours.makefile("rb") as stream:
-            ours.sendall(pickle.dumps((sys.argv, job)))
+            ours.sendall(pickle.dumps((given.argv, given.log_level, job)))
             del job
-            self.outcome.set_result(pickle.load(stream))
+            while isinstance(message := pickle.load(stream), tuple):
+                given.log(*message)
+            self.outcome.set_result(message)
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
         self._kill(child)

@@ -1,0 +1,143 @@
+"""Processes on a Ray cluster: one task each, in placement groups that are spread over the nodes."""
+
+import collections
+import contextlib
+import itertools
+import logging
+import math
+import os
+from collections.abc import Iterator
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from paramhub._engines import Process, Ray, Role
+from paramhub._engines.dispatch import Dispatcher, Task
+from paramhub._engines.sessions import OwnSession
+from paramhub._engines.task import Errand, attend
+from paramhub._settings import Plan
+
+_log = logging.getLogger("paramhub.engine")
+_session = OwnSession()
+_LEAST_PATIENCE = 10.0  # seconds for Ray to place a group, however short the timeout
+
+
+class RayEngine:
+    def __init__(self, plan: Plan, each_worker: Ray) -> None:
+        self._plan = plan
+        self._bundles: dict[Role, dict[str, float]] = {
+            "server": {"CPU": 1.0},
+            "worker": {"CPU": float(each_worker.cpus), "GPU": float(each_worker.gpus)},
+        }
+        self._needs = {"CPU": plan.servers + plan.workers * each_worker.cpus, "GPU": plan.workers * each_worker.gpus}
+        with contextlib.ExitStack() as taken:
+            taken.enter_context(_session.used(ray.is_initialized, lambda: _started(self._needs["CPU"])))
+            self.host: str = ray.util.get_node_ip_address()
+            self._require_room()
+            self._groups: dict[Role, PlacementGroup] = {
+                "server": self._reserve("server", plan.servers, taken),
+                "worker": self._reserve("worker", plan.workers, taken),
+            }
+            self._server_bundles = self._spread_servers()
+            self._dispatcher = Dispatcher(self.host, plan.timeout, self._shortage)
+            taken.callback(self._dispatcher.close)
+            self._taken = taken.pop_all()
+
+    def start(self, role: Role, index: int, job: bytes) -> Process:
+        title, bundle = f"paramhub {role} {index}", self._bundles[role]
+        place = self._server_bundles[index] if role == "server" else index
+        remote = ray.remote(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            max_retries=0,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[role], place),
+        )(_attend).options(name=title)
+
+        def submit(errand: Errand) -> Task:
+            reference = remote.remote(errand)
+            return Task(lambda: _result(reference), lambda: _cancel(reference))
+
+        uploaded = ray.get_runtime_context().runtime_env.get("working_dir")
+        return self._dispatcher.start(title, job, submit, directory=not uploaded)
+
+    def close(self) -> None:
+        self._taken.close()
+
+    def _require_room(self) -> None:
+        total = ray.cluster_resources()
+        if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs.items()):
+            raise ValueError(self._shortage())
+
+    def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
+        free = ray.available_resources()
+        group = placement_group([self._bundles[role]] * count, strategy="SPREAD")
+        taken.callback(_release, group)
+        if not group.wait(math.ceil(patience := max(self._plan.timeout, _LEAST_PATIENCE))):
+            raise ValueError(
+                f"Ray found no room for the {role}s within {patience:g} s, each of which must fit on one node: "
+                + self._shortage(free)
+            )
+        return group
+
+    def _spread_servers(self) -> list[int]:
+        """Each server's bundle. A shard's copies are on consecutive servers, so those take turns on the nodes."""
+        nodes: dict[int, str] = placement_group_table(self._groups["server"])["bundles_to_node_id"]
+        by_node = collections.defaultdict(list)
+        for bundle, node in sorted(nodes.items()):
+            by_node[node].append(bundle)
+        turns = itertools.zip_longest(*sorted(by_node.values(), key=len, reverse=True))
+        bundles = [bundle for turn in turns for bundle in turn if bundle is not None]
+        if self._plan.replicas > 1 and sum(node["Alive"] for node in ray.nodes()) > 1:
+            for shard in range(self._plan.shards):
+                if len({nodes[bundles[server]] for server in self._plan.holders(0, shard)}) == 1:
+                    _log.warning("all copies of shard %d are on one Ray node, and are lost with it", shard)
+        return bundles
+
+    def _shortage(self, free: dict[str, float] | None = None) -> str:
+        total, free = ray.cluster_resources(), ray.available_resources() if free is None else free
+        kinds = [kind for kind, needed in self._needs.items() if needed]
+
+        def amounts(of: dict[str, float]) -> str:
+            return " and ".join(f"{of.get(kind, 0):g} {kind}s" for kind in kinds)
+
+        return (
+            f"workers={self._plan.workers} and servers={self._plan.servers} need {amounts(self._needs)}, "
+            f"and Ray has {amounts(total)}, with {amounts(free)} free"
+        )
+
+
+@contextlib.contextmanager
+def _started(cpus: float) -> Iterator[None]:
+    try:
+        if os.environ.get("RAY_ADDRESS"):
+            ray.init(logging_level=logging.WARNING)
+        else:  # as on the local engine, processes may outnumber the cores
+            slots = max(math.ceil(cpus), len(os.sched_getaffinity(0)))
+            ray.init("local", num_cpus=slots, include_dashboard=False, logging_level=logging.WARNING)
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _attend(errand: Errand) -> bytes | str:
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # a job that calls Ray finds this cluster
+    return attend(errand)
+
+
+def _result(reference: "ray.ObjectRef[bytes | str]") -> bytes | str:
+    try:
+        outcome: bytes | str = reference.future().result()  # not ray.get, which would start Ray after a shutdown
+    except Exception as error:
+        return f"its Ray task failed: {error}"
+    return outcome
+
+
+def _cancel(reference: "ray.ObjectRef[bytes | str]") -> None:
+    if ray.is_initialized():
+        ray.cancel(reference, force=True)
+
+
+def _release(group: PlacementGroup) -> None:
+    if ray.is_initialized():
+        remove_placement_group(group)

@@ -1,0 +1,138 @@
+"""Processes on a Spark cluster: one job of one task each, so that any of them can be started again alone."""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pyspark import RDD, SparkContext
+from pyspark.sql import SparkSession, is_remote
+
+from paramhub._engines import Process, Role
+from paramhub._engines.dispatch import Dispatcher, Task
+from paramhub._engines.sessions import OwnSession
+from paramhub._engines.task import Errand, attend
+from paramhub._settings import Plan
+
+_session = OwnSession()
+_LEAST_PATIENCE = 10.0  # seconds for executors to register, however short the timeout
+
+
+class SparkEngine:
+    """While `feeds` is set, its partition number `rank` is written to the standard input of that worker."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.feeds: RDD[bytes] | None = None
+        self._plan, self._needed = plan, plan.workers + plan.servers
+        if is_remote():
+            raise ValueError("the spark engine needs a SparkContext, which a Spark Connect session does not have")
+        with contextlib.ExitStack() as taken:
+            taken.enter_context(_session.used(_is_active, lambda: _started(self._needed)))
+            self.context = context = SparkContext.getOrCreate()
+            self._in_process = context.master == "local" or context.master.startswith("local[")
+            self.host: str = "127.0.0.1" if self._in_process else str(context.getConf().get("spark.driver.host"))
+            if context.master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
+                # Spark would take the first python3 on the PATH, which need not have paramhub.
+                taken.callback(setattr, context, "pythonExec", context.pythonExec)
+                context.pythonExec = sys.executable
+            self._require_room()
+            self._dispatcher = Dispatcher(self.host, plan.timeout, self._shortage)
+            taken.callback(self._dispatcher.close)
+            self._taken = taken.pop_all()
+
+    def start(self, role: Role, index: int, job: bytes) -> Process:
+        title, group = f"paramhub {role} {index}", f"paramhub-{uuid.uuid4().hex}"
+        feeds = self.feeds if role == "worker" else None
+
+        def run(errand: Errand) -> bytes | str:
+            try:
+                self.context.setJobGroup(group, title, interruptOnCancel=True)  # for this thread alone
+                rdd, partition = (feeds, index) if feeds else (self.context.parallelize([], 1), 0)
+                return self.context.runJob(rdd, functools.partial(_attend, errand), [partition])[0]
+            except Exception as error:
+                return f"its Spark task failed: {without_java_frames(error)}"
+
+        def cancel() -> None:
+            with contextlib.suppress(Exception):  # the context may have been stopped, and the JVM be gone
+                self._scala.cancelJobGroupAndFutureJobs(group)
+
+        return self._dispatcher.start(title, job, lambda errand: Task(lambda: run(errand), cancel))
+
+    def close(self) -> None:
+        self._taken.close()
+
+    @property
+    def _scala(self) -> Any:
+        return self.context._jsc.sc()
+
+    def _require_room(self) -> None:
+        if str(self.context.getConf().get("spark.dynamicAllocation.enabled")).lower() == "true":
+            return  # executors come only once tasks wait for them
+        deadline = time.monotonic() + max(self._plan.timeout, _LEAST_PATIENCE)
+        while (slots := self._slots()) - self._busy_slots() < self._needed:
+            if (self._in_process and slots < self._needed) or time.monotonic() > deadline:
+                raise ValueError(self._shortage())
+            time.sleep(0.1)
+
+    def _slots(self) -> int:
+        return int(self._scala.maxNumConcurrentTasks(self._scala.resourceProfileManager().defaultResourceProfile()))
+
+    def _busy_slots(self) -> int:
+        return sum(executor.numRunningTasks() for executor in self._scala.statusTracker().getExecutorInfos())
+
+    def _shortage(self) -> str:
+        slots = self._slots()
+        return (
+            f"workers={self._plan.workers} and servers={self._plan.servers} need {self._needed} task slots, "
+            f"and Spark has {slots}, with {max(slots - self._busy_slots(), 0)} free"
+        )
+
+
+def without_java_frames(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return "\n".join(dict.fromkeys(lines))  # Spark repeats the cause
+
+
+def _attend(errand: Errand, feed: Iterable[bytes]) -> list[bytes | str]:
+    return [attend(errand, feed)]
+
+
+def _is_active() -> bool:
+    return SparkContext._active_spark_context is not None
+
+
+@contextlib.contextmanager
+def _started(slots: int) -> Iterator[None]:
+    if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has chosen the master
+        with SparkSession.builder.getOrCreate():
+            yield
+        return
+    if not os.environ.get("JAVA_HOME") and not shutil.which("java"):
+        raise FileNotFoundError("the spark engine needs Java 17 or later: put java on the PATH, or set JAVA_HOME")
+    builder = SparkSession.builder.config(
+        map={
+            "spark.master": f"local[{max(slots, len(os.sched_getaffinity(0)))}]",  # processes may outnumber the cores
+            "spark.app.name": "paramhub",
+            "spark.driver.host": "127.0.0.1",
+            "spark.ui.enabled": False,
+            "spark.ui.showConsoleProgress": False,
+        }
+    )
+    with contextlib.ExitStack() as started:
+        if SparkContext._gateway is None:
+            started.callback(_end_jvm)
+        started.enter_context(builder.getOrCreate())
+        yield
+
+
+def _end_jvm() -> None:
+    """Stopping a session leaves its JVM running. That ends when its input does."""
+    if gateway := SparkContext._gateway:
+        SparkContext._gateway = SparkContext._jvm = None
+        gateway.shutdown()
+        gateway.proc.communicate()

@@ -1,0 +1,154 @@
+"""A Spark DataFrame's rows, from the executors to the workers. The driver sees only how many there are."""
+
+import contextlib
+import functools
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:  # a worker unpickles `load` from here, and should not pay for these
+    import pyarrow as pa
+    from pyspark.sql import Column, DataFrame
+    from pyspark.sql.types import StructField
+
+    from paramhub._cluster.cluster import Cluster
+
+Arrays = tuple[np.ndarray, ...]
+_Place = tuple[int, int]  # a partition, and a batch's number in it
+
+
+class _Batch(NamedTuple):
+    """What the driver learns of some consecutive rows."""
+
+    place: _Place
+    rows: int
+    no_rows: Arrays  # with the columns' types and widths
+    problem: str
+
+
+@contextlib.contextmanager
+def loader(frame: "DataFrame", cluster: "Cluster") -> Iterator[Callable[[int, int], Arrays]]:
+    """Yields `load(rank, size)`, which on a worker of this cluster returns its rows as one array for each column.
+
+    The parts are consecutive in the frame's order, and of the sizes that `np.array_split` gives.
+    """
+    from pyspark import StorageLevel
+
+    from paramhub._engines.on_spark import SparkEngine
+
+    engine, workers = cluster._driver.engine, cluster._driver.plan.workers
+    if not isinstance(engine, SparkEngine):
+        raise ValueError(
+            'a Spark DataFrame needs Cluster(engine="spark"), so that its rows reach the workers without passing '
+            "through the driver"
+        )
+    plain = frame.toDF(*(f"c{number}" for number in range(len(frame.columns))))  # names may repeat, or hold dots
+    plain = plain.select(*map(_as_numbers, plain.schema, frame.columns))
+    packed = plain.mapInArrow(functools.partial(_pack, frame.columns), "batch binary, arrays binary").rdd
+    packed.persist(StorageLevel.MEMORY_AND_DISK)  # it is read twice, and the frame may differ each time
+    try:
+        batches: list[_Batch] = packed.map(lambda row: pickle.loads(row[0])).collect()
+        _check(batches, frame.columns)
+        starts = list(itertools.accumulate((batch.rows for batch in batches), initial=0))
+        share, rest = divmod(starts[-1], workers)
+        bounds = [rank * share + min(rank, rest) for rank in range(workers + 1)]
+        cut = functools.partial(
+            _cut, {batch.place: start for batch, start in zip(batches, starts, strict=False)}, bounds
+        )
+        feeds = packed.flatMap(cut).partitionBy(workers, int).values()
+        engine.context.runJob(feeds, lambda _: [], [0])  # shuffles now, while the workers' slots are free
+        engine.feeds = feeds
+        yield functools.partial(_load, bounds, batches[0].no_rows)
+    finally:
+        engine.feeds = None
+        packed.unpersist()
+
+
+def _as_numbers(field: "StructField", name: str) -> "Column":
+    from pyspark.ml.functions import vector_to_array
+    from pyspark.sql import functions, types
+
+    column, kind = functions.col(field.name), field.dataType
+    if type(kind).__name__ == "VectorUDT":  # of pyspark.ml or pyspark.mllib
+        return functions.when(column.isNotNull(), vector_to_array(column)).alias(field.name)
+    item = kind.elementType if isinstance(kind, types.ArrayType) else kind
+    if isinstance(item, types.DecimalType):
+        return column.cast("double" if item is kind else "array<double>")
+    if not isinstance(item, types.NumericType | types.BooleanType):
+        raise TypeError(
+            f"column {name!r} is of type {kind.simpleString()}, but fit takes numbers, booleans, arrays of those and "
+            "vectors; select the columns to train on, and turn strings into ids with xxhash64"
+        )
+    return column
+
+
+def _pack(names: list[str], batches: Iterable["pa.RecordBatch"]) -> Iterator["pa.RecordBatch"]:
+    import pyarrow as pa
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    assert task
+    for number, batch in enumerate(batch for batch in batches if batch.num_rows):
+        try:
+            arrays, problem = tuple(map(_to_numpy, batch.columns, names)), ""
+        except ValueError as error:  # raised here, it would fail the task four times and arrive as Java's
+            arrays, problem = (), str(error)
+        summary = _Batch((task.partitionId(), number), batch.num_rows, tuple(array[:0] for array in arrays), problem)
+        yield pa.record_batch({"batch": [pickle.dumps(summary)], "arrays": [pickle.dumps(arrays)]})
+
+
+def _to_numpy(column: Any, name: str) -> np.ndarray:
+    if column.null_count:
+        raise ValueError(f"column {name!r} holds a null; drop or fill it, as with frame.dropna()")
+    if not hasattr(column, "value_lengths"):
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    lengths = np.unique(column.value_lengths().to_numpy())
+    if len(lengths) > 1:
+        raise ValueError(_ragged(name, lengths[0], lengths[-1]))
+    return _to_numpy(column.flatten(), name).reshape(len(column), lengths[0])
+
+
+def _ragged(name: str, one: int, other: int) -> str:
+    return f"column {name!r} has {one} values in one row and {other} in another; all rows need the same number"
+
+
+def _check(batches: list[_Batch], names: list[str]) -> None:
+    if not batches:
+        raise ValueError("the DataFrame has no rows")
+    for batch in batches:
+        if batch.problem:
+            raise ValueError(batch.problem)
+        for name, first, array in zip(names, batches[0].no_rows, batch.no_rows, strict=True):
+            if first.shape != array.shape:
+                raise ValueError(_ragged(name, first.shape[1], array.shape[1]))
+
+
+def _cut(starts: dict[_Place, int], bounds: list[int], row: tuple[bytes, bytes]) -> Iterator[tuple[int, bytes]]:
+    """A batch's rows for each rank that gets some, with their position in that rank's part."""
+    batch, arrays = map(pickle.loads, row)
+    start = starts[batch.place]
+    for rank, (low, high) in enumerate(itertools.pairwise(bounds)):
+        if (first := max(low, start)) < (last := min(high, start + batch.rows)):
+            yield rank, pickle.dumps((first - low, [array[first - start : last - start] for array in arrays]))
+
+
+_loaded: list[Arrays] = []  # the input can be read only once
+
+
+def _load(bounds: list[int], no_rows: Arrays, rank: int, size: int) -> Arrays:
+    if not _loaded:
+        missing = bounds[rank + 1] - bounds[rank]
+        columns = tuple(np.empty((missing, *empty.shape[1:]), empty.dtype) for empty in no_rows)
+        while sys.stdin.buffer.peek(1):
+            position, arrays = pickle.load(sys.stdin.buffer)
+            for column, array in zip(columns, arrays, strict=True):
+                column[position : position + len(array)] = array
+            missing -= len(arrays[0])
+        if missing:
+            raise ValueError("the DataFrame gave other rows when Spark computed it again; checkpoint it first")
+        _loaded.append(columns)
+    return _loaded[0]
