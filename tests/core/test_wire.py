@@ -1,0 +1,173 @@
+"""Framing, the token and the limits, on real sockets."""
+
+import contextlib
+import resource
+import socket
+import threading
+
+import msgspec
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import paramhub as ph
+from paramhub import _limits
+from paramhub._wire import control, queries, values
+from paramhub._wire.channel import Channel, frame, parse
+from paramhub._wire.member import Contact, visit
+from paramhub._wire.sockets import dial, split_address
+from paramhub._wire.trust import Trust
+
+requests, replies = msgspec.msgpack.Decoder(queries.Request), msgspec.msgpack.Decoder(queries.Reply)
+names, counts = st.text("ab/é😀\0", min_size=1, max_size=20), st.integers(0, 2**63 - 1)
+any_query = st.one_of(
+    st.builds(queries.PullRows, names, st.booleans()),
+    st.builds(queries.Stage, counts, st.builds(queries.Step, st.lists(names, max_size=3))),
+    st.builds(queries.PullPieces, st.lists(st.tuples(names, counts, counts), max_size=3)),
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(any_query, st.lists(st.sampled_from([0, 1, 77, 2100]), max_size=3)), max_size=4),
+    st.sampled_from([3, 100, 9000]),
+)
+def test_messages_and_arrays_arrive_however_the_stream_is_cut(messages, piece):
+    sent = [(queries.Request(1, query, [], []), [np.arange(size) for size in sizes]) for query, sizes in messages]
+    stream = b"".join(frame(request) + b"".join(map(bytes, data)) for request, data in sent)
+
+    class Trickle:
+        left = memoryview(stream)
+
+        def recv(self, most):
+            data, self.left = self.left[: min(most, piece)], self.left[min(most, piece) :]
+            return bytes(data)
+
+        def recv_into(self, buffer, *_):
+            data = self.recv(len(buffer))
+            buffer[: len(data)] = data
+            return len(data)
+
+        def close(self):
+            pass
+
+    channel = Channel(Trickle())
+    for request, data in sent:
+        assert channel.receive(requests) == request
+        for array in data:
+            channel.receive_into(received := np.empty_like(array))
+            assert np.array_equal(received, array)
+    with pytest.raises(ConnectionError):
+        channel.receive(requests)
+
+
+@given(any_query, st.data())
+def test_an_altered_message_is_valid_or_refused(query, data):
+    body = bytearray(frame(queries.Request(1, query, [(0, 8)], []))[4:])
+    body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
+    with contextlib.suppress(ConnectionError):
+        request = parse(requests, body)
+        assert request.need >= 0
+        assert all(size >= 0 for _, size in request.inputs + request.outputs)
+
+
+@settings(max_examples=40)
+@given(
+    st.recursive(st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | names, st.lists, max_leaves=8),
+    arrays.arrays(st.sampled_from(["?", "i1", ">i4", "u8", "f2", "f4", "f8", "c8", "S2"]), arrays.array_shapes(min_dims=0, min_side=0, max_side=2)),
+)
+def test_values_come_back_as_they_went(value, array):
+    same, copy = values.decode(values.encode([value, array]))
+    assert same == value
+    assert (copy.dtype, copy.shape, copy.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+def addresses(cluster):
+    cluster.status()
+    return [cluster.address, cluster._driver.member.servers[0].tcp]
+
+
+def test_a_stranger_gets_nothing(shared_cluster):
+    with pytest.raises(ph.AuthenticationError, match="another token"):
+        ph.connect(shared_cluster.address, token="guess")
+    for address in addresses(shared_cluster):
+        for trust, privileged in [
+            (Trust(""), False),
+            (Trust("", b""), True),
+            (Trust("", shared_cluster.token.encode()), True),
+        ]:
+            with pytest.raises(ph.AuthenticationError):
+                dial(address, trust, 60, privileged)
+        with socket.create_connection(split_address(address)) as stranger, contextlib.suppress(ConnectionResetError):
+            stranger.sendall(frame(control.Call(0, control.GetStatus())) * 5)
+            assert stranger.recv(100) == b""
+
+
+def test_the_token_does_not_give_the_drivers_rights(shared_cluster, tmp_path):
+    contact = Contact(shared_cluster.address, Trust(shared_cluster.token))
+    assert len(visit(contact, control.GetStatus(), control.Status).servers) == 2
+    for command in (control.SaveModel(str(tmp_path)), control.Publish("key", b"code", "", b"")):
+        with pytest.raises(ph.AuthenticationError, match="only the driver"):
+            visit(contact, command, control.Reached)
+
+
+def test_servers_ignore_code_that_is_not_signed(shared_cluster, worker, name):
+    @ph.function(merge=sum)
+    def count(ids, rows):
+        return len(ids)
+
+    tensor = worker.tensor(name, [1, 2], ph.rules.Add())
+    shared_cluster._driver.call(control.Publish(count.key, b"no pickle", "", bytes(32)), control.Reached)
+    assert tensor.compute(count) == 2
+
+
+def test_idle_strangers_keep_nobody_out(shared_cluster, name):
+    with contextlib.ExitStack() as strangers:
+        for address in addresses(shared_cluster):
+            idle = [strangers.enter_context(socket.create_connection(split_address(address))) for _ in range(300)]
+            assert idle[0].recv(1) == b""  # the oldest was closed
+            dial(address, Trust(shared_cluster.token), 60).close()
+        with shared_cluster.connect() as worker:
+            assert worker.tensor(name, 3, ph.rules.Add()).pull() == 3
+
+
+def test_a_peer_that_is_not_paramhub():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def answer():
+            with listener.accept()[0] as caller:
+                caller.recv(100)
+                caller.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+        threading.Thread(target=answer).start()
+        with pytest.raises(ph.AuthenticationError, match="does not answer as paramhub"):
+            ph.connect(f"127.0.0.1:{listener.getsockname()[1]}", token="any")
+
+
+def test_requests_past_a_limit_are_refused_under_a_memory_cap():
+    with ph.Cluster(workers=1) as cluster, cluster.connect() as worker:
+        table = worker.table("t", 4, ph.rules.Add())
+        table.pull([1])
+        server = psutil.Process(cluster.status().servers[0].pid)
+        server.rlimit(resource.RLIMIT_AS, (server.memory_info().vms + 2**30,) * 2)
+        for address in addresses(cluster):
+            channel = dial(address, Trust(cluster.token), 60)
+            channel.socket.sendall((_limits.HEADER_BYTES + 1).to_bytes(4, "little"))
+            assert channel.socket.recv(1) == b""
+        channel = dial(address, Trust(cluster.token), 60)
+        channel.send(queries.Attach(0, 0, 0))
+        for outputs, text in [
+            ([(-1, 2**50)], "past the limit"),
+            ([(-1, 2**35)], "no memory"),
+            ([(0, 16)], "not shared"),
+        ]:
+            channel.send(queries.Request(0, queries.PullRows("t", False), [(-1, 0)], outputs))
+            assert text in channel.receive(replies).failure.text
+        channel.send(queries.Request(0, queries.PullRows("t", False), [(-1, 16)], [(-1, 16)]), [np.arange(2)])
+        assert "cannot have 4 values" in channel.receive(replies).failure.text
+        table.push([1], [[1, 2, 3, 4]])
+        worker.step()
+        assert table.pull(1).tolist() == [1, 2, 3, 4]
