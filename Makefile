@@ -14,7 +14,8 @@ test: .venv/dev.installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: .venv/dev.installed
-	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/peers/compare.py
+	$(BIN)/python benchmarks/costs.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
