@@ -99,7 +99,7 @@ class OnWorkers(Mode):
     def __init__(self, optimizers: Sequence[Optimizer], parts: Parts, worker: Worker, period: int, outer: Rule) -> None:
         super().__init__(optimizers, parts)
         self._period, self._steps, self._weight = period, 0, 0.0
-        self._anchors = {module._anchor: name for name, module in parts.tables.items()}
+        self._anchors: dict[torch.Tensor, str] = {module._anchor: name for name, module in parts.tables.items()}
         self._replica = Replica(worker, parts, dict.fromkeys(self._held(), outer), outer, roomy=False)
         self._starts: dict[torch.Tensor, torch.Tensor] = {}  # of the parameters that have moved since the last round
 
