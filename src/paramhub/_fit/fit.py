@@ -176,12 +176,18 @@ def _pull(cluster: Cluster, layout: Layout) -> list[Floats]:
 @contextlib.contextmanager
 def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Partition | None, Load | None]]:
     """Either the parts that the driver hands out, or what loads them on the workers."""
-    if not callable(data):
+    is_frame = type(data).__module__.startswith("pyspark.sql")
+    if not (is_frame or callable(data)):
         arrays, plan = examples.checked(data, "data"), cluster._driver.plan
         if not examples.count(arrays):
             raise ValueError("the data has no examples")
         yield Partition(arrays, scheme, plan.workers, plan.seed), None
     elif scheme in ("round_robin", "overlap"):
-        raise ValueError(f"partition={scheme!r} needs the data as a tuple of arrays; what a worker loads stays there")
+        raise ValueError(f"partition={scheme!r} needs the data as a tuple of arrays; what workers load stays there")
+    elif is_frame:
+        from paramhub._engines.spark_rows import loader
+
+        with loader(data, cluster) as load:
+            yield None, load
     else:
         yield None, data
