@@ -6,7 +6,7 @@ import sys
 import typer
 
 import paramhub as ph
-from paramhub._cli import predict, train
+from paramhub._cli import look, predict, run, serve, train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -25,6 +25,10 @@ def _paramhub() -> None:
 app.command()(train.demo)
 app.command()(train.train)
 app.command()(predict.predict)
+app.command(context_settings={"ignore_unknown_options": True})(run.run)
+app.command()(serve.serve)
+app.command()(look.status)
+app.command()(look.inspect)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from paramhub._errors import CheckpointError, ClusterLost
 from paramhub._settings import Checkpoints, Plan
 from paramhub._wire import control
 from paramhub._wire.member import Contact, Member
-from paramhub._wire.sockets import advertised, bind, join_address
+from paramhub._wire.sockets import bind, join_address
 from paramhub._wire.trust import Trust
 
 _A = TypeVar("_A", bound=control.Answer)
@@ -31,7 +31,10 @@ def new_trust() -> Trust:
 
 
 class Driver:
-    """Starts `launched_servers` of the plan's servers, by default all. It does not wait for them."""
+    """Starts `launched_servers` of the plan's servers, by default all. It does not wait for them.
+
+    If it starts only some, call `await_resume` once the others have joined.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,6 @@ class Driver:
         engine: Engine,
         trust: Trust,
         listen: str | None = None,
-        advertise: str | None = None,
         launched_servers: int | None = None,
     ) -> None:
         self.plan, self.engine = plan, engine
@@ -55,9 +57,8 @@ class Driver:
             servers = plan.servers if launched_servers is None else launched_servers
             with bind(listen or join_address(engine.host, 0)) as listener:
                 host, port = listener.getsockname()[:2]
-                self.contact = Contact(
-                    advertised(advertise or host, port), trust, max(plan.timeout, _limits.STARTUP_SECONDS)
-                )
+                address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+                self.contact = Contact(address, trust, max(plan.timeout, _limits.STARTUP_SECONDS))
                 job = jobs.pack(jobs.coordinate, listener.fileno(), trust, plan, servers, checkpoints, resume)
                 given = Surroundings(inherit=(listener.fileno(),))
                 self._coordinator = LocalProcess("paramhub coordinator", job, surroundings=given)
@@ -68,14 +69,20 @@ class Driver:
             for index, process in enumerate(started):
                 process.outcome.add_done_callback(functools.partial(self._server_ended, index))
             _code.watch(self._publish_quietly)
-            if resume:
-                self.call(control.AwaitResume(), control.Reached)
+            self._resumes = bool(resume)
+            if servers == plan.servers:
+                self.await_resume()
         except BaseException:
             self.close()
             raise
 
     def call(self, command: control.Command, kind: type[_A]) -> _A:
         return self.member.call(command, kind)
+
+    def await_resume(self) -> None:
+        """Waits until the servers have read the newest checkpoint, if there is one."""
+        if self._resumes:
+            self.call(control.AwaitResume(), control.Reached)
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         with self._lock:

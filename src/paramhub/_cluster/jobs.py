@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import pickle
+import runpy
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -50,3 +52,9 @@ def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
         return pickle.dumps((None, WorkerFailed(rank, f"{type(error).__name__}\n\n{text.rstrip()}")))
     finally:
         Worker._launched = None
+
+
+def run_script(_: object, argv: list[str]) -> None:
+    """The function of `paramhub run`. The script gets the worker from `ph.connect()`."""
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")

@@ -33,7 +33,7 @@ class RayEngine:
         self._needs = {"CPU": plan.servers + plan.workers * each_worker.cpus, "GPU": plan.workers * each_worker.gpus}
         with contextlib.ExitStack() as taken:
             taken.enter_context(_session.used(ray.is_initialized, lambda: _started(self._needs["CPU"])))
-            self.host: str = ray.util.get_node_ip_address()
+            self.host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._require_room()
             self._groups: dict[Role, PlacementGroup] = {
                 "server": self._reserve("server", plan.servers, taken),
@@ -71,7 +71,7 @@ class RayEngine:
 
     def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
         free = ray.available_resources()
-        group = placement_group([self._bundles[role]] * count, strategy="SPREAD")
+        group: PlacementGroup = placement_group([self._bundles[role]] * count, strategy="SPREAD")
         taken.callback(_release, group)
         if not group.wait(math.ceil(patience := max(self._plan.timeout, _LEAST_PATIENCE))):
             raise ValueError(
@@ -88,7 +88,8 @@ class RayEngine:
             by_node[node].append(bundle)
         turns = itertools.zip_longest(*sorted(by_node.values(), key=len, reverse=True))
         bundles = [bundle for turn in turns for bundle in turn if bundle is not None]
-        if self._plan.replicas > 1 and sum(node["Alive"] for node in ray.nodes()) > 1:
+        machines = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+        if self._plan.replicas > 1 and machines > 1:
             for shard in range(self._plan.shards):
                 if len({nodes[bundles[server]] for server in self._plan.holders(0, shard)}) == 1:
                     _log.warning("all copies of shard %d are on one Ray node, and are lost with it", shard)

@@ -34,9 +34,10 @@ class SparkEngine:
         with contextlib.ExitStack() as taken:
             taken.enter_context(_session.used(_is_active, lambda: _started(self._needed)))
             self.context = context = SparkContext.getOrCreate()
-            self._in_process = context.master == "local" or context.master.startswith("local[")
+            master = str(context.master)
+            self._in_process = master.partition("[")[0] == "local"
             self.host: str = "127.0.0.1" if self._in_process else str(context.getConf().get("spark.driver.host"))
-            if context.master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
+            if master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
                 # Spark would take the first python3 on the PATH, which need not have paramhub.
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable

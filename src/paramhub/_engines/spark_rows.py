@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import pickle
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -143,11 +142,12 @@ def _load(bounds: list[int], no_rows: Arrays, rank: int, size: int) -> Arrays:
     if not _loaded:
         missing = bounds[rank + 1] - bounds[rank]
         columns = tuple(np.empty((missing, *empty.shape[1:]), empty.dtype) for empty in no_rows)
-        while sys.stdin.buffer.peek(1):
-            position, arrays = pickle.load(sys.stdin.buffer)
-            for column, array in zip(columns, arrays, strict=True):
-                column[position : position + len(array)] = array
-            missing -= len(arrays[0])
+        with open(0, "rb", closefd=False) as feed:
+            while feed.peek(1):
+                position, arrays = pickle.load(feed)
+                for column, array in zip(columns, arrays, strict=True):
+                    column[position : position + len(array)] = array
+                missing -= len(arrays[0])
         if missing:
             raise ValueError("the DataFrame gave other rows when Spark computed it again; checkpoint it first")
         _loaded.append(columns)

@@ -43,6 +43,11 @@ def advertised(name: str, port: int) -> str:
         return join_address(name.strip("[]"), port)
 
 
+def is_wildcard(host: str) -> bool:
+    """Whether binding it means every interface, so that it tells others nothing."""
+    return host in ("0.0.0.0", "::")
+
+
 def host_towards(address: str) -> str:
     """This machine's address on the route to another. Connecting a datagram socket sends nothing."""
     family, kind, _, _, target = socket.getaddrinfo(*split_address(address), type=socket.SOCK_DGRAM)[0]
@@ -57,7 +62,7 @@ def dial(address: str, trust: Trust, timeout: float, privileged: bool = False, w
     sock = own(socket.create_connection((host, port), timeout))
     _tune(sock)
     if context:
-        sock = own(context.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False))
+        sock = own(context.wrap_socket(sock, server_hostname=trust.tls_name or host, do_handshake_on_connect=False))
     return _open(sock, trust, address, privileged, watch)
 
 

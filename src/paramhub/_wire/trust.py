@@ -9,6 +9,7 @@ The caller proves first, so a stranger gets nothing to guess the token against. 
 driver's commands, the driver's key, which the token does not give. That key also signs code.
 """
 
+import contextlib
 import functools
 import hmac
 import os
@@ -34,6 +35,7 @@ class Trust:
     tls_ca: str | None = None
     tls_certificate: str | None = None
     tls_key: str | None = None
+    tls_name: str | None = None  # that a peer's certificate must have, if not the host that is called
 
     def sign(self, *parts: bytes) -> bytes:
         if not self.driver_key:
@@ -48,22 +50,44 @@ class Trust:
     def listening_context(self) -> ssl.SSLContext | None:
         return _listening_context(self.tls_certificate, self.tls_key) if self.tls_certificate else None
 
+    def check_certificate(self, host: str) -> None:
+        """Shakes hands with itself in memory, to fail now where every caller of `host` would fail later."""
+        calling, listening = self.calling_context(), self.listening_context()
+        if not (calling and listening):
+            return
+        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+        sides = calling.wrap_bio(back, there, server_hostname=host), listening.wrap_bio(there, back, server_side=True)
+        try:
+            for side in sides * 3:
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    side.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            raise AuthenticationError(
+                f"{self.tls_certificate} would not be trusted by those who call {host} and trust {self.tls_ca}: "
+                f"{error.verify_message}"
+            ) from None
+
 
 @functools.cache
 def _calling_context(authority: str) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cafile=authority)
+        context = ssl.create_default_context(cafile=authority)
     except OSError as error:
-        raise ValueError(f"cannot read a TLS certificate from {authority}: {error}") from None
+        raise ValueError(f"cannot read a TLS certificate from {authority}: {error.strerror}") from None
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the file may be the peer's own certificate, not its root
+    return context
 
 
 @functools.cache
 def _listening_context(certificate: str, key: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key)
+        context.load_cert_chain(certificate, key, password="")  # with none at all, OpenSSL would prompt for one
     except OSError as error:
-        raise ValueError(f"cannot read a TLS certificate and its key from {certificate} and {key}: {error}") from None
+        files = f"{certificate} and {key}" if key else certificate
+        raise ValueError(
+            f"cannot read a TLS certificate and its unencrypted key from {files}: {error.strerror}"
+        ) from None
     return context
 
 

@@ -1,0 +1,112 @@
+"""`paramhub serve`."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import paramhub as ph
+from paramhub._cli.options import Checkpoints, Servers, Sync, Workers, parse_sync
+from paramhub._cli.run import Every, Plugins, Replicas, import_plugins
+
+TokenFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds the cluster's token. [default: PARAMHUB_TOKEN is the token]")
+]
+Authority = Annotated[
+    Path | None, typer.Option(metavar="FILE", envvar="PARAMHUB_TLS_CA", help="The TLS certificate to trust.")
+]
+_FIRST_ONLY = (
+    *("workers", "servers", "sync", "replicas", "seed", "timeout"),
+    *("checkpoints", "checkpoint_every", "server_port", "metrics"),
+)
+
+
+def serve(
+    context: typer.Context,
+    join: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Be a further server of this cluster.")] = None,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Where to bind. [default: a free port on loopback, or on the way to --join]"
+        ),
+    ] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="How others reach that address, if not as it is.")
+    ] = None,
+    token_file: TokenFile = None,
+    tls_certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, unless it holds that too.")] = None,
+    tls_ca: Authority = None,
+    plugin: Plugins = None,
+    log_level: Annotated[Literal["debug", "info", "warning"], typer.Option(help="Of standard error.")] = "info",
+    workers: Workers = 2,
+    servers: Servers = 1,
+    sync: Sync = "bsp",
+    replicas: Replicas = 1,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the tables' initial rows.")] = 0,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silent process is waited for.")] = 60,
+    checkpoints: Checkpoints = None,
+    checkpoint_every: Every = 1000,
+    server_port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="PORT", help="Of the first server; 0 is a free one.")
+    ] = 0,
+    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
+) -> None:
+    """Run the coordinator with a first server, or with --join one more server.
+
+    Prints its address, and runs until SIGTERM or Ctrl-C. The options from --workers on describe the whole cluster, and
+    do not go with --join. The first process makes a new token if --token-file does not exist.
+
+    \b
+    Example:
+      paramhub serve --listen 10.0.0.1:7400 --servers 2 --workers 4 --token-file token
+      paramhub serve --join 10.0.0.1:7400 --token-file token
+    """
+    from paramhub._cluster import by_hand
+    from paramhub._settings import Plan
+    from paramhub._wire.trust import Trust
+
+    for name in _FIRST_ONLY if join is not None else ():
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise ValueError(f"--{name.replace('_', '-')} is for the first `paramhub serve`, not for one with --join")
+    if not tls_certificate and (tls_key or tls_ca):
+        raise ValueError("with --tls-key, --tls-ca or PARAMHUB_TLS_CA, a server needs --tls-certificate too")
+    plan = Plan(workers, servers, parse_sync(sync), seed, "auto", timeout, ph.BalanceCheck(), replicas)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("paramhub").setLevel(log_level.upper())
+    if token_file and join is None:
+        _make_token(token_file)
+    files = (str(path) if path else None for path in (tls_ca or tls_certificate, tls_certificate, tls_key))
+    trust = Trust(read_token(token_file), b"", *files)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is how a server normally ends
+    with contextlib.suppress(KeyboardInterrupt):
+        import_plugins(plugin)
+        if join is not None:
+            by_hand.join(join, trust, listen, advertise, _announce)
+        else:
+            saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
+            addresses = by_hand.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
+            by_hand.lead(plan, saving, trust, addresses, _announce)
+
+
+def read_token(file: Path | None) -> str:
+    token = (file.read_text(errors="replace") if file else os.environ.get("PARAMHUB_TOKEN", "")).strip()
+    if not token:
+        raise ValueError(f"{file} holds no token" if file else "a token is needed: set PARAMHUB_TOKEN, or --token-file")
+    return token
+
+
+def _make_token(file: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
+            print(secrets.token_hex(24), file=stream)
+        logging.getLogger("paramhub").info("wrote a new token to %s", file)
+
+
+def _announce(address: str) -> None:
+    print(address, flush=True)

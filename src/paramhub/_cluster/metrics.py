@@ -1,0 +1,71 @@
+"""A cluster's status and statistics, for Prometheus. Each scrape asks the coordinator."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from paramhub._errors import ClusterLost
+from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
+from paramhub._wire import control
+from paramhub._wire.member import Contact, visit
+from paramhub._wire.sockets import join_address, split_address
+
+_SCRAPE_SECONDS = 5.0  # half of what Prometheus waits by default
+
+
+@contextlib.contextmanager
+def served(address: str, contact: Contact) -> Iterator[str]:
+    """Yields the address that was bound."""
+    host, port = split_address(address)
+    registry = CollectorRegistry()
+    registry.register(_Cluster(replace(contact, timeout=_SCRAPE_SECONDS)))
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise OSError(error.errno or errno.EINVAL, f"cannot serve metrics on {address}: {error.strerror}") from None
+    with server:
+        try:
+            yield join_address(host, server.server_port)
+        finally:
+            server.shutdown()
+
+
+class _Cluster(Collector):
+    def __init__(self, contact: Contact) -> None:
+        self._contact, self._record = contact, Record()
+
+    def collect(self) -> Iterator[Metric]:
+        status = visit(self._contact, control.GetStatus(), control.Status)
+        with contextlib.suppress(ClusterLost):  # a frozen process holds the statistics up, but not the status
+            self._record = visit(self._contact, control.GetStats(), control.Recorded).record
+        yield GaugeMetricFamily("paramhub_round", "The model's round, with those before a resume.", status.round)
+        alive = GaugeMetricFamily("paramhub_alive", "1 for a process that is in the cluster.", labels=["process"])
+        for role, processes in (("server", status.servers), ("worker", status.workers)):
+            for index, process in enumerate(processes):
+                alive.add_metric([f"{role} {index}"], process.alive)
+        yield alive
+        yield from _statistics(self._record)
+
+
+def _statistics(record: Record) -> Iterator[Metric]:
+    for name in PUBLIC_COUNTERS:
+        counter = CounterMetricFamily(f"paramhub_{name}", f"The counter {name} of Stats.", labels=["process"])
+        for who, counters in record.counters.items():
+            if name in counters:
+                counter.add_metric([who], counters[name])
+        yield counter
+    phases = SummaryMetricFamily("paramhub_phase_seconds", "Time under a key of Stats.", labels=["process", "phase"])
+    for key in PUBLIC_KEYS:
+        for who, phase in record.phases_of(key).items():
+            phases.add_metric([who, key], phase.count, phase.total)
+    yield phases
+    sizes = GaugeMetricFamily("paramhub_parameter_bytes", "What a server holds.", labels=["process", "parameter"])
+    for who, parameters in record.parameters.items():
+        for parameter, size in parameters.items():
+            sizes.add_metric([who, parameter], size)
+    yield sizes
