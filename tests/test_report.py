@@ -110,15 +110,16 @@ def test_the_verdict_names_the_bottleneck(run, cause, tmp_path):
     assert headline in str(stats)
 
 
-def test_a_slow_worker_that_nobody_waits_for_is_not_blamed():
+@pytest.mark.parametrize(("others_steps", "cause"), [(100, "own computing"), (10, "a slow worker: worker 2")])
+def test_without_waits_a_slow_worker_is_blamed_only_if_the_others_run_out_of_work(others_steps, cause):
     record = Record()
-    for rank, pace in enumerate([0.01, 0.01, 0.1]):
+    for rank, (pace, steps) in enumerate([(0.01, others_steps), (0.01, others_steps), (0.1, 10)]):
         worker = Recorder(f"worker {rank}")
-        for start in np.arange(0, 1, pace):
+        for start in np.arange(steps) * pace:
             worker.span("worker.compute", start, start + pace - 1e-4)
             worker.span("worker.wait", start + pace - 1e-4, start + pace)
         record += worker.drain()
-    assert "own computing" in str(Stats(record))
+    assert cause in str(Stats(record))
 
 
 def test_the_timeline_shows_the_middle_of_a_long_run_whose_spans_are_gone(tmp_path):

@@ -70,16 +70,22 @@ def _slow_worker(workers: list[_Worker]) -> Verdict | None:
         return None
     *others, slowest = stepping
     usual = median(worker.pace for worker in others)
-    total, waiting = sum(worker.total for worker in others), sum(worker.waiting for worker in others)
+    # No key has the time that the others spent at a barrier, or had already returned, while it still worked.
+    idle = sum(max(slowest.total - worker.total, 0) for worker in others)
+    total, waiting = idle + sum(worker.total for worker in others), idle + sum(worker.waiting for worker in others)
     # It is to blame only for as much of their waiting as its extra computing can explain.
     explained = min(waiting, (slowest.pace - usual) * slowest.steps * len(others))
     if slowest.pace < _STANDS_OUT * usual or explained < _COSTLY_WAIT * total:
         return None
+    if idle > waiting / 2:
+        advice = "Give it less work: the others ran out of theirs first."
+    else:
+        advice = "Give it less work, or go on without it: BSP(backups=1) or ASP()."
     return Verdict(
         f"The time went to waiting for a slow worker: {slowest.who}.",
         f"It computed for {duration(slowest.pace)} a step against {duration(usual)} for the others, "
         f"who spent {percent(waiting, total)} of their time waiting.",
-        "Give it less work, or go on without it: BSP(backups=1) or ASP().",
+        advice,
         slowest.who,
     )
 
