@@ -1,6 +1,7 @@
 """`fit` with real worker processes: what travels where, failures, and resuming."""
 
 import os
+import socket
 import time
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 from fit_support import NumpyAdam, ThreadCluster, assert_close, batches, gradients, loss, regression, start
 
 import paramhub as ph
+from paramhub._fit.line import Hello, Line
+from paramhub._wire.channel import Channel
+from paramhub._wire.trust import Trust
 
 SGD = ph.rules.SGD(lr=0.1)
 DATA = regression(101)
@@ -126,6 +130,13 @@ def test_a_warm_up_needs_examples_on_rank_0(cluster):
     with pytest.raises(ValueError, match="warmup=2 runs on rank 0, which has no examples"):
         ph.fit(cluster, start("cold"), gradients, lambda rank, size: regression(rank), rule=SGD, warmup=2)
     assert "cold.w" not in cluster
+
+
+def test_a_worker_unpickles_only_what_its_driver_signed():
+    driver, worker = map(Channel, socket.socketpair())
+    Line(driver, Trust("token", b"another key")).answer(None)
+    with pytest.raises(ph.AuthenticationError, match="altered"):
+        Line(worker, Trust("token", b"the driver's key")).ask(Hello(0))
 
 
 def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):

@@ -84,7 +84,7 @@ class Desk:
         except BaseException as error:
             self.failure = self.failure or error
         finally:
-            cut(channel.socket)
+            channel.close()
 
     def _deliver(self, line: Line, rank: int) -> None:
         with self._delivering:
