@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import pytest
+
+PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+
+
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
+    """Works in a folder that has each Python block of the deployment page, under the name in its first line."""
+    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+        (tmp_path / re.match(r"# (\w+\.py)\n", block)[1]).write_text(block)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("PARAMHUB_ADDRESS", "PARAMHUB_TOKEN", "PARAMHUB_TLS_CA", "RANK"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path

@@ -1,0 +1,195 @@
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import paramhub as ph
+from paramhub._cli import main
+from paramhub._wire import trust
+
+PARAMHUB = [sys.executable, "-m", "paramhub"]
+TLS = ["--tls-certificate", "cert.pem", "--tls-key", "cert.key"]
+AWKWARD_NAME = 'a "name"\n\x1b[2J'
+
+
+@pytest.fixture
+def serve(examples):
+    """Starts `paramhub serve`, and returns the process, with the `address` that it printed."""
+    started = []
+
+    def start(*options):
+        command = [*PARAMHUB, "serve", "--token-file", "token", *options]
+        started.append(process := subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        process.address = process.stdout.readline().strip()
+        assert process.address, process.stderr.read()
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def command(examples, monkeypatch, capsys):
+    """Runs a command in this process. Returns its output or, with `fails`, its one message."""
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["paramhub", *arguments])
+        monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        assert bool(ended.value.code) == fails, ended.value.code
+        return ended.value.code if fails else capsys.readouterr().out
+
+    return run
+
+
+def certify(name):
+    if not shutil.which("openssl"):
+        pytest.skip("making a certificate needs openssl")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=paramhub"
+    files = f"-addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
+    subprocess.run(f"{request} {files}".split(), check=True, capture_output=True)
+
+
+def token():
+    return Path("token").read_text().strip()
+
+
+def test_two_servers_over_tls_with_a_plugin_metrics_and_a_clean_stop(serve, command, monkeypatch):
+    import my_rules
+
+    certify("cert")
+    certify("other")
+    options = [*TLS, "--plugin", "my_rules"]
+    first = serve(*options, "--workers", "1", "--servers", "2", "--checkpoints", "saved", "--metrics", "127.0.0.1:0")
+    status = ["status", first.address, "--token-file", "token", "--tls-ca", "cert.pem"]
+    assert Path("token").stat().st_mode & 0o077 == 0
+    assert re.search(r"server 1 +not joined", command(*status))
+
+    join = ["serve", "--join", first.address, "--token-file", "token", "--log-level", "warning"]
+    assert "TLS" in command(*join, fails=True)
+    assert "would not be trusted by those who call 127.0.0.2" in command(
+        *join, *TLS, "--advertise", "127.0.0.2", fails=True
+    )
+    second = serve("--join", first.address, *options)
+    with pytest.raises(ph.AuthenticationError, match=r"certificate of .* is not trusted"):
+        ph.connect(first.address, token(), tls_ca="other.pem")
+    with pytest.raises(ph.AuthenticationError, match="another token"):
+        ph.connect(first.address, "wrong", tls_ca="cert.pem")
+
+    monkeypatch.setattr("paramhub._wire.link.dial_local", lambda *_: None)  # as from another host
+    worker = ph.connect(first.address, token(), tls_ca="cert.pem")
+    tensor = worker.tensor(AWKWARD_NAME, np.zeros(100_000), rule=my_rules.SignSGD(lr=0.5))
+    for _ in range(3):
+        tensor.push(np.full(100_000, -7))
+        worker.step()
+    assert (tensor.pull() == 1.5).all()
+    now = json.loads(command(*status, "--json"))
+    assert (now["round"], [server["pid"] for server in now["servers"]]) == (3, [first.pid, second.pid])
+
+    url = next(line.split()[-1] for line in first.stderr if "metrics" in line)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+        samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
+    assert [each.value for each in samples if each.name == "paramhub_steps_total"] == [3]
+    assert {each.labels["parameter"] for each in samples if each.name == "paramhub_parameter_bytes"} == {AWKWARD_NAME}
+
+    first.terminate()
+    assert (first.wait(), second.wait()) == (0, 0)
+    assert token() not in first.stderr.read() + second.stderr.read()
+    with pytest.raises(ph.ClusterLost), worker:
+        worker.step()
+    assert re.search(r'round 3.*\na "name"\\n\\x1b\[2J +tensor +100,000 ', command("inspect", "saved"), re.DOTALL)
+
+    first = serve("--workers", "1", "--servers", "2", "--checkpoints", "saved", "--plugin", "my_rules")
+    second = serve("--join", first.address, "--plugin", "my_rules")
+    with pytest.raises(ph.ClusterLost), ph.connect(first.address, token()) as worker:
+        assert worker.steps == 3
+        assert (worker.tensor(AWKWARD_NAME).pull() == 1.5).all()
+        second.terminate()
+        assert (second.wait(), first.wait()) == (0, 1)
+        worker.barrier()
+    assert re.search(r"\nError: server 1 .* is lost", first.stderr.read())
+
+
+def test_workers_find_the_cluster_in_the_environment(serve, monkeypatch):
+    first = serve("--listen", "127.0.0.1:0", "--advertise", "localhost")
+    assert first.address.startswith("localhost:")
+    environment = os.environ | {"PARAMHUB_ADDRESS": first.address, "PARAMHUB_TOKEN": token()}
+    workers = [
+        subprocess.Popen([sys.executable, "worker.py"], env=environment | {"RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "10"
+    ]
+    assert [worker.communicate()[0] for worker in workers] == [b"worker 1 of 2: 1.000\n", b"worker 0 of 2: 1.000\n"]
+
+    ours = trust.PROTOCOL
+    monkeypatch.setattr(trust, "PROTOCOL", 99)
+    with pytest.raises(ph.AuthenticationError, match=f"protocol version {ours} and this process version 99"):
+        ph.connect(first.address, token())
+
+
+def test_run_gives_a_script_its_arguments_plugins_and_checkpoints(examples, command):
+    Path("script.py").write_text(
+        "import sys, paramhub as ph, my_rules\n"
+        "worker = ph.connect()\n"
+        "worker.table('t', dim=2, rule=my_rules.SignSGD(lr=float(sys.argv[2]))).push([5], [[1, -1]])\n"
+        "worker.step()\n"
+        "print(__name__, worker.size, *sys.argv)\n"
+    )
+    arguments = "run --plugin my_rules script.py --lr 0.25 --workers 1 --checkpoints saved -- --sync x"
+    ended = subprocess.run([*PARAMHUB, *arguments.split()], capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr, ended.returncode) == ("__main__ 1 script.py --lr 0.25 --sync x\n", "", 0)
+    assert ph.load("saved")["t"].pull(5).tolist() == [-0.25, 0.25]
+    (table,) = json.loads(command("inspect", "saved", "--json"))["parameters"]
+    assert (table["name"], table["shape"], table["rule"]) == ("t", [1, 2], "SignSGD(lr=0.25)")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run absent.py", "absent.py: No such file"),
+        ("run worker.py --plugin absent", "cannot import --plugin absent"),
+        ("inspect .", "is no saved model"),
+        ("status", "PARAMHUB_ADDRESS"),
+        ("status nonsense", "must be HOST:PORT"),
+        ("status {closed}", "cannot reach a coordinator at {closed}: Connection refused"),
+        ("status {silent} --timeout 0.1", "cannot reach a coordinator at {silent}: timed out"),
+        ("status {silent} --tls-ca worker.py", "cannot read a TLS certificate from worker.py"),
+        ("serve --listen {silent}", "cannot listen on {silent}: Address already in use"),
+        ("serve --metrics {silent}", "cannot serve metrics on {silent}: Address already in use"),
+        ("serve --join {closed}", "cannot reach a coordinator at {closed}"),
+        ("serve --join {closed} --workers 3", "--workers is for the first"),
+        ("serve --join {closed} --token-file absent", "absent: No such file"),
+        ("serve --tls-key worker.py", "needs --tls-certificate"),
+        ("serve --replicas 2", "replicas=2 needs as many servers"),
+    ],
+)
+def test_a_mistake_is_one_message(command, monkeypatch, caplog, arguments, message):
+    monkeypatch.setenv("PARAMHUB_TOKEN", "secret")
+    caplog.set_level("WARNING", "paramhub")  # so that the level that `serve` sets is put back
+    with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        addresses = {
+            name: "{}:{}".format(*sock.getsockname()) for name, sock in [("silent", silent), ("closed", closed)]
+        }
+        said = command(*arguments.format(**addresses).split(), fails=True)
+    assert message.format(**addresses) in said
+    assert "\n" not in said
+
+
+def test_serve_needs_a_token(command, caplog):
+    caplog.set_level("WARNING", "paramhub")
+    assert "set PARAMHUB_TOKEN" in command("serve", fails=True)
