@@ -12,7 +12,7 @@ _numbers = itertools.count()
 
 
 class Job:
-    """Two workers in threads. Tests share one cluster, so each has its own prefix for the names in its model."""
+    """Two workers in threads. A file's tests share one cluster, so each has its own prefix for its names."""
 
     def __init__(self, cluster):
         self.cluster, self.prefix = cluster, f"job{next(_numbers)}"
@@ -43,7 +43,7 @@ class Job:
         return self.cluster[f"{self.prefix}.{name}"]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def torch_cluster():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

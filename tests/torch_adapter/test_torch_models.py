@@ -19,6 +19,7 @@ class Odd(nn.Module):
         self.tied.weight = self.first.weight
         self.frozen.requires_grad_(False)
         self.transposed = nn.Parameter(torch.randn(4, 4).t())
+        self.register_buffer("expanded", torch.arange(3).expand(2, 3))
         self.scalar, self.empty = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.empty(0, 3))
 
     def forward(self, x):
@@ -45,24 +46,6 @@ def test_tied_frozen_unused_and_strided_parameters(job):
     assert f"{job.prefix}.tied.weight" not in job.cluster
 
 
-def test_a_group_added_later_is_trained(job):
-    start, data = mlp(), batches()
-
-    def unfreeze_midway(model, wrap):
-        model[0].requires_grad_(False)
-        optimizer = wrap(optim.Adam(model[2].parameters(), lr=0.02))
-        train(model, optimizer, data[:3])
-        optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.05})
-        return train(model, optimizer, data[3:])
-
-    def work(worker):
-        model = scrambled(start, worker.rank)
-        return unfreeze_midway(model, lambda optimizer: job.wrap(optimizer, model, worker))
-
-    model = job.run(work)[1]
-    assert_same(model, unfreeze_midway(start, lambda optimizer: optimizer))
-
-
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
 )
@@ -79,6 +62,7 @@ def test_buffers_are_averaged_and_agree(job, tmp_path):
     start.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
     start.register_buffer("primes", torch.tensor([2**40 + 15]))
     start.register_buffer("constant", torch.randn(100))
+    start.register_buffer("cache", torch.zeros(2), persistent=False)
     start.register_buffer("replaced", torch.zeros(()))
 
     def work(worker):
@@ -96,6 +80,7 @@ def test_buffers_are_averaged_and_agree(job, tmp_path):
     torch.testing.assert_close((first[0].running_mean, first[0].running_var), (mean, variance))
     assert (first[0].num_batches_tracked, first.replaced) == (3, 3)
     assert all(torch.equal(first.get_buffer(name), start.get_buffer(name)) for name in ("mask", "primes", "constant"))
+    assert f"{job.prefix}.cache" not in job.cluster
     job.cluster.save(tmp_path)
     paramhub.torch.load(job.named(start), tmp_path)
     assert_same(start, first, rtol=0, atol=0)

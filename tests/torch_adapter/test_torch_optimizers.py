@@ -143,3 +143,22 @@ def test_servers_run_only_classes_of_torch_optim(job):
         return tensor.pull().tolist()
 
     assert job.alone(work) == [1.0]
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.NAdam])
+def test_a_group_added_later_is_trained(job, kind):
+    start, data = mlp(), batches()
+
+    def unfreeze_midway(model, wrap):
+        model[0].requires_grad_(False)
+        optimizer = wrap(kind(model[2].parameters(), lr=0.02))
+        train(model, optimizer, data[:3])
+        optimizer.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.05})
+        return train(model, optimizer, data[3:])
+
+    def work(worker):
+        model = scrambled(start, worker.rank)
+        return unfreeze_midway(model, lambda optimizer: job.wrap(optimizer, model, worker))
+
+    model = job.run(work)[1]
+    assert_same(model, unfreeze_midway(start, lambda optimizer: optimizer))

@@ -1,5 +1,6 @@
 """What cannot work is refused with its reason."""
 
+import gc
 import importlib
 import sys
 
@@ -61,6 +62,26 @@ def test_a_model_that_differs_from_the_servers_is_refused(job):
             job.wrap(optim.Adam(model.parameters()), model, worker)
 
     job.run(work)
+
+
+def test_one_class_does_not_take_over_the_state_of_another(job):
+    def work(worker):
+        job.wrap(optim.RAdam(model.parameters()), model, worker)
+        with pytest.raises(ValueError, match=r"has the rule RAdam.*with Rprop"):  # whose state has the same size
+            job.wrap(optim.Rprop(model.parameters()), model, worker)
+
+    model = mlp()
+    job.alone(work)
+
+
+def test_local_steps_that_are_never_flushed_are_warned_of(job):
+    def work(worker):
+        train(model, job.wrap(sgd(model), model, worker, local_steps=3), batches(5))
+        gc.collect()
+
+    model = mlp()
+    with pytest.warns(RuntimeWarning, match=r"last 2 local steps are discarded.*flush"):
+        job.alone(work)
 
 
 def test_bad_arguments_leave_the_optimizer_as_it_was(job):

@@ -54,7 +54,8 @@ class TableModule(nn.Module):
         return f"dim={self.dim}, rule={self._declaration['rule']}{padding}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_table": None}  # a connection cannot be copied
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_table": None}  # a connection cannot be copied
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """The rows are saved by the cluster, and the anchor is no state."""

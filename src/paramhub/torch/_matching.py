@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from paramhub import rules
 from paramhub._rule import Rule, RuleKind
+from paramhub._spec import Spec
 from paramhub._torch_rule import TorchOptimizer, run_step
 
 Group = dict[str, Any]
@@ -57,6 +58,25 @@ def whole_rule(optimizer: Optimizer, options: dict[str, Any], shape: torch.Size)
     kind, rest = type(optimizer).__name__, {key: value for key, value in options.items() if key != "lr"}
     defaults = json.dumps(options_of(optimizer, optimizer.defaults))
     return TorchOptimizer(kind, json.dumps(rest), _layout(kind, defaults, shape), options["lr"])
+
+
+def spare_rule(optimizer: Optimizer, shape: torch.Size) -> Rule:
+    """For a parameter that the optimiser does not hold: the rule that `add_param_group` would need."""
+    options = options_of(optimizer, optimizer.defaults)
+    try:
+        return built_in_rule(optimizer, options) or whole_rule(optimizer, options, shape)
+    except ValueError:  # as Muon takes only matrices
+        return rules.SGD()
+
+
+def require_same_kind(existing: Spec, rule: Rule) -> None:
+    """The core sees one rule in all classes that run as themselves, but none can use another's state."""
+    has, wants = (
+        spec.settings["kind"] if spec.name == TorchOptimizer.__name__ else spec.name
+        for spec in (existing.rule, rule._spec)
+    )
+    if has != wants:
+        raise ValueError(f"{existing.name!r} has the rule {has} on the servers, so it cannot be trained with {wants}")
 
 
 def with_room_for_momentum(rule: Rule) -> Rule:

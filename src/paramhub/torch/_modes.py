@@ -1,5 +1,6 @@
 """The two ways to train: the servers apply each step's gradients, or the workers step by themselves for a while."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,11 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from paramhub import rules
 from paramhub._client.worker import Worker
 from paramhub._rule import Rule
 from paramhub.torch._host import to_host
-from paramhub.torch._matching import Group, built_in_rule, options_of, whole_rule
+from paramhub.torch._matching import Group, built_in_rule, options_of, spare_rule, whole_rule
 from paramhub.torch._parts import Parts
 from paramhub.torch._replica import Replica
 
@@ -50,12 +50,12 @@ class OnServers(Mode):
     def __init__(self, optimizers: Sequence[Optimizer], parts: Parts, worker: Worker) -> None:
         super().__init__(optimizers, parts)
         self._sent: dict[int, dict[str, Any]] = {}  # the options that the servers have, by the id of their group
-        trained: dict[torch.Tensor, Rule] = {}
+        rule_of: dict[torch.Tensor, Rule] = {}
         for optimizer, group in self._groups():
-            trained |= self._rules_for(optimizer, group)
+            rule_of |= self._rules_for(optimizer, group)
             self._sent[id(group)] = options_of(optimizer, group)
-        spare = built_in_rule(optimizers[0], options_of(optimizers[0], optimizers[0].defaults)) or rules.SGD()
-        self._replica = Replica(worker, parts, trained, spare, roomy=True)
+        spare = {each: spare_rule(optimizers[0], each.shape) for each in self._names if each not in rule_of}
+        self._replica = Replica(worker, parts, rule_of | spare, rule_of.keys())
         self._resuming = worker._session.member.joined.resumed
 
     def step(self, weight: float) -> None:
@@ -73,7 +73,7 @@ class OnServers(Mode):
 
     def add_group(self, optimizer: Optimizer, group: Group) -> None:
         for parameter, rule in self._rules_for(optimizer, group).items():
-            self._replica.worker.tensor(self._names[parameter], rule=rule)  # refuses another kind of rule
+            self._replica.configure(parameter, rule)
 
     def _rules_for(self, optimizer: Optimizer, group: Group) -> dict[torch.Tensor, Rule]:
         options = options_of(optimizer, group)
@@ -88,7 +88,7 @@ class OnServers(Mode):
                 self._sent.pop(id(group), None)
             if options != self._sent.get(id(group)):
                 for parameter, rule in self._rules_for(optimizer, group).items():
-                    self._replica.tensors[parameter].configure(**rule._spec.settings)
+                    self._replica.configure(parameter, rule)
                 self._sent[id(group)] = options
         self._resuming = False
 
@@ -100,8 +100,13 @@ class OnWorkers(Mode):
         super().__init__(optimizers, parts)
         self._period, self._steps, self._weight = period, 0, 0.0
         self._anchors: dict[torch.Tensor, str] = {module._anchor: name for name, module in parts.tables.items()}
-        self._replica = Replica(worker, parts, dict.fromkeys(self._held(), outer), outer, roomy=False)
+        self._replica = Replica(worker, parts, dict.fromkeys(self._names, outer), set(self._held()))
         self._starts: dict[torch.Tensor, torch.Tensor] = {}  # of the parameters that have moved since the last round
+
+    def __del__(self) -> None:
+        if self._weight:
+            text = f"the last {self._steps} local steps are discarded, as no optimizer.flush() followed them"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
 
     def step(self, weight: float) -> None:
         spoilt = self._first_not_finite() if weight else None

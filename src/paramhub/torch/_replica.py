@@ -1,36 +1,36 @@
 """A worker's model, tied to the parameters on the servers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 import torch
 
 from paramhub import rules
 from paramhub._client.tensor import Tensor
 from paramhub._client.worker import Worker
-from paramhub._rule import Rule
+from paramhub._rule import Rule, require_room
+from paramhub._spec import Change, Spec
 from paramhub.torch._host import fits_float32, pull_into, to_host
-from paramhub.torch._matching import with_room_for_momentum
+from paramhub.torch._matching import require_same_kind, with_room_for_momentum
 from paramhub.torch._parts import BufferPlace, Parts
 
 
 class Replica:
     """Declares every part of the model, and fills it with the servers' values.
 
-    `trained` has the rule of each parameter that the optimiser holds. The others are created with `spare`, so that
-    they are equal on all workers, are saved, and can be trained later.
+    Parameters that no optimiser `held` are declared too, so that they are equal on all workers, are saved, and can be
+    trained later. If they exist, they may have any rule.
     """
 
     def __init__(
-        self, worker: Worker, parts: Parts, trained: Mapping[torch.Tensor, Rule], spare: Rule, roomy: bool
+        self, worker: Worker, parts: Parts, rule_of: Mapping[torch.Tensor, Rule], held: Set[torch.Tensor]
     ) -> None:
         self.worker, self.tables = worker, list(parts.tables.values())
-        self.tensors: dict[torch.Tensor, Tensor] = {}
-        for name, parameter in parts.parameters.items():
-            rule = trained.get(parameter)
-            initial_rule = with_room_for_momentum(rule or spare) if roomy else rule or spare
-            self.tensors[parameter] = self._declare(name, parameter, rule, initial_rule)
+        self.tensors = {
+            parameter: self._declare(name, parameter, rule_of[parameter], insist=parameter in held)
+            for name, parameter in parts.parameters.items()
+        }
         self._buffers = [
-            _Buffer(place, self._declare(name, place.get(), rules.Replace(), rules.Replace()))
+            _Buffer(place, self._declare(name, place.get(), rules.Replace(), insist=True))
             for name, place in parts.buffers.items()
             if fits_float32(place.get())
         ]
@@ -65,16 +65,28 @@ class Replica:
         for buffer in self._buffers:
             buffer.adopt()
 
-    def _declare(self, name: str, values: torch.Tensor, rule: Rule | None, initial_rule: Rule) -> Tensor:
-        """Opens a tensor, which must have `rule` if that is given. If it is absent, rank 0 creates it."""
+    def configure(self, parameter: torch.Tensor, rule: Rule) -> None:
+        """`Tensor.configure`, without checking the same settings again for each of hundreds of tensors."""
+
+        def change(spec: Spec) -> Change:
+            require_same_kind(spec, rule)
+            require_room(spec.rule, rule._spec)
+            return Change(rule._spec.settings)
+
+        self.worker._session.configure(self.tensors[parameter].name, change)
+
+    def _declare(self, name: str, values: torch.Tensor, rule: Rule, insist: bool) -> Tensor:
         initial = to_host(values)
         if self.worker.rank:
-            self.worker.tensor(name)
+            self.worker.tensor(name)  # waits for rank 0
         try:
-            self.worker.tensor(name, initial)
+            existing = self.worker.tensor(name, initial)
         except TypeError:  # it does not exist, so it needs a rule
-            return self.worker.tensor(name, initial, initial_rule)
-        return self.worker.tensor(name, initial, rule)
+            return self.worker.tensor(name, initial, with_room_for_momentum(rule))
+        if insist:
+            require_same_kind(existing._spec, rule)
+            self.worker.tensor(name, rule=rule)
+        return existing
 
 
 class _Buffer:
@@ -94,7 +106,7 @@ class _Buffer:
 
     def adopt(self) -> None:
         values = self._place.get()
-        if self._is_shareable(values):
+        if not torch.equal(values, self.shared) and self._is_shareable(values):
             values.detach().copy_(self.shared)
         self._seen = values, values._version
 

@@ -1,0 +1,48 @@
+"""The examples run as scripts, on small input with something to learn."""
+
+import gzip
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def figure(monkeypatch, capsys):
+    def run(script, label, *arguments):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return float(re.search(rf"{label} ([\d.]+)", capsys.readouterr().out)[1])
+
+    return run
+
+
+def test_deepfm_learns_an_interaction(figure, tmp_path):
+    for name, count in ("train.csv", 16_000), ("test.csv", 500):
+        pairs = np.random.default_rng(count).integers(10, size=(count, 2))
+        lines = (f"{(user + item) % 2},u{user},i{item}\n" for user, item in pairs)
+        (tmp_path / name).write_text("click,user,item\n" + "".join(lines))
+    assert figure("deepfm.py", "test AUC", tmp_path / "train.csv", tmp_path / "test.csv") > 0.95
+
+
+def test_fashion_mlp_learns_patterns(figure, tmp_path):
+    random = np.random.default_rng(0)
+    patterns = random.integers(128, size=(10, 784))
+    for part in "train", "t10k":
+        labels = random.integers(10, size=500, dtype=np.uint8)
+        images = (patterns[labels] + random.integers(128, size=(500, 784))).astype(np.uint8)
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+    assert figure("fashion_mlp.py", "test accuracy", tmp_path) > 0.95
+
+
+def test_diloco_learns_a_sentence(figure, tmp_path):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
+    arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5"
+    assert figure("diloco.py", "held-out loss", *arguments) < 1  # the characters' frequencies alone give 3
