@@ -3,10 +3,11 @@
 import collections
 import hashlib
 import pickle
+import pkgutil
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from paramhub._errors import blame
 
@@ -31,6 +32,11 @@ class Definition:
     @property
     def built_in(self) -> bool:
         return self.key.startswith(("paramhub.rules.", "paramhub.functions.", "paramhub._torch_rule."))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if self.built_in:
+            return pkgutil.resolve_name, (f"{self.function.__module__}:{self.__name__}",)
+        return super().__reduce_ex__(protocol)
 
     def register(self) -> None:
         _defined[self.key] = self

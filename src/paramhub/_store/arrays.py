@@ -1,7 +1,9 @@
 """Array types, and memory that grows without a copy."""
 
 import contextlib
+import ctypes
 import mmap
+import threading
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,6 +15,10 @@ Bytes = NDArray[np.uint8]
 
 _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
+_WARM = 4 * _HUGE_PAGE
+_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` holds the GIL
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _mapped_size(nbytes: int) -> int:
@@ -49,6 +55,7 @@ class Growing(Generic[_Item]):
     def __init__(self, dtype: type[_Item]) -> None:
         self._dtype = dtype
         self._memory = _map(0)
+        self._warm = 0  # bytes
         self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
 
     def reserve(self, count: int) -> None:
@@ -63,3 +70,15 @@ class Growing(Generic[_Item]):
             raise MemoryError(f"no memory for {nbytes:,} bytes") from error
         finally:
             self.array = np.frombuffer(self._memory, self._dtype)
+
+    def warm_after(self, count: int) -> None:
+        """Has another core fetch the pages after `count` items: a first touch costs more than filling them.
+
+        It changes no value, so it does no harm if the array has moved by then, or the kernel cannot do it.
+        """
+        used = count * self.array.itemsize // _HUGE_PAGE * _HUGE_PAGE
+        if used >= 2 * _WARM and self._warm < used + _WARM:
+            start, self._warm = max(self._warm, used), min(used + 2 * _WARM, len(self._memory))
+            if start < self._warm:
+                arguments = (self.array.ctypes.data + start, self._warm - start, _POPULATE_WRITE)
+                threading.Thread(target=_madvise, args=arguments, daemon=True).start()

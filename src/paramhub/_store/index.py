@@ -1,33 +1,34 @@
 """The hash index from any int64 id to a row number.
 
 A bucket is one cache line: five ids, their five row numbers plus one (zero marks a free place, so no id is reserved),
-and a count of the ids that found it full and went on to the next. So nearly every look-up, hit or miss, reads one
-line, which is fetched ahead, and takes no branch that depends on the data.
+and a count of the ids that found it full and went on to the next. A batch of ids is looked up in passes: each
+visits one bucket for each id and lists those that must go on. So every line is fetched ahead, and no branch depends on
+the data.
 """
 
+import math
+
 import numpy as np
-from numpy.typing import NDArray
 
 from paramhub import _limits
 from paramhub._jit import inline, kernel
-from paramhub._store.arrays import Growing, Ids, zeros
-from paramhub._store.machine import AHEAD, mix, pointer, prefetch, scaled
+from paramhub._store.arrays import Growing, Ids
+from paramhub._store.machine import mix, pointer, prefetch, scaled
 
 _PLACES = 5
 _WORDS = 8  # int64s in a bucket; as uint32s it has twice as many
 _ROWS_AT, _PASSED_AT = 10, 15  # in uint32s
-_FULLEST, _GROWTH = 0.8, 1.5
-
-_Halves = NDArray[np.uint32]
+_BATCH, _AHEAD = 4096, 32
 
 
 class Index:
-    """Numbers ids from 0, with no gaps."""
+    """Numbers ids from 0, with no gaps. With `churn` it keeps more room, as replaced ids leave others displaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, churn: bool = False) -> None:
         self.count = 0
-        self._ids = Growing(np.int64)
-        self._allocate(1)
+        self._per_bucket = 3 if churn else 4  # ids, on average, before it grows
+        self._ids, self._memory = Growing(np.int64), Growing(np.int64)
+        self._buckets = 1
 
     @property
     def ids(self) -> Ids:
@@ -36,41 +37,38 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self._words.nbytes + 8 * self.count
+        return 8 * (self._buckets * _WORDS + self.count)
 
     def find(self, ids: Ids) -> tuple[Ids, int]:
         """The row of each id, or -1; and how many are -1."""
         rows = np.empty(len(ids), np.int64)
-        return rows, _find(self._words, self._halves, ids, rows)
+        return rows, _find(self._memory.array, self._buckets, ids, rows)
 
     def reserve(self, count: int) -> None:
         if count > _limits.ROWS_PER_SHARD:
             raise MemoryError(f"a server holds at most {_limits.ROWS_PER_SHARD:,} rows of a table")
         self._ids.reserve(count)
-        if count > self._room:
-            self._allocate(int(max(count, self._room * _GROWTH) / (_PLACES * _FULLEST)) + 1)
-            _insert(self._words, self._halves, self.ids, np.empty(0, np.int64), 0)
+        if count > self._buckets * self._per_bucket:  # it grows in place, by steps of √2, and is filled again
+            buckets = math.ceil(2 ** (math.ceil(2 * math.log2(count / self._per_bucket)) / 2))
+            self._memory.reserve(buckets * _WORDS)
+            self._memory.array[: self._buckets * _WORDS] = 0
+            self._buckets = buckets
+            _insert(self._memory.array, buckets, self.ids, np.empty(0, np.int64), 0)
 
     def add(self, ids: Ids) -> Ids:
         """Gives distinct, absent ids the next rows."""
         first = self.count
         self.reserve(first + len(ids))
         self._ids.array[first : first + len(ids)] = ids
-        _insert(self._words, self._halves, ids, np.empty(0, np.int64), first)
+        _insert(self._memory.array, self._buckets, ids, np.empty(0, np.int64), first)
         self.count += len(ids)
         return np.arange(first, self.count)
 
     def replace(self, rows: Ids, ids: Ids) -> None:
         """Gives distinct, absent ids these rows, whose former ids leave."""
-        _remove(self._words, self._halves, self._ids.array[rows])
+        _remove(self._memory.array, self._buckets, self._ids.array[rows])
         self._ids.array[rows] = ids
-        _insert(self._words, self._halves, ids, rows, 0)
-
-    def _allocate(self, buckets: int) -> None:
-        # New pages cost nothing until they are filled, which is after the old ones are freed.
-        self._words = zeros(buckets * _WORDS, np.int64)
-        self._halves = self._words.view(np.uint32)
-        self._room = int(buckets * _PLACES * _FULLEST)
+        _insert(self._memory.array, self._buckets, ids, rows, 0)
 
 
 @inline
@@ -84,54 +82,75 @@ def _next(bucket: int, buckets: int) -> int:
 
 
 @inline
-def _fetch_ahead(words: Ids, ids: Ids, i: int) -> None:
-    if i + 2 * AHEAD < len(ids):
-        prefetch(words, _home(ids[i + 2 * AHEAD], len(words) // _WORDS) * _WORDS)
+def _start_batch(ids: Ids, buckets: int, at: Ids, unsettled: Ids) -> None:
+    for i in range(len(ids)):
+        at[i], unsettled[i] = _home(ids[i], buckets), i
 
 
 @kernel
-def _find(words: Ids, halves: _Halves, ids: Ids, rows: Ids) -> int:
-    buckets, missing = len(words) // _WORDS, 0
-    for i in range(len(ids)):
-        _fetch_ahead(words, ids, i)
-        key = ids[i]
-        bucket, found = _home(key, buckets), 0
+def _find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
+    halves, missing = words.view(np.uint32), 0
+    at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
+    for first in range(0, len(ids), _BATCH):
+        count = min(len(ids) - first, _BATCH)
+        _start_batch(ids[first : first + count], buckets, at, unsettled)
+        wanted, results = pointer(ids, first), pointer(rows, first)
         for _ in range(buckets):
-            keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
-            for place in range(_PLACES):
-                found |= numbers[_ROWS_AT + place] * (keys[place] == key)
-            if (found != 0) | (numbers[_PASSED_AT] == 0):
+            for j in range(min(count, _AHEAD)):
+                prefetch(words, at[j] * _WORDS)
+            left = np.uint64(0)
+            for j in range(count):
+                prefetch(words, at[j + _AHEAD] * _WORDS)
+                i, bucket, found = unsettled[j], at[j], 0
+                keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
+                for place in range(_PLACES):
+                    found |= numbers[_ROWS_AT + place] & -np.int64(keys[place] == wanted[i])
+                results[i] = found - 1
+                at[left], unsettled[left] = _next(bucket, buckets), i
+                left += np.uint64((found == 0) & (numbers[_PASSED_AT] != 0))
+            count = int(left)
+            if not count:
                 break
-            bucket = _next(bucket, buckets)
-        rows[i] = found - 1
-        missing += found == 0
+    for i in range(len(rows)):
+        missing += rows[i] < 0
     return missing
 
 
 @kernel
-def _insert(words: Ids, halves: _Halves, ids: Ids, rows: Ids, first: int) -> None:
-    """Enters `ids` with `rows` or, if that is empty, with the rows from `first` on."""
-    buckets = len(words) // _WORDS
-    for i in range(len(ids)):
-        _fetch_ahead(words, ids, i)
-        bucket = _home(ids[i], buckets)
-        while True:
-            numbers, taken = pointer(halves, bucket * 2 * _WORDS), 0
-            for place in range(_PLACES):  # places fill from the first, with no gap
-                taken += numbers[_ROWS_AT + place] != 0
-            if taken < _PLACES:
-                words[bucket * _WORDS + taken] = ids[i]
-                numbers[_ROWS_AT + taken] = (rows[i] if len(rows) else first + i) + 1
-                break
-            numbers[_PASSED_AT] += 1
-            bucket = _next(bucket, buckets)
+def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, first_row: int) -> None:
+    """Enters `ids` with `rows` or, if that is empty, with the rows from `first_row` on."""
+    halves = words.view(np.uint32)
+    at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
+    for first in range(0, len(ids), _BATCH):
+        count = min(len(ids) - first, _BATCH)
+        _start_batch(ids[first : first + count], buckets, at, unsettled)
+        new, given = pointer(ids, first), pointer(rows, first)
+        while count:
+            for j in range(min(count, _AHEAD)):
+                prefetch(words, at[j] * _WORDS)
+            left = np.uint64(0)
+            for j in range(count):
+                prefetch(words, at[j + _AHEAD] * _WORDS)
+                i, bucket, taken = unsettled[j], at[j], 0
+                keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
+                for place in range(_PLACES):  # places fill from the first, with no gap
+                    taken += numbers[_ROWS_AT + place] != 0
+                # A full bucket's key is written back as it is, and its sixth number is the count of passers-by.
+                full = -np.int64(taken == _PLACES)
+                keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
+                row = given[i] if len(rows) else first_row + first + i
+                numbers[_ROWS_AT + taken] += 1 + (row & ~full)
+                at[left], unsettled[left] = _next(bucket, buckets), i
+                left += np.uint64(-full)
+            count = int(left)
 
 
 @kernel
-def _remove(words: Ids, halves: _Halves, ids: Ids) -> None:
-    buckets = len(words) // _WORDS
+def _remove(words: Ids, buckets: int, ids: Ids) -> None:
+    halves = words.view(np.uint32)
     for i in range(len(ids)):
-        _fetch_ahead(words, ids, i)
+        if i + _AHEAD < len(ids):
+            prefetch(words, _home(ids[i + _AHEAD], buckets) * _WORDS)
         bucket = _home(ids[i], buckets)
         for _ in range(buckets):
             keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)

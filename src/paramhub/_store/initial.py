@@ -13,9 +13,10 @@ import numpy as np
 from paramhub._jit import kernel
 from paramhub._spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.machine import mix, pointer
+from paramhub._store.machine import copy_row, mix, pointer, prefetch_row
 
 _PIECES = 4096
+_BATCH = 128  # hashes at a time
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,21 +43,26 @@ def _quantiles(distribution: str) -> np.ndarray:
 
 @kernel
 def _fill(ids: Ids, rows: Ids, target: Floats, stride: int, dim: int, key: np.uint64, knots: Floats) -> None:
-    knot = pointer(knots, 0)
-    for i in range(len(ids)):
-        row = pointer(target, rows[i] * stride)
-        for j in range(dim, stride):
-            row[j] = 0
-        if len(knots) == 1:
-            for j in range(dim):
-                row[j] = knot[0]
-            continue
-        counter = mix(np.uint64(ids[i]) ^ key)
-        for pair in range(0, dim, 2):
-            counter += _GOLDEN
-            bits = mix(counter)
-            for j in range(pair, min(pair + 2, dim)):
-                piece = np.int64(bits & np.uint64(_PIECES - 1))
-                along = np.float32(np.int32((bits >> np.uint64(12)) & np.uint64(0xFFFFF))) * np.float32(2**-20)
-                row[j] = knot[piece] + along * (knot[piece + 1] - knot[piece])
-                bits >>= np.uint64(32)
+    knot, words = pointer(knots, 0), (dim + 1) // 2
+    batch = max(_BATCH // words, 1)
+    hashes = np.empty(min(batch, len(ids)) * words, np.uint64)
+    bits, values = hashes.view(np.uint32), np.full(2 * len(hashes), knot[0], np.float32)
+    nothing = np.zeros(stride - dim, np.float32)
+    for first in range(0, len(ids), batch):
+        count = min(batch, len(ids) - first)
+        for i in range(count):
+            prefetch_row(target, rows[first + i] * stride, stride)
+        if len(knots) > 1:  # flat loops, which run on vectors
+            for i in range(count):
+                counter, its = mix(np.uint64(ids[first + i]) ^ key), pointer(hashes, i * words)
+                for word in range(words):
+                    its[word] = counter + np.uint64(word + 1) * _GOLDEN
+            for at in range(count * words):
+                hashes[at] = mix(hashes[at])
+            for at in range(2 * count * words):
+                piece = bits[at] & np.uint32(_PIECES - 1)
+                along = np.float32(np.int32(bits[at] >> np.uint32(12))) * np.float32(2**-20)
+                values[at] = knot[piece] + along * (knot[piece + 1] - knot[piece])
+        for i in range(count):
+            copy_row(target, rows[first + i] * stride, values, 2 * i * words, dim)
+            copy_row(target, rows[first + i] * stride + dim, nothing, 0, stride - dim)

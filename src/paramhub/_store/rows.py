@@ -5,7 +5,6 @@ import collections
 import numpy as np
 
 from paramhub._jit import kernel
-from paramhub._store import moves
 from paramhub._store.arrays import Floats, Growing, Ids
 from paramhub._store.index import Index
 from paramhub._store.machine import AHEAD, prefetch
@@ -18,7 +17,7 @@ class Rows:
 
     def __init__(self, width: int, limit: int | None = None) -> None:
         self.width, self.limit = width, limit
-        self.index = Index()
+        self.index = Index(churn=limit is not None)
         self._values = Growing(np.float32)
         self._recency = None if limit is None else _Recency()
 
@@ -31,19 +30,17 @@ class Rows:
     def nbytes(self) -> int:
         return self.index.nbytes + self.index.count * (4 * self.width + (16 if self._recency else 0))
 
-    def read(self, rows: Ids, width: int) -> Floats:
-        out = np.empty(len(rows) * width, np.float32)
-        moves.gather(self.values, self.width, rows, out, width)
-        return out
-
     def find_to_write(self, ids: Ids, stamp: int) -> tuple[Ids, Ids]:
         """The row of each id, or -1; and the positions of those that have none."""
         if self.limit is not None and self.index.count > self.limit:
             self._trim(self.limit)
         rows, missing = self.index.find(ids)
+        if not (missing or self._recency):
+            return rows, _NONE
+        present, absent = split(rows, missing)
         if self._recency:
-            self._recency.touch(rows[rows >= 0] if missing else rows.copy(), stamp, self.index.count)
-        return rows, np.flatnonzero(rows < 0) if missing else _NONE
+            self._recency.touch(present, stamp, self.index.count)
+        return rows, absent
 
     def add(self, ids: Ids, stamp: int) -> Ids:
         """Rows for distinct, absent ids, for the caller to fill. If one write is too large, only its first get one."""
@@ -78,7 +75,8 @@ class Rows:
         return self.values[start * self.width : stop * self.width].reshape(-1, self.width)
 
     def _append(self, ids: Ids) -> Ids:
-        self.reserve(self.index.count + len(ids))
+        self.reserve(count := self.index.count + len(ids))
+        self._values.warm_after(count * self.width)
         return self.index.add(ids)
 
     def _trim(self, limit: int) -> None:
@@ -86,7 +84,7 @@ class Rows:
         stamps = self._recency.stamps.array[: self.index.count]
         kept = np.argsort(stamps, kind="stable")[len(stamps) - limit :]
         ids, values, stamps = self.index.ids[kept], self.matrix(0, len(stamps))[kept], stamps[kept]
-        self.index, self._values, self._recency = Index(), Growing(np.float32), _Recency()
+        self.index, self._values, self._recency = Index(churn=True), Growing(np.float32), _Recency()
         self.restore(ids, values, stamps)
 
 
@@ -141,6 +139,16 @@ class _Recency:
         stamps, starts = np.unique(self.stamps.array[order], return_index=True)
         self._writes = collections.deque(zip(stamps.tolist(), np.split(order, starts[1:]), strict=False))
         self._queued, self._outdated = self._count, False
+
+
+@kernel
+def split(rows: Ids, missing: int) -> tuple[Ids, Ids]:
+    """The rows that are not -1, and the positions of the `missing` that are."""
+    present, absent, found = np.empty(len(rows) - missing + 1, np.int64), np.empty(missing + 1, np.int64), 0
+    for i in range(len(rows)):
+        present[found], absent[i - found] = rows[i], i
+        found += rows[i] >= 0
+    return present[:-1], absent[:-1]
 
 
 @kernel

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from paramhub._jit import kernel
 from paramhub._spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.initial import Initial
+from paramhub._store.machine import AHEAD, prefetch
 from paramhub._store.merge import Merge
 from paramhub._store.placement import positions_in_shard
-from paramhub._store.rows import Rows
+from paramhub._store.rows import Rows, split
 from paramhub._store.shard import CHUNK, PART, Part, Push, Shard
 
 _FEWEST_WAITING = 2**14
@@ -45,7 +47,7 @@ class TableShard(Shard[TableSpec]):
         rows, missing = self._rows.index.find(ids)
         moves.gather(self._rows.values, self._rows.width, rows, out, dim)
         if missing:
-            absent = np.flatnonzero(rows < 0)
+            _, absent = split(rows, missing)
             if zeros:
                 out.reshape(-1, dim)[absent] = 0
             else:
@@ -138,9 +140,19 @@ class TableShard(Shard[TableSpec]):
         """Counts this round for ids that are not stored, and returns the positions of those that now may be."""
         rows, absent = self._waiting.find_to_write(ids, now)
         first_time = self._waiting.add(ids[absent], now)
-        counts, again = self._waiting.values, np.flatnonzero(rows >= 0)
-        counts[first_time] = 1
-        counts[rows[again]] += 1
-        admitted: Ids = again[counts[rows[again]] >= self.spec.min_count]
-        counts[rows[admitted]] = 0  # an id that leaves the table starts again
-        return admitted
+        self._waiting.values[first_time] = 1
+        return _count_again(self._waiting.values, rows, self.spec.min_count)
+
+
+@kernel
+def _count_again(counts: Floats, rows: Ids, enough: int) -> Ids:
+    admitted, found = np.empty(len(rows), np.int64), 0
+    for i in range(len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch(counts, rows[i + AHEAD])
+        if rows[i] >= 0:
+            count = counts[rows[i]] + 1
+            counts[rows[i]] = count * (count < enough)  # an id that leaves the table starts again
+            admitted[found] = i
+            found += count >= enough
+    return admitted[:found]

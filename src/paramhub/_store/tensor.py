@@ -7,6 +7,7 @@ import numpy as np
 from paramhub._spec import TensorSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, zeros
+from paramhub._store.cores import in_parts
 from paramhub._store.placement import tensor_range
 from paramhub._store.shard import CHUNK, PART, Part, Push, Shard
 
@@ -43,12 +44,16 @@ class TensorShard(Shard[TensorSpec]):
         if len(self._total) < len(self.values):
             self._total = _zeros(len(self.values))
         factors, divisor = self.weigh(pushes, weights)
-        for start in range(0, len(self.values), _PIECE):
-            total = self._total[start : start + _PIECE]
-            total.fill(0)
-            for push, factor in zip(pushes, factors, strict=True):
-                moves.add_scaled(push.grads[start : start + _PIECE], total, factor)
-            total /= divisor
+
+        def add_up(first: int, stop: int) -> None:
+            for start in range(first * _PIECE, stop * _PIECE, _PIECE):
+                total = self._total[start : start + _PIECE]
+                total.fill(0)
+                for push, factor in zip(pushes, factors, strict=True):
+                    moves.add_scaled(push.grads[start : start + _PIECE], total, factor)
+                total /= divisor
+
+        in_parts(add_up, -(-len(self.values) // _PIECE), _PIECE)
         return pushes[0].ids, self._total
 
     def update(self, ids: Ids, grads: Floats, now: int) -> None:
@@ -59,8 +64,13 @@ class TensorShard(Shard[TensorSpec]):
                 rule.whole(self.values, self._state, grads, self.spec.shape, self.t)
             return
         state_stride, done = self.spec.rule.state_width(block), len(self._full_blocks) * block
+
+        def update_blocks(start: int, stop: int) -> None:
+            blocks = self._full_blocks[start:stop]
+            rule.rows(self.values, block, self._state, state_stride, blocks, grads[start * block :], block, self.t)
+
         if done:
-            rule.rows(self.values, block, self._state, state_stride, self._full_blocks, grads, block, self.t)
+            in_parts(update_blocks, len(self._full_blocks), block)
         if rest := len(self.values) - done:
             state = self._state[len(self._full_blocks) * state_stride :]
             rule.rows(self.values[done:], 0, state, 0, _FIRST, grads[done:], rest, self.t)
