@@ -11,6 +11,7 @@ sizes. The exit status is 1 if a target is missed.
 
 import argparse
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -34,6 +35,7 @@ VW = [sys.executable, "-c", "import sys, vowpalwabbit; vowpalwabbit.Workspace(ar
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     megabytes: float
 
 
@@ -50,8 +52,13 @@ def write_rows(stem: Path, rows: int, seed: int) -> np.ndarray:
     return labels
 
 
+def cpu_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(command: list) -> Cost:
-    started, peak = time.perf_counter(), 0
+    started, cpu_before, peak = time.perf_counter(), cpu_of_children(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -60,7 +67,7 @@ def measure(command: list) -> Cost:
                 process.wait(0.25)
         if process.returncode:
             sys.exit(process.stderr.read().decode())
-    return Cost(time.perf_counter() - started, peak / 1e6)
+    return Cost(time.perf_counter() - started, cpu_of_children() - cpu_before, peak / 1e6)
 
 
 def train_paramhub(stem: Path) -> Cost:
@@ -89,14 +96,15 @@ def compare(folder: Path, rows: int, repeats: int) -> bool:
     ours, vw, small = (Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*turns, strict=True))
     auc = {name: roc_auc_score(labels, scores) for name, scores in predictions(full, test).items()}
 
-    print(f"{'':24}{'rows':>12}{'seconds':>9}{'MB':>7}{'AUC':>8}")
+    print(f"{'':24}{'rows':>12}{'seconds':>9}{'CPU s':>7}{'MB':>7}{'AUC':>8}")
     for name, count, cost, quality in [
         ("paramhub", rows, ours, f"{auc['paramhub']:.4f}"),
         (f"Vowpal Wabbit {version('vowpalwabbit')}", rows, vw, f"{auc['vw']:.4f}"),
         ("paramhub", rows // 10, small, ""),
     ]:
-        print(f"{name:24}{count:12,}{cost.seconds:9.1f}{cost.megabytes:7.0f}{quality:>8}")
-    slower, growth, more_memory = ours.seconds / vw.seconds, ours.seconds / small.seconds, ours[1] / small[1]
+        print(f"{name:24}{count:12,}{cost.seconds:9.1f}{cost.cpu_seconds:7.1f}{cost.megabytes:7.0f}{quality:>8}")
+    slower, growth = ours.seconds / vw.seconds, ours.seconds / small.seconds
+    more_memory = ours.megabytes / small.megabytes
     targets = {
         f"time against Vowpal Wabbit: {slower:.2f}, at most 1": slower <= 1,
         f"AUC against Vowpal Wabbit: {auc['paramhub'] - auc['vw']:+.4f}, at least 0": auc["paramhub"] >= auc["vw"],

@@ -157,11 +157,15 @@ def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> tuple[NDAr
     values = np.ones(len(ids), np.float32)
     for row in range(len(ids)):
         start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
-        word = _word(data, start, end)
         if start == end:
             values[row] = np.nan
-        elif word in (_TRUE, _FALSE):  # pandas writes True, spreadsheets TRUE and Parquet true
+            continue
+        # The last byte rules out the special forms for most cells, which halves the time.
+        last = data[end - 1]
+        word = _word(data, start, end) if last | _LOWER_CASE == _E else 0
+        if word in (_TRUE, _FALSE):  # pandas writes True, spreadsheets TRUE and Parquet true
             ids[row] = digest(seed, _TRUE_FALSE, 0 if word == _TRUE else 4, 4 if word == _TRUE else 9)
         else:
-            ids[row] = digest(seed, data, start, _without_padding(data, start, end))
+            end = _without_padding(data, start, end) if last in (ZERO, POINT) else end
+            ids[row] = digest(seed, data, start, end)
     return ids, values

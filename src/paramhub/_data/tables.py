@@ -15,7 +15,7 @@ import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
-from paramhub._data.cells import Cells
+from paramhub._data.cells import NEWLINE, Cells
 from paramhub._data.header import Expected, find_header
 from paramhub._data.text import LINE_LIMIT, is_gzipped, line_blocks, open_text
 
@@ -237,5 +237,5 @@ class CsvFile(TableFile):
 
 
 def _filled_lines(block: str) -> int:
-    empty = len(re.findall("\n(?=\n)", "\n" + block)) if "\n\n" in block or block[0] == "\n" else 0
-    return block.count("\n") - empty
+    ends = np.frombuffer(block.encode(), np.uint8) == NEWLINE
+    return int(np.count_nonzero(ends[1:] > ends[:-1]))
