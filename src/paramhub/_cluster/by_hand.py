@@ -92,3 +92,5 @@ def _stop(driver: Driver, save: bool) -> None:
     with contextlib.suppress(ClusterLost):
         for index in range(driver.plan.servers):
             driver.call(control.ServerEnded(index, _STOPPED), control.Reached)
+    with contextlib.suppress(ClusterLost):  # an answer shows that the coordinator has told all, and may be killed
+        visit(replace(driver.contact, timeout=driver.plan.timeout), control.GetStatus(), control.Status)

@@ -41,7 +41,8 @@ def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
     try:
         with Worker(contact, rank, ticket) as worker:
             Worker._launched = worker
-            function, args = pickle.loads(call)
+            with worker._session.outside_compute():
+                function, args = pickle.loads(call)
             return bytes(cloudpickle.dumps((function(worker, *args), None)))
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:

@@ -42,7 +42,7 @@ class Dispatcher:
         trust = Trust(secrets.token_hex(24))
         self._contact = Contact(join_address(host, self._listener.getsockname()[1]), trust)
         # A little less than the coordinator waits, as the scheduler knows the cause and the coordinator does not.
-        self._patience, self._shortage = max(timeout, _limits.STARTUP_SECONDS) * 0.8, shortage
+        self._patience, self._shortage = max(timeout, _limits.STARTUP_SECONDS) - 3, shortage
         self._numbers = itertools.count()
         self._unfinished: dict[int, RemoteProcess] = {}
         Door(trust, self._answer).open(self._listener)
@@ -81,6 +81,7 @@ class RemoteProcess:
     def __init__(self) -> None:
         self.outcome: Future[bytes | str] = Future()
         self.freed: Future[None] = Future()  # the task has returned
+        self.silent = False  # it did not confirm a stop
         self._task: Task | None = None
         self._line: Channel | None = None
         self._decided, self._gone = threading.Event(), threading.Event()  # decided: no more calls are accepted
@@ -97,8 +98,8 @@ class RemoteProcess:
 
         def await_call() -> None:
             if not self._decided.wait(patience) and self._withdraw():
-                task.cancel()
                 self._settle(f"its task did not start within {patience:g} s: {shortage()}")
+                task.cancel()
 
         self._task = task
         for wait in (await_result, await_call):
@@ -127,6 +128,7 @@ class RemoteProcess:
             with contextlib.suppress(OSError):
                 self._line.socket.shutdown(socket.SHUT_WR)
             if not self._gone.wait(_ANSWER_SECONDS) and self._task:
+                self.silent = True
                 cut(self._line.socket)
                 self._task.cancel()
         self._settle("its process was stopped")

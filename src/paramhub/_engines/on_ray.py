@@ -7,13 +7,14 @@ import logging
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from paramhub._engines import Process, Ray, Role
-from paramhub._engines.dispatch import Dispatcher, Task
+from paramhub._engines.dispatch import Dispatcher, RemoteProcess, Task
 from paramhub._engines.sessions import OwnSession
 from paramhub._engines.task import Errand, attend
 from paramhub._settings import Plan
@@ -21,6 +22,17 @@ from paramhub._settings import Plan
 _log = logging.getLogger("paramhub.engine")
 _session = OwnSession()
 _LEAST_PATIENCE = 10.0  # seconds for Ray to place a group, however short the timeout
+_MOVE_SECONDS = 5
+
+
+@dataclass
+class _Slot:
+    """A bundle of a placement group, with the latest process in it and that one's node."""
+
+    group: PlacementGroup
+    bundle: int
+    process: RemoteProcess | None = None
+    node: str = ""
 
 
 class RayEngine:
@@ -35,23 +47,29 @@ class RayEngine:
             taken.enter_context(_session.used(ray.is_initialized, lambda: _started(self._needs["CPU"])))
             self.host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._require_room()
-            self._groups: dict[Role, PlacementGroup] = {
-                "server": self._reserve("server", plan.servers, taken),
-                "worker": self._reserve("worker", plan.workers, taken),
+            servers, workers = (
+                self._reserve("server", plan.servers, taken),
+                self._reserve("worker", plan.workers, taken),
+            )
+            self._slots: dict[Role, list[_Slot]] = {
+                "server": [_Slot(servers, bundle) for bundle in self._in_turns(_nodes(servers))],
+                "worker": [_Slot(workers, bundle) for bundle in range(plan.workers)],
             }
-            self._server_bundles = self._spread_servers()
+            self._spares = taken.enter_context(contextlib.ExitStack())
             self._dispatcher = Dispatcher(self.host, plan.timeout, self._shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, bundle = f"paramhub {role} {index}", self._bundles[role]
-        place = self._server_bundles[index] if role == "server" else index
+        slot = self._slots[role][index]
+        if slot.process and slot.process.silent:
+            self._move(slot, bundle)
         remote = ray.remote(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
             max_retries=0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[role], place),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
         )(_attend).options(name=title)
 
         def submit(errand: Errand) -> Task:
@@ -59,7 +77,9 @@ class RayEngine:
             return Task(lambda: _result(reference), lambda: _cancel(reference))
 
         uploaded = ray.get_runtime_context().runtime_env.get("working_dir")
-        return self._dispatcher.start(title, job, submit, directory=not uploaded)
+        slot.node = _nodes(slot.group).get(slot.bundle, "")
+        slot.process = self._dispatcher.start(title, job, submit, directory=not uploaded)
+        return slot.process
 
     def close(self) -> None:
         self._taken.close()
@@ -80,9 +100,18 @@ class RayEngine:
             )
         return group
 
-    def _spread_servers(self) -> list[int]:
+    def _move(self, slot: _Slot, bundle: dict[str, float]) -> None:
+        """Finds room on another node. Ray takes a minute to give up a node that has vanished, and only then does so."""
+        if slot.node and slot.node == _nodes(slot.group).get(slot.bundle):
+            spare = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": f"!{slot.node}"}])
+            self._spares.callback(_release, spare)
+            if spare.wait(_MOVE_SECONDS):
+                slot.group, slot.bundle = spare, 0
+            else:
+                _release(spare)
+
+    def _in_turns(self, nodes: dict[int, str]) -> list[int]:
         """Each server's bundle. A shard's copies are on consecutive servers, so those take turns on the nodes."""
-        nodes: dict[int, str] = placement_group_table(self._groups["server"])["bundles_to_node_id"]
         by_node = collections.defaultdict(list)
         for bundle, node in sorted(nodes.items()):
             by_node[node].append(bundle)
@@ -121,6 +150,11 @@ def _started(cpus: float) -> Iterator[None]:
         ray.shutdown()
 
 
+def _nodes(group: PlacementGroup) -> dict[int, str]:
+    """The node of each bundle."""
+    return dict(placement_group_table(group)["bundles_to_node_id"])
+
+
 def _attend(errand: Errand) -> bytes | str:
     os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # a job that calls Ray finds this cluster
     return attend(errand)
@@ -130,7 +164,7 @@ def _result(reference: "ray.ObjectRef[bytes | str]") -> bytes | str:
     try:
         outcome: bytes | str = reference.future().result()  # not ray.get, which would start Ray after a shutdown
     except Exception as error:
-        return f"its Ray task failed: {error}"
+        return f"its Ray task failed: {str(error) or type(error).__name__}"
     return outcome
 
 

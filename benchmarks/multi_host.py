@@ -1,0 +1,217 @@
+"""The checks of deployment that are too slow for the tests. Name some, or run all:
+
+    python benchmarks/multi_host.py [by-hand] [ray-node] [spark-executors] [own-sessions] [packaging]
+
+All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network namespaces with no route out. That takes
+`unshare` and iproute2, and every process ends with the check. Scripts and commands come from docs/deployment.md.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import paramhub as ph
+
+PROJECT = Path(__file__).resolve().parents[1]
+PAGE = (PROJECT / "docs" / "deployment.md").read_text()
+HOSTS = [f"10.0.0.{number}" for number in range(1, 5)]
+APART = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def shell(script):
+    return subprocess.run(["bash", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def start_on(host, script):
+    return subprocess.Popen(["ip", "netns", "exec", host, "bash", "-ec", script], stdout=subprocess.PIPE, text=True)
+
+
+def make_hosts():
+    names = "".join(f"{host} host{host[-1]}\n" for host in HOSTS)
+    Path("hosts").write_text(Path("/etc/hosts").read_text() + names)
+    shell("mount -t tmpfs none /run; mount --bind hosts /etc/hosts")  # both only for these processes
+    shell("ip link add switch type bridge; ip link set switch up")
+    for host in HOSTS:
+        shell(f"""
+            ip netns add {host}
+            ip link add port{host[-1]} type veth peer name eth0 netns {host}
+            ip link set port{host[-1]} master switch up
+            ip -n {host} address add {host}/24 dev eth0
+            ip -n {host} link set eth0 up
+            ip -n {host} link set lo up
+        """)
+
+
+def by_hand():
+    """The page's two clusters by hand, the second over TLS with each process on a host of its own."""
+    for block in re.findall(r"```sh\n(# on .*?)```", PAGE, re.DOTALL):
+        servers, launchers = [], []
+        for host, script in re.findall(r"# on ([\d.]+).*?\n(.*?)(?:\n\n|\Z)", block, re.DOTALL):
+            process = start_on(host, script.replace("paramhub serve", "exec paramhub serve"))
+            if "paramhub serve" in script:
+                assert process.stdout.readline().startswith(f"{host}:")
+            (servers if "paramhub serve" in script else launchers).append(process)
+        print(printed := "".join(launcher.communicate()[0] for launcher in launchers))
+        assert "worker 0 of 2: 1.000" in printed and "worker 1 of 2: 1.000" in printed
+        servers[0].terminate()
+        assert [process.wait() for process in servers + launchers] == [0] * len(servers + launchers)
+    assert ph.load("saved")["weights"].pull(7)[0] > 0.99
+
+
+def count(worker, steps):
+    table = worker.table("counts", dim=1, rule=ph.rules.Add())
+    for _ in range(worker.steps, steps):
+        table.push(np.arange(100), np.ones((100, 1)))
+        worker.step()
+        time.sleep(0.01)
+    return shell("ip -brief -4 address show eth0").split()[-1].partition("/")[0]
+
+
+def count_through(fault, cluster, steps=500):
+    """Runs `fault` in the middle of a job whose right total is known. Returns where the workers ended."""
+    struck = []
+
+    def strike():
+        while (status := cluster.status()).round < steps // 5 or not all(each.alive for each in status.workers):
+            time.sleep(0.05)
+        struck.append(fault(status))
+
+    threading.Thread(target=strike, daemon=True).start()
+    hosts = cluster.run(count, steps, restarts=1)
+    assert struck
+    assert (cluster["counts"].pull(np.arange(100)) == steps * len(hosts)).all()
+    return hosts
+
+
+def ray_node():
+    """Of two nodes, one with a server and a worker vanishes without a word. No step is lost or repeated."""
+    import ray
+
+    common = "--block --num-cpus 4 --disable-usage-stats --object-store-memory 200000000 --node-ip-address"
+    for host, role in [(HOSTS[0], "--head --include-dashboard false"), (HOSTS[1], f"--address {HOSTS[0]}:6379")]:
+        node = start_on(host, f"PYTHONUNBUFFERED=1 exec ray start {role} {common} {host}")
+        assert any("Ray runtime started" in line for line in node.stdout)
+
+    def lose_second_node(status):
+        pids = {int(pid) for pid in shell(f"ip netns pids {HOSTS[1]}").split()}
+        assert [sum(each.pid in pids for each in role) for role in (status.servers, status.workers)] == [1, 1]
+        shell(f"ip -n {HOSTS[1]} link set eth0 down")
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    os.environ["RAY_ADDRESS"] = f"{HOSTS[0]}:6379"
+    with ph.Cluster(workers=2, servers=2, replicas=2, engine="ray", timeout=10) as cluster:
+        assert count_through(lose_second_node, cluster) == [HOSTS[0]] * 2
+        assert sorted(server.alive for server in cluster.status().servers) == [False, True]
+    assert not ray.is_initialized()
+
+
+def spark_executors():
+    """Executors in JVMs of their own. A DataFrame trains as its arrays do, and a job outlives an executor."""
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    home = Path("spark").absolute()  # executors write there
+    shell(f"mkdir {home}; ln -s {pyspark.__path__[0]}/* {home}")
+    os.environ |= {"SPARK_LOCAL_IP": HOSTS[0], "SPARK_HOME": str(home), "SPARK_SCALA_VERSION": "2.13"}
+    builder = SparkSession.builder.master("local-cluster[4,1,1024]").config("spark.ui.showConsoleProgress", False)
+
+    def executor_of(process):
+        return next(parent for parent in psutil.Process(process.pid).parents() if parent.name() == "java")
+
+    def lose_an_executor(status):
+        assert len({executor_of(each) for each in status.servers + status.workers}) == 3
+        executor_of(status.workers[0]).kill()
+
+    def fit(data):
+        def gradients(model, x, y):
+            return {"w": x.T @ (x @ model["w"] - y) / len(y)}
+
+        return ph.fit(cluster, {"w": np.zeros(2)}, gradients, data, rule=ph.rules.SGD(lr=0.1)).model["w"]
+
+    with builder.getOrCreate() as spark, ph.Cluster(workers=2, servers=1, engine="spark", timeout=120) as cluster:
+        frame = spark.range(50_000, numPartitions=5).selectExpr("array(id % 7 / 8, id % 3 / 4)", "id % 5 / 2")
+        ids = np.arange(50_000)
+        assert fit(frame).tobytes() == fit((np.stack([ids % 7 / 8, ids % 3 / 4], axis=1), ids % 5 / 2)).tobytes()
+        count_through(lose_an_executor, cluster, steps=2000)
+
+
+def own_sessions():
+    """With no session, each engine starts one and leaves no process, even when the driver is killed."""
+
+    def others():
+        return [each for each in psutil.process_iter() if each.pid != os.getpid() and each.status() != "zombie"]
+
+    Path("waits.py").write_text("import signal\nprint('running')\nsignal.pause()\n")
+    commands = re.search(r"```sh\n(paramhub run.*?)```", PAGE, re.DOTALL)[1]
+    for engine in ("local", "ray", "spark"):
+        print(printed := shell("rm -rf saved\n" + commands.replace("paramhub run", f"paramhub run --engine {engine}")))
+        assert "worker 1 of 2: 1.000" in printed and "round 200" in printed
+        assert not psutil.wait_procs(others(), timeout=10)[1]
+        driver = start_on(HOSTS[0], f"exec paramhub run --engine {engine} waits.py")
+        assert "running\n" in driver.stdout
+        driver.kill()
+        assert not (left := psutil.wait_procs(others(), timeout=60)[1]), [each.cmdline() for each in left]
+
+
+def packaging():
+    """From a wheel and from a git URL of the last commit, in fresh environments. It uses the package index."""
+    url = f"git+{PROJECT.as_uri()}"
+    shell(f"{sys.executable} -m pip wheel --quiet --no-deps '{url}'")
+    for name, source in [("wheel", next(Path().glob("*.whl"))), ("git", f"paramhub @ {url}")]:
+        shell(f"{sys.executable} -m venv {name}; {name}/bin/pip install --quiet '{source}'")
+        assert not re.search(r"^(torch|ray|pyspark)==", shell(f"{name}/bin/pip freeze --exclude paramhub"), re.M)
+        print(printed := shell(f"{name}/bin/paramhub demo"))
+        assert float(re.search(r"AUC +([\d.]+)", printed)[1]) > 0.78
+        for engine in ("ray", "spark"):
+            refusal = shell(f"! {name}/bin/paramhub run --engine {engine} worker.py 2>&1")
+            assert f'pip install ".[{engine}]"' in refusal and "Traceback" not in refusal
+
+
+CHECKS = {
+    each.__name__.replace("_", "-"): each for each in (by_hand, ray_node, spark_executors, own_sessions, packaging)
+}
+
+
+def run_check(name):
+    with tempfile.TemporaryDirectory() as folder:
+        for script, file in re.findall(r"```python\n(# (\S+)\n.*?)```", PAGE, re.DOTALL):
+            Path(folder, file).write_text(script)
+        environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TMPDIR": folder,
+        }
+        command = [sys.executable, Path(__file__).resolve()]
+        command = [*command, "--check", name] if name == "packaging" else [*APART, *command, "--hosts", name]
+        return subprocess.run(command, cwd=folder, env=environment).returncode == 0
+
+
+def main(arguments):
+    match arguments:
+        case ["--hosts", name]:
+            make_hosts()
+            os.execvp("ip", ["ip", "netns", "exec", HOSTS[0], sys.executable, __file__, "--check", name])
+        case ["--check", name]:
+            CHECKS[name]()
+        case names if set(names) <= set(CHECKS):
+            passed = {name: run_check(name) for name in names or CHECKS}
+            print(*(f"{name}: {'passed' if ok else 'FAILED'}" for name, ok in passed.items()), sep="\n")
+            sys.exit(not all(passed.values()))
+        case _:
+            sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
