@@ -11,6 +11,7 @@ IDS_PER_CALL = 2**27
 VALUES_PER_CALL = 2**31  # of a table: ids times dim
 ROWS_PER_SHARD = 2**32 - 2
 TENSOR_VALUES = 2**34
+INITIAL_VALUE = 1e37  # so that every draw of an initialiser is a finite float32
 HEADER_BYTES = 2**26
 REQUEST_BYTES = 2**37
 CONNECTIONS = 16384  # to one process

@@ -56,8 +56,8 @@ class InitSpec(Struct, frozen=True):
     """Initial values are `offset + scale * x`, with x standard normal or uniform in [0, 1)."""
 
     distribution: Literal["normal", "uniform"]
-    offset: float
-    scale: float
+    offset: Annotated[float, Meta(ge=-_limits.INITIAL_VALUE, le=_limits.INITIAL_VALUE)]
+    scale: Annotated[float, Meta(ge=0, le=2 * _limits.INITIAL_VALUE)]
 
 
 class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):

@@ -7,7 +7,7 @@ from paramhub._spec import InitSpec
 
 __all__ = ["Constant", "Normal", "Uniform", "Zeros"]
 
-_LARGEST = 1e37  # so that every draw is a finite float32
+_LARGEST = _limits.INITIAL_VALUE
 
 
 class _Initialiser:

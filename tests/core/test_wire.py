@@ -15,6 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 import paramhub as ph
 from paramhub import _limits
+from paramhub._spec import InitSpec, TableSpec
 from paramhub._wire import control, queries, values
 from paramhub._wire.channel import Channel, frame, parse
 from paramhub._wire.member import Contact, visit
@@ -83,6 +84,14 @@ def test_values_come_back_as_they_went(value, array):
     same, copy = values.decode(values.encode([value, array]))
     assert same == value
     assert (copy.dtype, copy.shape, copy.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+@pytest.mark.parametrize("scale", [1e300, float("nan"), -1.0])
+def test_an_initialiser_that_overflows_is_refused(scale):
+    """Found by tools/fuzz.py."""
+    spec = TableSpec("t", 2, ph.rules.Add()._spec, "sum", InitSpec("normal", 0.0, scale), 0)
+    with pytest.raises(ConnectionError, match="scale"):
+        parse(requests, frame(queries.Request(0, queries.Stage(1, queries.Create(spec)), [], []))[4:])
 
 
 def addresses(cluster):
