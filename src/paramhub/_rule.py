@@ -100,6 +100,13 @@ def rule(slots: int = 0, *, whole: bool = False) -> Decorator:
     return rule_with(Traits(_limits.whole("slots", slots, 0, _limits.SLOTS), bool(whole)))
 
 
+def checked_rule(rule: object) -> Rule:
+    if not isinstance(rule, Rule):
+        called = f"; call it, as in {rule.__name__}()" if isinstance(rule, RuleKind) else ""
+        raise TypeError(f"rule must be a rule such as ph.rules.SGD(lr=0.1), not {rule!r:.60}{called}")
+    return rule
+
+
 def checked_change(rule: RuleSpec, settings: Mapping[str, object]) -> Change:
     """The change that `configure(**settings)` asks for. It needs no user's code, which a worker may lack."""
     if unknown := settings.keys() - rule.settings.keys():

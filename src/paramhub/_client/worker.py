@@ -16,7 +16,7 @@ from paramhub._client.session import Publisher, Staging
 from paramhub._client.stepping import WorkerSession
 from paramhub._client.table import Table
 from paramhub._client.tensor import Tensor
-from paramhub._rule import Rule, RuleKind, require_room
+from paramhub._rule import Rule, checked_rule, require_room
 from paramhub._spec import Change, Placement, Reduce, Spec, TableSpec, TensorSpec
 from paramhub._wire import control, queries
 from paramhub._wire.link import Ask
@@ -158,9 +158,7 @@ class Worker:
         stated: dict[str, Any],
         creation: Callable[[], tuple[Spec, Staging]],
     ) -> _Spec:
-        if not isinstance(rule, Rule | None):
-            called = f"; call it, as in {rule.__name__}()" if isinstance(rule, RuleKind) else ""
-            raise TypeError(f"rule must be a rule such as ph.rules.SGD(lr=0.1), not {rule!r:.60}{called}")
+        rule = None if rule is None else checked_rule(rule)
         session, declared = self._session, Change(rule._spec.settings, rule._spec.code) if rule else None
         with session.lock, session.outside_compute():
             if rule and not rule._kind.built_in:

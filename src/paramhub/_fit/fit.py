@@ -20,7 +20,7 @@ from paramhub._fit.job import Average, Gradients, Job, Load, Parameters
 from paramhub._fit.layout import Aggregate, Layout, Model
 from paramhub._fit.schedule import Balance, Schedule
 from paramhub._fit.training import train
-from paramhub._rule import Rule, RuleKind, require_room
+from paramhub._rule import Rule, checked_rule, require_room
 from paramhub._settings import BSP
 from paramhub._spec import TensorSpec
 from paramhub._store.arrays import Floats
@@ -136,10 +136,7 @@ def _rule(layout: Layout, rule: object, aggregate: Aggregate | None) -> Rule:
     if aggregate is not None:
         _require_function("aggregate", aggregate)
         return layout.rule_of(aggregate)
-    if not isinstance(rule, Rule):
-        called = f"; call it, as in {rule.__name__}()" if isinstance(rule, RuleKind) else ""
-        raise TypeError(f"rule must be a rule such as ph.rules.SGD(lr=0.1), not {rule!r:.60}{called}")
-    return rule
+    return checked_rule(rule)
 
 
 def _average(cluster: Cluster, average: object) -> Average:
