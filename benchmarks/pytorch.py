@@ -5,11 +5,14 @@ model on a synchronous torch.distributed.rpc server. That peer gets row numbers 
 merges repeated ids, and makes two calls a step. MLP: that of examples/fashion_mlp.py, with batches of 64 a worker,
 against DistributedDataParallel on gloo, with the fused Adam.
 
-The same two processes, of one thread each, run every contestant in turns, so that all see the same machine. A figure is
-the median over the turns of the mean step. Each pair must end at the same loss. The exit status is 1 on a miss.
+The same two processes, of one thread each, run the contestants in turns, so that all see the same machine. A figure is
+the median over the turns of the mean step. RPC runs over sockets and over shared memory, and the better one counts. The
+latter runs last and alone, as its threads spin even while it is idle. All must end at paramhub's loss. The exit status
+is 1 on a miss.
 """
 
 import argparse
+import contextlib
 import copy
 import itertools
 import multiprocessing
@@ -36,6 +39,7 @@ import fashion_mlp
 
 WORKERS, TARGET = 2, 1.5
 VALUES = [365, 16, 4000, 4000, 3, 100, 20]  # distinct ids in each column, as in the flights
+TRANSPORTS = {"tcp": {"_transports": ["uv"], "_channels": ["basic"]}, "shm": {}}
 ROWS_LR, DENSE_LR, ROW_START = 0.05, 1e-3, 0.01
 
 
@@ -99,19 +103,25 @@ def new_deepfm():
     return deepfm.DeepFM(len(VALUES))
 
 
-def join_rpc(name, rank, folder):
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc", num_worker_threads=2)
+@contextlib.contextmanager
+def rpc_session(name, rank, folder, transport):
     warnings.filterwarnings("ignore", "You are using a Backend")  # of torch's RPC, about its own code
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{folder}/{transport}", num_worker_threads=2, **TRANSPORTS[transport]
+    )
     rpc.init_rpc(name, rank=rank, world_size=WORKERS + 1, rpc_backend_options=options)
+    yield
+    rpc.shutdown()  # it waits for the others
 
 
 def serve_rpc(folder):
-    RpcServer.instance = RpcServer()
-    join_rpc("server", WORKERS, folder)
-    rpc.shutdown()
+    for transport in TRANSPORTS:
+        RpcServer.instance = RpcServer()
+        with rpc_session("server", WORKERS, folder, transport):
+            pass
 
 
-def deepfm_contestants(worker, random):
+def deepfm_steps(model, optimizer, rank):
     def batch():
         ids = np.stack([random.zipf(1.1, deepfm.BATCH) % count for count in VALUES], axis=1)
         labels = ids[:, 1] % 2 ^ (random.random(deepfm.BATCH) < 0.2)
@@ -121,21 +131,28 @@ def deepfm_contestants(worker, random):
         logits, penalty = model(ids)
         return nn.functional.binary_cross_entropy_with_logits(logits, labels) + 3e-3 * penalty
 
-    batches, ours, theirs = [batch() for _ in range(50)], new_deepfm(), new_deepfm()
-    ours.rows = Embedding(1 + deepfm.FACTORS, ph.rules.Adagrad(lr=ROWS_LR), ph.init.Constant(ROW_START))
-    theirs.rows = RpcRows()
-    optimizer = DistributedOptimizer(torch.optim.Adam(ours.parameters(), DENSE_LR), ours, worker)
-    return {
-        ("DeepFM", "paramhub"): stepping(ours, optimizer, loss, batches),
-        ("DeepFM", "torch RPC"): stepping(theirs, RpcOptimizer(theirs), loss, batches),
-    }
+    random = np.random.default_rng(rank)
+    return stepping(model, optimizer, loss, [batch() for _ in range(500)])
 
 
-def mlp_contestants(worker, random):
+def deepfm_on_paramhub(worker):
+    model = new_deepfm()
+    model.rows = Embedding(1 + deepfm.FACTORS, ph.rules.Adagrad(lr=ROWS_LR), ph.init.Constant(ROW_START))
+    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), DENSE_LR), model, worker)
+    return {("DeepFM", "paramhub"): deepfm_steps(model, optimizer, worker.rank)}
+
+
+def deepfm_on_rpc(rank, transport):
+    model = new_deepfm()
+    model.rows = RpcRows()
+    return {("DeepFM", f"RPC {transport}"): deepfm_steps(model, RpcOptimizer(model), rank)}
+
+
+def mlp_contestants(worker):
     def loss(model, images, labels):
         return nn.functional.cross_entropy(model(images), labels)
 
-    images = torch.from_numpy(random.standard_normal((500, 64, 784), np.float32))
+    images = torch.from_numpy(np.random.default_rng(worker.rank).standard_normal((500, 64, 784), np.float32))
     batches, ours = [(each, each[:, :10].argmax(1)) for each in images], fashion_mlp.new_model()
     theirs = nn.parallel.DistributedDataParallel(copy.deepcopy(ours), gradient_as_bucket_view=True)
     optimizer = DistributedOptimizer(torch.optim.Adam(ours.parameters(), DENSE_LR), ours, worker)
@@ -155,12 +172,8 @@ def stepping(model, optimizer, loss_of, batches):
         yield loss.item()
 
 
-def race(worker, folder, turns, steps):
+def race(worker, contestants, turns, steps):
     """The seconds a step and the last turn's mean loss, by contestant."""
-    join_rpc(f"worker-{worker.rank}", worker.rank, folder)
-    distributed.init_process_group("gloo", f"file://{folder}/gloo", rank=worker.rank, world_size=WORKERS)
-    random = np.random.default_rng(worker.rank)
-    contestants = deepfm_contestants(worker, random) | mlp_contestants(worker, random)
     seconds, losses = {name: [] for name in contestants}, {}
     for _ in range(1 + turns):  # the first warms up
         for name, contestant in contestants.items():
@@ -168,9 +181,19 @@ def race(worker, folder, turns, steps):
             start = time.perf_counter()
             losses[name] = statistics.mean(itertools.islice(contestant, steps))
             seconds[name].append((time.perf_counter() - start) / steps)
-    rpc.shutdown()
+    return {name: (statistics.median(times[1:]), losses[name]) for name, times in seconds.items()}
+
+
+def measure(worker, folder, turns, steps):
+    rank = worker.rank
+    with rpc_session(f"worker-{rank}", rank, folder, "tcp"):
+        results = race(worker, deepfm_on_paramhub(worker) | deepfm_on_rpc(rank, "tcp"), turns, steps)
+        distributed.init_process_group("gloo", f"file://{folder}/gloo", rank=rank, world_size=WORKERS)
+        results |= race(worker, mlp_contestants(worker), turns, steps)
+    with rpc_session(f"worker-{rank}", rank, folder, "shm"):
+        results |= race(worker, deepfm_on_rpc(rank, "shm"), turns, steps)
     distributed.destroy_process_group()
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}, losses
+    return results
 
 
 def main():
@@ -183,16 +206,17 @@ def main():
     with ph.Cluster(workers=WORKERS) as cluster, tempfile.TemporaryDirectory() as folder:
         server = multiprocessing.get_context("spawn").Process(target=serve_rpc, args=(folder,), daemon=True)
         server.start()
-        seconds, losses = cluster.run(race, folder, args.turns, args.steps)[0]
+        results = cluster.run(measure, folder, args.turns, args.steps)[0]
         server.join()
 
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores, {WORKERS} workers")
-    for (model, system), step in seconds.items():
-        rate, loss = WORKERS * (deepfm.BATCH if model == "DeepFM" else 64) / step, losses[model, system]
+    for (model, system), (step, loss) in sorted(results.items()):
+        rate = WORKERS * (deepfm.BATCH if model == "DeepFM" else 64) / step
         print(f"{model:7}{system:10}{step * 1e3:7.2f} ms a step{rate:10,.0f} examples/s   loss {loss:.4f}")
-        if abs(loss / losses[model, "paramhub"] - 1) > 0.02:
-            sys.exit("the losses differ, so these two did not do the same work")
-    ratio = seconds["DeepFM", "torch RPC"] / seconds["DeepFM", "paramhub"]
+        if abs(loss / results[model, "paramhub"][1] - 1) > 0.02:
+            sys.exit("the losses differ, so these did not do the same work")
+    seconds = {name: step for name, (step, _) in results.items()}
+    ratio = min(seconds["DeepFM", f"RPC {transport}"] for transport in TRANSPORTS) / seconds["DeepFM", "paramhub"]
     print(f"DeepFM: {ratio:.2f} times as fast as torch RPC; target {TARGET}: {'met' if ratio >= TARGET else 'MISSED'}")
     print(f"MLP: {seconds['MLP', 'DDP'] / seconds['MLP', 'paramhub']:.2f} times as fast as DDP; no target")
     sys.exit(ratio < TARGET)
