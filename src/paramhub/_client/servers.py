@@ -25,7 +25,7 @@ class Again(Exception):
 class Servers:
     def __init__(self, member: Member, memory: Memory, on_break: Callable[[], None]) -> None:
         self._member, self._plan, self._memory, self._on_break = member, member.plan, memory, on_break
-        self._holders = functools.cache(member.plan.holders)
+        self._routes = functools.cache(self._live_routes)  # until a link breaks
         self._links: dict[_Route, Link] = {}
         self._failing_since: dict[int, float] = {}
         self._noticed = 0
@@ -52,9 +52,9 @@ class Servers:
         for link in links.values():
             link.close()
 
-    def _routes(self, copy: int, shard: int) -> list[_Route]:
+    def _live_routes(self, copy: int, shard: int) -> list[_Route]:
         addresses = self._member.servers  # the coordinator never announces a loss that leaves a shard with no holder
-        return [(copy, shard, server) for server in self._holders(copy, shard) if addresses[server]]
+        return [(copy, shard, server) for server in self._plan.holders(copy, shard) if addresses[server]]
 
     def _dial(self, route: _Route) -> Link:
         (copy, shard, server), member = route, self._member
@@ -80,6 +80,7 @@ class Servers:
             self._on_break()
             if isinstance(error, OSError):
                 self._await_verdict(route[2], error)
+                self._routes.cache_clear()
                 raise Again from None
             raise
         if self._failing_since:

@@ -19,6 +19,8 @@ from paramhub._wire import queries
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import Buffer, Region
 
+_FEW_VALUES = 256  # these go in the message itself sooner than their ids are merged
+
 
 class Table(Parameter[TableSpec]):
     """Maps any int64 id to a row of `dim` float32 values. Get one from `worker.table`, `cluster[name]` or `ph.load`.
@@ -112,6 +114,9 @@ class Table(Parameter[TableSpec]):
         return [(ids.part(start, stop), rows.part(start * dim, stop * dim)) for start, stop in ranges]
 
     def _pull(self, query: queries.PullRows, ids: Ids, out: Floats) -> int:
+        if len(out) <= _FEW_VALUES and self._session.shards == 1:
+            self._session.ask([Ask(0, query, (Buffer(ids),), (Buffer(out),))])
+            return out.nbytes
         merge = self._last_merge = Merge(ids, self._session.shards, self._spec.placement == "modulo")
         distinct, rows = self._lay_out(merge, self._session.scratch)
         parts = enumerate(self._split(merge, distinct, rows))

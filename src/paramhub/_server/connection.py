@@ -38,32 +38,34 @@ class Connection:
             self._answer(attach, self._channel.receive(_requests))
 
     def _answer(self, attach: Attach, request: Request) -> None:
-        channel = self._channel
+        channel, count = self._channel, len(request.inputs)
         try:
-            inputs, outputs = self._arrays(request.inputs), self._arrays(request.outputs)
+            arrays = self._arrays(request.inputs + request.outputs)
         except (ValueError, MemoryError) as error:
             channel.send(Reply(failure=Failure.of(error)))
             self._skip(request.inputs)
             return
-        for (address, size), array in zip(request.inputs, inputs, strict=True):
-            if address == INLINE and size:
-                channel.receive_into(array)
-        holdings = self._applier.holdings[attach.copy, attach.shard]
-        reply, arrays = self._applier.answer(holdings, attach.member, request, inputs, outputs)
-        if arrays:
-            reply.extras = [array.nbytes for array in arrays]
+        for at, (address, _) in enumerate(request.inputs):
+            if address == INLINE:
+                channel.receive_into(arrays[at])
+        holdings, outputs = self._applier.holdings[attach.copy, attach.shard], arrays[count:]
+        reply, extras = self._applier.answer(holdings, attach.member, request, arrays[:count], outputs)
+        inline = []
         if not reply.failure:
             skipped = set(reply.skipped) if reply.skipped else ()
-            arrays[:0] = [
-                outputs[at] for at, blob in enumerate(request.outputs) if blob[0] == INLINE and at not in skipped
-            ]
-        channel.send(reply, arrays)
+            for at, (address, _) in enumerate(request.outputs):
+                if address == INLINE and at not in skipped:
+                    inline.append(outputs[at])
+        if extras:
+            reply.extras = [array.nbytes for array in extras]
+        channel.send(reply, inline + extras)
 
     def _arrays(self, blobs: list[Blob]) -> list[Bytes]:
         inline = total = 0
         for address, size in blobs:
             total += size
-            inline += size + -size % 64 if address == INLINE else 0
+            if address == INLINE:
+                inline += size + -size % 64
         if total > _limits.REQUEST_BYTES:
             raise ValueError(f"a request of {total:,} bytes is past the limit of {_limits.REQUEST_BYTES:,}")
         arrays, room, used = [], self._room(inline), 0

@@ -96,6 +96,7 @@ class Channel:
 
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
         """If the socket times out, what has arrived is kept for the next call."""
+        self._unread = self._unread or self._more(0)
         while len(self._unread) < (end := frame_end(self._unread)):
             self._unread += self._more(end - len(self._unread))
         body, self._unread = self._unread[4:end], self._unread[end:]
@@ -105,6 +106,9 @@ class Channel:
         if not array.nbytes:
             return
         rest = array.data.cast("B")
+        if (count := len(rest)) <= len(self._unread):
+            rest[:], self._unread = self._unread[:count], self._unread[count:]
+            return
         while rest:
             if self._unread or len(rest) < _SMALL:
                 data = self._unread or self._more(0)

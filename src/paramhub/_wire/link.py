@@ -40,10 +40,13 @@ class Link:
         self._channel.send(attach)
 
     def send(self, ask: Ask, need: int) -> None:
-        shares = self._shares
-        inputs = [(address if shares else INLINE, array.nbytes) for array, address in ask.inputs]
-        outputs = [(address if shares else INLINE, array.nbytes) for array, address in ask.outputs]
-        inline = [array for array, address in ask.inputs if (address == INLINE or not shares) and array.nbytes]
+        shares, inputs, outputs, inline = self._shares, [], [], []
+        for array, address in ask.inputs:
+            inputs.append((address if shares else INLINE, array.nbytes))
+            if address == INLINE or not shares:
+                inline.append(array)
+        for array, address in ask.outputs:
+            outputs.append((address if shares else INLINE, array.nbytes))
         self._channel.send((need, ask.query, inputs, outputs), inline)  # a `Request`
         self.owed += 1
 
@@ -57,6 +60,8 @@ class Link:
         for number, (array, address) in enumerate(ask.outputs):
             if (address == INLINE or not self._shares) and number not in skipped:
                 self._channel.receive_into(array)
+        if not reply.extras:
+            return reply, []
         extras = [np.empty(size, np.uint8) for size in reply.extras]
         for extra in extras:
             self._channel.receive_into(extra)
