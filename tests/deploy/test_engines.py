@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,17 @@ def test_a_missing_extra_gives_the_install_line(engine, monkeypatch):
 def test_a_wrong_engine_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_wrong_ray_address_or_java_is_one_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match="needs Java 17"):
+        ph.Cluster(engine="spark")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address := "{}:{}".format(*closed.getsockname()))
+        with pytest.raises(ph.ClusterLost, match=f"RAY_ADDRESS={address}: Connection refused"):
+            ph.Cluster(engine="ray")
 
 
 def test_the_drivers_logging_gets_its_processes_records(caplog):

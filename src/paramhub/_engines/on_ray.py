@@ -6,6 +6,7 @@ import itertools
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,7 +18,9 @@ from paramhub._engines import Process, Ray, Role
 from paramhub._engines.dispatch import Dispatcher, RemoteProcess, Task
 from paramhub._engines.sessions import OwnSession
 from paramhub._engines.task import Errand, attend
+from paramhub._errors import ClusterLost
 from paramhub._settings import Plan
+from paramhub._wire.sockets import split_address
 
 _log = logging.getLogger("paramhub.engine")
 _session = OwnSession()
@@ -44,8 +47,9 @@ class RayEngine:
         }
         self._needs = {"CPU": plan.servers + plan.workers * each_worker.cpus, "GPU": plan.workers * each_worker.gpus}
         with contextlib.ExitStack() as taken:
-            taken.enter_context(_session.used(ray.is_initialized, lambda: _started(self._needs["CPU"])))
-            self.host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            ours = taken.enter_context(_session.used(ray.is_initialized, lambda: _started(plan, self._needs["CPU"])))
+            alone = ours and not os.environ.get("RAY_ADDRESS")
+            self.host: str = "127.0.0.1" if alone else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._require_room()
             servers, workers = (
                 self._reserve("server", plan.servers, taken),
@@ -138,9 +142,10 @@ class RayEngine:
 
 
 @contextlib.contextmanager
-def _started(cpus: float) -> Iterator[None]:
+def _started(plan: Plan, cpus: float) -> Iterator[None]:
     try:
-        if os.environ.get("RAY_ADDRESS"):
+        if address := os.environ.get("RAY_ADDRESS"):
+            _require_answer(address, plan.timeout)
             ray.init(logging_level=logging.WARNING)
         else:  # as on the local engine, processes may outnumber the cores
             slots = max(math.ceil(cpus), len(os.sched_getaffinity(0)))
@@ -148,6 +153,15 @@ def _started(cpus: float) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _require_answer(address: str, timeout: float) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    try:
+        with contextlib.suppress(ValueError):  # "auto", or a URL
+            socket.create_connection(split_address(address), timeout).close()
+    except OSError as error:
+        raise ClusterLost(f"cannot reach Ray at RAY_ADDRESS={address}: {error.strerror or error}") from None
 
 
 def _nodes(group: PlacementGroup) -> dict[int, str]:

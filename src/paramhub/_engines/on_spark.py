@@ -56,7 +56,7 @@ class SparkEngine:
                 rdd, partition = (feeds, index) if feeds else (self.context.parallelize([], 1), 0)
                 return self.context.runJob(rdd, functools.partial(_attend, errand), [partition])[0]
             except Exception as error:
-                return f"its Spark task failed: {without_java_frames(error)}"
+                return f"its Spark task failed: {_without_java_frames(error)}"
 
         def cancel() -> None:
             with contextlib.suppress(Exception):  # the context may have been stopped, and the JVM be gone
@@ -94,7 +94,7 @@ class SparkEngine:
         )
 
 
-def without_java_frames(error: Exception) -> str:
+def _without_java_frames(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
     return "\n".join(dict.fromkeys(lines))  # Spark repeats the cause
 
@@ -113,8 +113,11 @@ def _started(slots: int) -> Iterator[None]:
         with SparkSession.builder.getOrCreate():
             yield
         return
-    if not os.environ.get("JAVA_HOME") and not shutil.which("java"):
-        raise FileNotFoundError("the spark engine needs Java 17 or later: put java on the PATH, or set JAVA_HOME")
+    java = f"{home}/bin/java" if (home := os.environ.get("JAVA_HOME")) else "java"
+    if not shutil.which(java):
+        raise FileNotFoundError(
+            f"the spark engine needs Java 17 or later, and finds no {java}; install it, or set JAVA_HOME"
+        )
     builder = SparkSession.builder.config(
         map={
             "spark.master": f"local[{max(slots, len(os.sched_getaffinity(0)))}]",  # processes may outnumber the cores

@@ -9,24 +9,26 @@ from collections.abc import Callable, Iterator
 class OwnSession:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._users = 0
+        self._users, self._ours = 0, False
         self._ending = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def used(
         self, active: Callable[[], bool], start: Callable[[], contextlib.AbstractContextManager[object]]
-    ) -> Iterator[None]:
-        """Enters `start()` unless a session is active. The user's session is never ended."""
+    ) -> Iterator[bool]:
+        """Enters `start()` unless a session is active, and yields whether it is ours. The user's is never ended."""
         with self._lock:
             if not active():
                 self._ending.enter_context(_keeping_signal_handlers(start))
+                self._ours = True
             self._users += 1
         try:
-            yield
+            yield self._ours
         finally:
             with self._lock:
                 self._users -= 1
                 if not self._users:
+                    self._ours = False
                     self._ending.close()
 
 

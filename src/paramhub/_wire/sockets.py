@@ -161,8 +161,9 @@ class Door:
         threading.Thread(target=self._greet, args=(sock,), name="paramhub connection", daemon=True).start()
 
     def _greet(self, sock: socket.socket) -> None:
-        channel = Channel(sock)
+        channel, caller = Channel(sock), "this host"
         try:
+            caller = caller if channel.local else sock.getpeername()[0]
             if channel.local and not _same_user(sock):
                 raise AuthenticationError("the caller is another user")
             if len(self._proven) >= _limits.CONNECTIONS:
@@ -171,7 +172,7 @@ class Door:
                 sock.do_handshake()
             channel.privileged = demand_proof(sock, self._trust)
         except (OSError, AuthenticationError) as error:
-            _log.info("refused a connection: %s", error)
+            _log.info("refused a connection from %s: %s", caller, error)
             cut(sock)
             return
         finally:
