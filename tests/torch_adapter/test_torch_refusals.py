@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch_support import batches, mlp, train
 
 import paramhub as ph
-from paramhub.torch import Embedding, EmbeddingBag
+from paramhub.torch import DistributedOptimizer, Embedding, EmbeddingBag
 
 
 class MyAdam(optim.Adam):
@@ -120,3 +120,13 @@ def test_without_torch_the_import_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "paramhub.torch")
     with pytest.raises(ImportError, match=r'pip install "\.\[torch\]"'):
         importlib.import_module("paramhub.torch")
+
+
+def test_buffers_cannot_be_averaged_over_server_groups():
+    model = nn.BatchNorm1d(2)
+    with (
+        ph.Cluster(workers=2, servers=2, sync=ph.Groups(1, server_groups=2)) as cluster,
+        cluster.connect() as worker,
+        pytest.raises(ValueError, match=r"'running_mean' cannot .* server_groups"),
+    ):
+        DistributedOptimizer(sgd(model), model, worker)
