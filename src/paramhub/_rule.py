@@ -1,5 +1,6 @@
 """The `@rule` decorator, and the checks of a rule's settings."""
 
+import functools
 import inspect
 import math
 import numbers
@@ -7,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol
 
-import numpy as np
 from msgspec import structs
 
 from paramhub import _code, _limits
@@ -15,6 +15,7 @@ from paramhub._spec import Change, Reduce, RuleSpec, Setting
 
 P = ParamSpec("P")
 Settings = Mapping[str, Any]
+_LARGEST = 3.4028234663852886e38  # float32
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,15 @@ def checked_change(rule: RuleSpec, settings: Mapping[str, object]) -> Change:
         raise TypeError(f"{rule.name} has no setting {min(unknown)!r}; it has {', '.join(rule.settings) or 'none'}")
     change = Change({name: _setting(name, value, rule.settings[name]) for name, value in settings.items()})
     if rule.code.startswith("paramhub.rules."):
-        kind = _code.find(rule.code)
-        assert isinstance(kind, RuleKind)
-        require_room(rule, kind.spec(**rule.changed(change).settings))
+        require_room(rule, _built_in_spec(rule.code, tuple((rule.settings | change.settings).items())))
     return change
+
+
+@functools.lru_cache(maxsize=16)  # a schedule gives hundreds of tensors the same new settings
+def _built_in_spec(code: str, settings: tuple[tuple[str, Setting], ...]) -> RuleSpec:
+    kind = _code.find(code)
+    assert isinstance(kind, RuleKind)
+    return kind.spec(**dict(settings))
 
 
 def require_room(existing: RuleSpec, wanted: RuleSpec) -> None:
@@ -150,8 +156,7 @@ def _setting(name: str, value: object, like: object) -> Setting:
     elif isinstance(value, int | float):
         if math.isnan(value):
             raise ValueError(f"{name} must not be NaN")
-        largest = float(np.finfo(np.float32).max)  # JSON has no infinity
-        return max(-largest, min(float(value), largest))
+        return max(-_LARGEST, min(float(value), _LARGEST))  # JSON has no infinity
     elif isinstance(value, str | None) and not isinstance(like, numbers.Real):
         return value
     if like is inspect.Parameter.empty or like is None:
