@@ -49,7 +49,7 @@ class Contract:
     engine: str
     scheduler: str  # in the command line of the scheduler's Python processes
 
-    def test_bits_restarts_failure_and_closing(self, capsys):
+    def test_bits_restarts_failure_and_closing(self, capsys, monkeypatch):
         with ph.Cluster(workers=2, servers=1) as cluster:
             expected = [bits for bits, _ in cluster.run(train)]
         capsys.readouterr()
@@ -58,6 +58,10 @@ class Contract:
             assert [bits for bits, _ in results] == expected
             assert all(self.scheduler in shown and cluster.token not in shown for _, shown in results)
             assert "rank 1 has trained\n" in capsys.readouterr().out
+
+            monkeypatch.setattr(f"paramhub._engines.on_{self.engine}._LEAST_PATIENCE", 0)
+            with pytest.raises(ValueError, match=r"need 4 .* has 4\b.* with [0-3]\b.*free"):
+                ph.Cluster(workers=3, servers=1, engine=self.engine, timeout=1)
 
             cluster.run(die_twice, restarts=1)
             assert cluster["total"].pull() == 8

@@ -72,7 +72,7 @@ class RayEngine:
         remote = ray.remote(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
-            max_retries=0,
+            max_retries=2,  # if Ray's own process fails to start; a job that has begun is never run again
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
         )(_attend).options(name=title)
 

@@ -84,7 +84,8 @@ class SparkEngine:
         return int(self._scala.maxNumConcurrentTasks(self._scala.resourceProfileManager().defaultResourceProfile()))
 
     def _busy_slots(self) -> int:
-        return sum(executor.numRunningTasks() for executor in self._scala.statusTracker().getExecutorInfos())
+        running = self._scala.taskScheduler().runningTasksByExecutors()  # the status tracker lags by seconds
+        return sum(map(int, running.values().mkString(" ").split()))
 
     def _shortage(self) -> str:
         slots = self._slots()
