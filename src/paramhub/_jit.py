@@ -24,9 +24,9 @@ def kernel(function: F, *, cache: bool = True) -> F:
     return cast(F, compiled)
 
 
-def inline(function: F) -> F:
+def inline(function: F, *, check_bounds: bool = False) -> F:
     """Compile into the kernels that call it."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+    return cast(F, numba.njit(forceinline=True, boundscheck=check_bounds, error_model="numpy")(function))
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol
 
-from msgspec import structs
-
 from paramhub import _code, _limits
 from paramhub._spec import Change, Reduce, RuleSpec, Setting
 
@@ -132,11 +130,6 @@ def require_room(existing: RuleSpec, wanted: RuleSpec) -> None:
             f"{wanted} needs other state than {existing}, which the parameter was created with; "
             "create it with such settings from the start"
         )
-
-
-def nameless(rule: RuleSpec) -> RuleSpec:
-    """The rule as a saved model keeps it: without the part of its key that holds only in this job."""
-    return structs.replace(rule, code=rule.code.partition("#")[0])
 
 
 def _setting(name: str, value: object, like: object) -> Setting:

@@ -1,5 +1,7 @@
 """Every rule, on real servers, against `torch.optim` or its formula."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -155,6 +157,78 @@ def test_faulty_rules_are_refused_when_declared(worker, shared_cluster, name):
     with pytest.raises(ph.Error, match="compiling the rule NotCompilable"):
         worker.table(name, 2, NotCompilable())
     assert name not in shared_cluster
+
+
+def test_a_rule_that_leaves_w_as_it_is_is_refused(worker, name):
+    def Returns(w, g, slots, t):
+        return w - g
+
+    def Rebinds(w, g, slots, t):
+        w = w - g
+
+    for function in (Returns, Rebinds):
+        with pytest.raises(TypeError, match="in place"):
+            worker.table(name, 2, ph.rule()(function)())
+        worker.tensor(function.__name__, [0], ph.rule(whole=True)(function)()).push([1])
+        with pytest.raises(TypeError, match="in place"):
+            worker.step()
+
+
+def test_a_wrong_index_spoils_no_other_row_and_the_table_still_grows(worker, name):
+    def limited(value, *, limit=3.0):
+        return np.clip(value, -limit, limit)
+
+    @ph.rule(slots=1)
+    def Strays(w, g, slots, t):
+        if t == 2:
+            slots[1, 0] = 99
+        w[0] += limited(g[0])
+
+    table = worker.table(name, 1, Strays())
+    for ids in ([1, 2], [1]):
+        table.push(ids, np.full((len(ids), 1), 5))
+        worker.step()
+    with pytest.raises(IndexError, match="Strays"):
+        table.pull([1, 2])
+    table.push(np.arange(3, 5000), np.ones((4997, 1)))
+    worker.step()
+    assert table.pull([1, 2, 4999]).ravel().tolist() == [3, 3, 1]
+
+
+def test_a_broken_redefinition_is_refused_and_a_fixed_one_takes_over(worker, name):
+    def version(factor):
+        @ph.rule()
+        def Scaled(w, g, slots, t):
+            w[0] += factor * g[0]
+
+        return Scaled()
+
+    for factor in (2.0, "a typo", 30.0):
+        with pytest.raises(ph.Error, match="compiling") if factor == "a typo" else contextlib.nullcontext():
+            tensor = worker.tensor(name, [0], version(factor))
+        tensor.push([1])
+        worker.step()
+    assert tensor.pull() == 34
+
+
+def test_rules_of_one_factory_keep_apart_on_replicas_and_in_a_resume(tmp_path):
+    def scaled(factor):
+        @ph.rule()
+        def Scaled(w, g, slots, t):
+            for i in range(len(w)):
+                g[i] *= factor  # replicas on one host read the same gradient
+                w[i] += g[i]
+
+        return Scaled()
+
+    for steps in (1, 2):
+        rules = {"a": scaled(2), "b": scaled(100)}
+        with ph.Cluster(1, 2, replicas=2, checkpoints=ph.Checkpoints(tmp_path)) as cluster, cluster.connect() as worker:
+            tensors = [worker.tensor(name, np.zeros(40_000), rule) for name, rule in rules.items()]
+            for tensor in tensors:
+                tensor.push(np.ones(40_000))
+            worker.step()
+            assert [set(tensor.pull()) for tensor in tensors] == [{2 * steps}, {100 * steps}]
 
 
 @pytest.mark.parametrize(

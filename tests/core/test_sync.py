@@ -108,6 +108,25 @@ def test_the_lowest_rank_sets_the_settings(bsp):
     assert bsp["scheduled"].pull() == -10
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_the_lowest_rank_wins_whoever_is_quicker(bsp, name, order):
+    turns = [threading.Event() for _ in range(4)]
+    turns[0].set()
+
+    def work(worker):
+        turns[turn := order.index(worker.rank)].wait()
+        tensor = worker.tensor(name, 0, SGD(lr=1 + worker.rank))
+        turns[turn + 1].set()
+        for _ in range(2):
+            tensor.push(1)
+            worker.step()
+            tensor.configure(lr=10 * (1 + worker.rank))
+            worker.barrier()
+
+    in_threads(bsp, 3, work)
+    assert bsp[name].pull() == -11
+
+
 def test_every_worker_starts_from_the_warmed_values(bsp):
     def work(worker):
         shared = worker.tensor("warmed") if worker.rank else worker.tensor("warmed", 0, Add())

@@ -78,7 +78,10 @@ def test_an_altered_message_is_valid_or_refused(query, data):
 @settings(max_examples=40)
 @given(
     st.recursive(st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | names, st.lists, max_leaves=8),
-    arrays.arrays(st.sampled_from(["?", "i1", ">i4", "u8", "f2", "f4", "f8", "c8", "S2"]), arrays.array_shapes(min_dims=0, min_side=0, max_side=2)),
+    arrays.arrays(
+        st.sampled_from(["?", "i1", ">i4", "u8", "f2", "f4", "f8", "c8", "S2"]),
+        arrays.array_shapes(min_dims=0, min_side=0, max_side=2),
+    ),
 )
 def test_values_come_back_as_they_went(value, array):
     same, copy = values.decode(values.encode([value, array]))

@@ -132,6 +132,12 @@ class ClusterSession(Session):
         assert spec
         self.member.call(control.Set({name: change(spec)}), control.Reached)
 
+    def redefine(self, name: str, change: Change) -> None:
+        """Gives a parameter's rule new code from the next round on, if every server can run it."""
+        asks = [Ask(shard, queries.Prepare(name, change)) for shard in range(self.shards)]
+        self._servers.tell_all(asks, range(self.member.plan.copies), self.position)
+        self.position = self.member.call(control.Set({name: change}), control.Reached).position
+
     def close(self) -> None:
         """Frees the shared memory, once the membership has ended. Servers keep what they still need of it."""
         with self.lock:

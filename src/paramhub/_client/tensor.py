@@ -50,7 +50,7 @@ class Tensor(Parameter[TensorSpec]):
         elif out.shape != self.shape or not out.flags.writeable:
             raise ValueError(f"out must be writeable and have shape {self.shape}; it has shape {out.shape}")
         if out.flags.c_contiguous:
-            pull_together([self], [out.reshape(-1)])
+            pull_together([self], [np.asarray(out).reshape(-1)])
         else:
             out[...] = self.pull()
         return out

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import ArrayLike
 
 from paramhub import _limits
@@ -159,7 +160,7 @@ class Worker:
         creation: Callable[[], tuple[Spec, Staging]],
     ) -> _Spec:
         rule = None if rule is None else checked_rule(rule)
-        session, declared = self._session, Change(rule._spec.settings, rule._spec.code) if rule else None
+        session, declared = self._session, Change(rule._spec.settings) if rule else None
         with session.lock, session.outside_compute():
             if rule and not rule._kind.built_in:
                 session.offer(rule._kind)
@@ -168,12 +169,21 @@ class Worker:
                 spec, staging = creation()
                 opened, _ = session.stage_and_commit(staging, lambda stage: session.open(control.Declare(spec, stage)))
             existing = _matching(opened.spec, kind, rule, stated)
-            pending = session.has_pending_change(name)
-            if not pending:
-                session.specs[name] = existing
-            if rule and declared and (opened.news or pending) and not session.member.joined.resumed:
+            resumed, pending = session.member.joined.resumed, session.has_pending_change(name)
+            if rule and rule._spec.code != existing.rule.code:
                 require_room(existing.rule, rule._spec)
-                session.configure(name, lambda _: declared)
+                kept = {
+                    key: value
+                    for key, value in existing.rule.settings.items()
+                    if resumed and key in rule._spec.settings
+                }
+                session.redefine(name, change := Change(rule._spec.settings | kept, rule._spec.code))
+                session.specs[name] = existing = structs.replace(existing, rule=existing.rule.changed(change))
+            elif not pending:
+                session.specs[name] = existing
+            if rule and (opened.news or pending) and not resumed:
+                require_room(existing.rule, rule._spec)
+                session.configure(name, lambda _: Change(rule._spec.settings))
         return existing
 
 

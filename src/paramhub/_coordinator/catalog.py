@@ -19,6 +19,7 @@ class Catalog:
 
     def begin_run(self) -> None:
         self._first_declared: dict[str, tuple[Change, set[int]]] = {}  # and the ranks that have declared it
+        self._lowest: dict[tuple[str, int], tuple[int, int, Change]] = {}  # by group: a round, a rank, its settings
         self._configured: set[str] = set()
 
     def require(self, names: Iterable[str]) -> None:
@@ -45,12 +46,23 @@ class Catalog:
         self.on_added(spec.name)
 
     def is_news(self, name: str, rank: int, declared: Change) -> bool:
-        """Whether a declaration changes the settings. A slow worker's first must not undo a schedule under way."""
+        """Whether a declaration changes the settings, whichever worker was quicker.
+
+        Of those in one round the lowest rank's holds, and a slow worker's first undoes no schedule under way.
+        """
         first, ranks = self._first_declared.setdefault(name, (declared, set()))
         late = rank not in ranks and declared == first and name in self._configured
         ranks.add(rank)
+        group = name, rank // self._plan.group_size
+        round, lowest, theirs = self._lowest.get(group, (-1, 0, declared))
+        if round == self._log.round and lowest < rank:
+            return False
+        self._lowest[group] = self._log.round, rank, declared
         rule = self.specs[name].rule
-        return not late and rule.changed(declared) != rule
+        return (round == self._log.round and theirs != declared) or (not late and rule.changed(declared) != rule)
+
+    def pass_barrier(self) -> None:
+        self._lowest.clear()
 
     def configure(self, changes: dict[str, Change]) -> None:
         if not changes:

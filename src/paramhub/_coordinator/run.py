@@ -65,6 +65,7 @@ class _Seat:
     member: Member | None = None
     process: control.Process = field(default_factory=lambda: control.Process(None, None, alive=False))
     waiting: Peer | None = None  # for the answer to a commit, a barrier or a name
+    changes: dict[str, Change] = field(default_factory=dict)  # that it brought to the barrier
     unsettled: int = 0
     waited: int = 0  # ticks since it was expected
     launches: int = 0
@@ -142,9 +143,8 @@ class Run:
             self._carry_out(self._rounds.commit(member.rank, step))
 
     def barrier(self, member: Member, peer: Peer, changes: dict[str, Change]) -> None:
-        self._wait(member, peer)
+        self._wait(member, peer).changes = changes
         if not self._halted:
-            self._parts.catalog.configure(changes)
             self._carry_out(self._rounds.barrier(member.rank))
 
     def await_name(self, member: Member, peer: Peer, name: str) -> None:
@@ -254,6 +254,8 @@ class Run:
         if outcome.rounds:
             self._parts.saves.after_rounds(len(outcome.rounds))
         if outcome.past_barrier:
+            self._parts.catalog.configure(_merged([self._seats[rank].changes for rank in outcome.past_barrier]))
+            self._parts.catalog.pass_barrier()
             self._log.level_copies()
         for applied, steps in ((True, outcome.released), (False, outcome.dropped)):
             for step in steps:
@@ -264,12 +266,9 @@ class Run:
         self._fail_hopeless_waits()
 
     def _apply(self, steps: list[_Step]) -> None:
-        changes: dict[str, Change] = {}
-        for step in reversed(steps):  # so that the lowest rank wins
-            for name, change in step.commit.changes.items():
-                changes[name] = changes[name].then(change) if name in changes else change
+        for step in steps:
             self._settle(step, applied=True)
-        self._parts.catalog.configure(changes)
+        self._parts.catalog.configure(_merged([step.commit.changes for step in steps]))
         counted = [step for step in steps if step.commit.weight]
         weighted = [((step.member.number, step.commit.stage), step.commit.weight) for step in counted]
         names = list(dict.fromkeys(name for step in counted for name in step.commit.names))
@@ -302,3 +301,12 @@ class Run:
             if chosen(name):
                 del self._awaited[rank]
                 self._answer(self._seats[rank], answer(name))
+
+
+def _merged(by_rank: list[dict[str, Change]]) -> dict[str, Change]:
+    """The lowest rank wins."""
+    merged: dict[str, Change] = {}
+    for changes in reversed(by_rank):
+        for name, change in changes.items():
+            merged[name] = merged[name].then(change) if name in merged else change
+    return merged

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec import structs
 
+from paramhub import _code
 from paramhub._checkpoint import manifest
 from paramhub._coordinator.catalog import Catalog
 from paramhub._coordinator.log import Answers, Log
 from paramhub._coordinator.loop import Loop
 from paramhub._errors import CheckpointError, Failure
-from paramhub._rule import nameless
 from paramhub._settings import Checkpoints, Plan
 from paramhub._wire import control
 
@@ -136,7 +136,8 @@ def _joined(answers: Answers) -> list[control.SavedParameter]:
     parameters: dict[str, control.SavedParameter] = {}
     for _, done in sorted(answers.items()):
         for saved in done.saved:
-            spec = structs.replace(saved.spec, rule=nameless(saved.spec.rule))
+            rule = saved.spec.rule
+            spec = structs.replace(saved.spec, rule=structs.replace(rule, code=_code.lasting(rule.code)))
             parameters.setdefault(spec.name, control.SavedParameter(spec, saved.rounds, [])).files.extend(saved.files)
     return list(parameters.values())
 

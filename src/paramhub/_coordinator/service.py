@@ -208,7 +208,7 @@ class _Coordinator:
             self._catalog.check(spec)
             self._log.append(control.Perform(key))
             self._catalog.add(spec)
-        return self._opened(spec.name, member, Change(spec.rule.settings, spec.rule.code))
+        return self._opened(spec.name, member, Change(spec.rule.settings))
 
     def _send_stats(self, peer: Peer) -> None:
         def send() -> None:

@@ -11,6 +11,7 @@ from paramhub._checkpoint import parts
 from paramhub._errors import CheckpointError, ClusterLost, Failure
 from paramhub._server.holdings import Arrays, Holdings, typed
 from paramhub._server.reconcile import Drift, Master, Values
+from paramhub._spec import Change
 from paramhub._store.arrays import Bytes
 from paramhub._wire import control, queries
 from paramhub._wire.link import Ask, Link
@@ -134,6 +135,10 @@ class Applier:
         trust, signed = self._member.contact.trust, (entry.key.encode(), entry.pickled, entry.problem.encode())
         if trust.driver_key and hmac.compare_digest(trust.sign(*signed), entry.signature):
             _code.receive(entry.key, entry.problem or entry.pickled)
+            for holdings in self.holdings.values():  # the values that a rule uses may have changed
+                for shard in holdings.parameters.values():
+                    if shard.spec.rule.code == entry.key:
+                        shard.configure(Change({}))
 
     def _reconcile(self, copy: int, now: int) -> None:
         if copy == self._copy and self._drift:

@@ -67,6 +67,8 @@ class Holdings:
             case queries.Compute():
                 (arguments,) = inputs
                 return Reply(), [compute(self.get(query.name), query, arguments)]
+            case queries.Prepare():
+                self.get(query.name).try_change(query.change)
             case queries.Collect():
                 return Reply(), [self._results.pop(member)] if member in self._results else []
             case queries.Exchange():

@@ -49,7 +49,8 @@ def zeros(count: int, dtype: type[_Item]) -> NDArray[_Item]:
 class Growing(Generic[_Item]):
     """A flat array of zeros that can be made longer. The system moves its pages, so there are never two copies.
 
-    No view of `array` may be alive during `reserve`.
+    Drop every view of `array` before `reserve`, or it must copy: as it does once after a kernel has raised, when Numba
+    leaks its arguments.
     """
 
     def __init__(self, dtype: type[_Item]) -> None:
@@ -66,6 +67,9 @@ class Growing(Generic[_Item]):
         try:
             self._memory.resize(_mapped_size(nbytes))
             _advise(self._memory)
+        except BufferError:
+            old, self._memory = self._memory, _map(nbytes)
+            self._memory.write(old)
         except OSError as error:
             raise MemoryError(f"no memory for {nbytes:,} bytes") from error
         finally:

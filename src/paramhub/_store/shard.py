@@ -42,6 +42,9 @@ class Shard(ABC, Generic[_Spec]):
             self._update = update_for(self.spec.rule, self._width)
         return self._update
 
+    def try_change(self, change: Change) -> None:
+        update_for(self.spec.rule.changed(change), self._width)
+
     def configure(self, change: Change) -> None:
         self.spec, self._update = structs.replace(self.spec, rule=self.spec.rule.changed(change)), None
 

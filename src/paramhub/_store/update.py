@@ -1,9 +1,8 @@
-"""Compiles a rule into the loop over rows, or runs a whole-tensor rule as it is."""
+"""A rule with its settings, ready to run: compiled or, for a whole tensor, as it is."""
 
+import dis
 import functools
-import hashlib
-import inspect
-import types
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,36 +13,13 @@ import numpy as np
 
 from paramhub import _code
 from paramhub._errors import blame
-from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
 from paramhub._spec import RuleSpec
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.machine import AHEAD, pointer, prefetch_row
+from paramhub._store.compiling import compile_loop
 
 _loops: "weakref.WeakKeyDictionary[RuleKind[...], Callable[..., None]]" = weakref.WeakKeyDictionary()
 _tried: "weakref.WeakKeyDictionary[RuleKind[...], set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
-_rule: Callable[..., None]  # each copy of `_loop` has its own
-
-
-def _loop(
-    values: Floats,
-    stride: int,
-    state: Floats,
-    state_stride: int,
-    rows: Ids,
-    grads: Floats,
-    width: int,
-    state_shape: tuple[int, int],
-    t: int,
-    settings: tuple[Any, ...],
-) -> None:
-    for i in range(len(rows)):
-        if i + AHEAD < len(rows):
-            prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
-        if rows[i] >= 0:
-            w = numba.carray(pointer(values, rows[i] * stride), width)
-            slots = numba.carray(pointer(state, rows[i] * state_stride), state_shape)
-            _rule(w, numba.carray(pointer(grads, i * width), width), slots, t, *settings)  # noqa: F821
 
 
 def update_for(spec: RuleSpec, width: int) -> "Update":
@@ -62,18 +38,37 @@ def _shared_update(kind: RuleKind[...], spec: bytes) -> "Update":
 
 
 def _try_in_python(kind: RuleKind[...], spec: RuleSpec, width: int) -> None:
-    """Compiled code checks no index, so a rule that uses more slots than it declared would spoil other rows."""
+    """Finds the usual mistakes while refusing the rule still changes nothing."""
     if not width or (spec.slots, width) in _tried.setdefault(kind, set()):
         return
-    slots = np.zeros((spec.slots, spec.slot_width or width), np.float32)
+    w, slots = np.ones(width, np.float32), np.zeros((spec.slots, width), np.float32)
     try:
         with np.errstate(all="ignore"):
-            kind.function(np.ones(width, np.float32), np.ones(width, np.float32), slots, 1, **spec.settings)
+            result = kind.function(w, np.full(width, 0.5, np.float32), slots, 1, **spec.settings)
     except IndexError as error:
         raise blame(f"trying the rule {spec.name} with slots={spec.slots} on a row of {width}", error) from None
     except Exception:
         pass  # it may object to these made-up values; real faults show when it is compiled or run
+    else:
+        _require_in_place(kind, result, w, 1)
     _tried[kind].add((spec.slots, width))
+
+
+def _require_in_place(kind: RuleKind[...], result: object, w: Floats, before: Floats | int) -> None:
+    """A rule that makes new values, and leaves `w` as it was, would train nothing in silence."""
+    makes_new = (isinstance(result, np.ndarray) and result is not w) or _rebinds_w(kind.function.__code__)
+    if makes_new and (w == before).all():
+        raise TypeError(f"the rule {kind.__name__} must change w in place, as in `w -= ...` or `w[:] = ...`")
+
+
+@functools.lru_cache(maxsize=64)
+def _rebinds_w(code: Any) -> bool:
+    """Whether it has `w = a - b` or the like, as opposed to `w -= b`."""
+    return any(
+        (first.opname, second.opname, second.argval) == ("BINARY_OP", "STORE_FAST", code.co_varnames[0])
+        and not first.argrepr.endswith("=")
+        for first, second in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 class Update:
@@ -90,7 +85,7 @@ class Update:
         self._arguments = tuple(value if kind.built_in else _single(value) for value in wanted.settings.values())
         try:
             if kind not in _loops:
-                _loops[kind] = _compile(kind.function)
+                _loops[kind] = compile_loop(kind)
             self._loop = _loops[kind]
             nothing = np.empty(0, np.float32)
             self.rows(nothing, 0, nothing, 0, np.empty(0, np.int64), nothing, 0, 1)
@@ -122,7 +117,9 @@ class Update:
         slot_shape = (self._spec.slot_width,) if self._spec.slot_width else shape
         w, slots = values.reshape(shape).copy(), state.reshape(self._spec.slots, *slot_shape).copy()
         try:
-            self._kind.function(w, grad.reshape(shape).copy(), slots, t, **self._settings)
+            result = self._kind.function(w, grad.reshape(shape).copy(), slots, t, **self._settings)
+            if grad.any():
+                _require_in_place(self._kind, result, w, values.reshape(shape))
             if not np.isfinite(w).all():
                 raise ValueError("it gave NaN or infinity")
         except (Exception, SystemExit) as error:
@@ -134,62 +131,3 @@ def _single(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(np.float32, value))
     return np.float32(value) if isinstance(value, float) else value
-
-
-def _compile(function: Callable[..., None]) -> Callable[..., None]:
-    rule, fingerprint = _prepare(function, frozenset())
-    loop: Callable[..., None] = _copy(_loop, fingerprint, globals() | {"_rule": rule}, ())
-    return kernel(loop, cache=fingerprint is not None)
-
-
-def _prepare(function: Any, callers: frozenset[Any]) -> tuple[Any, str | None]:
-    """The function for inlining, with the plain functions that it calls; and a hash of all that its code depends on.
-
-    There is no hash, and so no cache on disk, if it uses a value that cannot be told by its text.
-    """
-    code, described = function.__code__, []
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    used = {name: function.__globals__[name] for name in _names(code) if name in function.__globals__}
-    used |= dict(zip(code.co_freevars, cells, strict=True))
-    for name, value in used.items():
-        if inspect.isfunction(value) and not _from_library(value) and value not in callers:
-            used[name], description = _prepare(value, callers | {function})
-        else:
-            description = _describe(value)
-        described.append(description and (name, description))
-    text = repr((_code.code_digest(code), described, function.__defaults__))
-    fingerprint = hashlib.sha256(text.encode()).hexdigest()[:24] if all(described) else None
-    closure = tuple(types.CellType(used[name]) for name in code.co_freevars)
-    return inline(_copy(function, fingerprint, function.__globals__ | used, closure)), fingerprint
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names(item))
-    return [*code.co_names, *inner]
-
-
-def _from_library(value: Any) -> bool:
-    module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
-    return module.partition(".")[0] in ("numpy", "numba", "math", "builtins", "random")
-
-
-def _describe(value: Any) -> str | None:
-    if isinstance(value, tuple):
-        return repr(value) if all(map(_describe, value)) else None
-    if isinstance(value, int | float | str | np.generic | None):
-        return repr(value)
-    return (
-        f"{getattr(value, '__module__', '')}.{value.__name__}"
-        if hasattr(value, "__name__") and _from_library(value)
-        else None
-    )
-
-
-def _copy(function: Any, fingerprint: str | None, names: dict[str, Any], closure: tuple[types.CellType, ...]) -> Any:
-    # Numba passes no argument by keyword alone, and names machine code, in memory and on disk, by `__qualname__`.
-    code = function.__code__
-    code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
-    defaults = None if function.__code__.co_kwonlyargcount else function.__defaults__
-    copy = types.FunctionType(code, names, function.__name__, defaults, closure)
-    copy.__qualname__ = f"{function.__name__}_{fingerprint}"
-    return copy

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from paramhub._errors import Failure
-from paramhub._spec import Count, Name, Spec
+from paramhub._spec import Change, Count, Name, Spec
 from paramhub._wire.control import Message
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
@@ -52,6 +52,13 @@ class Compute(Message, frozen=True):
     slot: int | None
 
 
+class Prepare(Message, frozen=True):
+    """Compiles another definition of a parameter's rule, or fails."""
+
+    name: Name
+    change: Change
+
+
 class Step(Message, frozen=True):
     """In: ids and gradients for each name. A tensor's ids are empty."""
 
@@ -91,7 +98,7 @@ class Exchange(Message, frozen=True):
     names: list[Name]
 
 
-Query = PullRows | PullPieces | CountRows | ReadChunk | Compute | Stage | Collect | Exchange
+Query = PullRows | PullPieces | CountRows | ReadChunk | Compute | Prepare | Stage | Collect | Exchange
 
 
 class Request(Struct, frozen=True, array_like=True):

@@ -1,0 +1,92 @@
+"""Compiles a rule, with the plain functions that it calls, into the loop over rows."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from paramhub import _code
+from paramhub._jit import inline, kernel
+from paramhub._store.arrays import Floats, Ids
+from paramhub._store.machine import AHEAD, copy_row, pointer, prefetch_row
+
+_rule: Callable[..., None]  # each copy of `_loop` has its own of these two
+_is_users: bool
+
+
+def _loop(
+    values: Floats,
+    stride: int,
+    state: Floats,
+    state_stride: int,
+    rows: Ids,
+    grads: Floats,
+    width: int,
+    state_shape: tuple[int, int],
+    t: int,
+    settings: tuple[Any, ...],
+) -> None:
+    own = np.empty(width if _is_users else 0, np.float32)  # noqa: F821
+    for i in range(len(rows)):
+        if i + AHEAD < len(rows):
+            prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
+        if rows[i] < 0:
+            continue
+        w, slots = numba.carray(pointer(values, rows[i] * stride), width), pointer(state, rows[i] * state_stride)
+        if _is_users:  # noqa: F821
+            # It may write to `g`, which replicas share. With one known width, most checks of an index compile away.
+            copy_row(own, 0, grads, i * width, width)
+            g, shape = pointer(own, 0), (state_shape[0], width)
+        else:
+            g, shape = pointer(grads, i * width), state_shape
+        _rule(w, numba.carray(g, width), numba.carray(slots, shape), t, *settings)  # noqa: F821
+    own[:0] = 0  # keeps it alive, which a pointer does not
+
+
+def compile_loop(definition: _code.Definition) -> Callable[..., None]:
+    """There is no cache on disk for a rule that uses a value which cannot be told by its text."""
+    is_users = not definition.built_in
+    if is_users:
+        _teach_clip()
+    name, complete = _code.fingerprint(definition.function)
+    names = globals() | {"_rule": _prepared(definition.function, is_users, frozenset()), "_is_users": is_users}
+    loop: Callable[..., None] = _copy(_loop, f"{name}_{is_users}", names, ())
+    return kernel(loop, cache=complete)
+
+
+def _prepared(function: Any, checked: bool, callers: frozenset[Any]) -> Any:
+    used = {
+        name: _prepared(value, checked, callers | {function})
+        if _code.is_helper(value) and value not in callers
+        else value
+        for name, value in _code.captured(function).items()
+    }
+    closure = tuple(types.CellType(used[name]) for name in function.__code__.co_freevars)
+    copy = _copy(function, _code.fingerprint(function)[0], function.__globals__ | used, closure)
+    return inline(copy, check_bounds=checked)
+
+
+def _copy(function: Any, fingerprint: str, names: dict[str, Any], closure: tuple[types.CellType, ...]) -> Any:
+    # Numba passes no argument by keyword alone, and names machine code, in memory and on disk, by `__qualname__`.
+    code, defaults = function.__code__, function.__defaults__ or ()
+    for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+        defaults = (*defaults, function.__kwdefaults__[name]) if name in (function.__kwdefaults__ or ()) else ()
+    code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+    copy = types.FunctionType(code, names, function.__name__, defaults, closure)
+    copy.__qualname__ = f"{function.__name__}_{fingerprint}"
+    return copy
+
+
+@functools.cache
+def _teach_clip() -> None:
+    """Numba's `np.clip` takes only arrays, and a rule works on scalars."""
+
+    def clip(a, a_min, a_max):  # type: ignore[no-untyped-def]
+        if all(isinstance(each, numba.types.Number) for each in (a, a_min, a_max)):
+            return lambda a, a_min, a_max: min(max(a, a_min), a_max)
+        return None
+
+    numba.extending.overload(np.clip)(clip)
