@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from paramhub._client.tensor import Tensor
     from paramhub._client.worker import Worker, connect
     from paramhub._cluster.cluster import Cluster
-    from paramhub._fit.fit import fit
     from paramhub._engines import Ray
+    from paramhub._fit.fit import fit
     from paramhub._function import function
     from paramhub._ids import hash_ids
     from paramhub._rule import rule

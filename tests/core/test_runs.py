@@ -41,8 +41,16 @@ def test_how_a_worker_can_fail(shared_cluster):
     def unbalanced(worker):
         raise ph.UnbalancedError("as it is")
 
+    class Diverged(ph.Error):
+        pass
+
+    def diverge(worker, *more):
+        raise Diverged("a user's own", *more)
+
     for function, error, text in [
         (unbalanced, ph.UnbalancedError, "^as it is$"),
+        (diverge, Diverged, "^a user's own$"),
+        (lambda worker: diverge(worker, socket.socket()), ph.WorkerFailed, "Diverged"),
         (lambda worker: os._exit(7), ph.WorkerFailed, "exited with code 7"),
         (lambda worker: socket.socket(), ph.WorkerFailed, "pickle"),
         (lambda worker: shared_cluster, TypeError, "stays in the driver"),

@@ -151,6 +151,7 @@ class Cluster:
                     contact = replace(self._driver.contact, timeout=min(self._driver.plan.timeout, 5.0))
                     self._record = visit(contact, control.GetStats(), control.Recorded).record
         finally:
+            self._driver.member.close("the cluster is closed")  # first, so that no worker is reported as gone
             for worker in list(self._connected):
                 worker._session.member.close("the cluster is closed")
             self._finalizer()

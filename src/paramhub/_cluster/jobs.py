@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from paramhub._errors import ClusterLost, Error, WorkerFailed
+from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
 from paramhub._wire.member import Contact
 
 
@@ -47,8 +47,10 @@ def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return pickle.dumps((None, None))
-        if type(error).__module__ == Error.__module__:
-            return pickle.dumps((None, error))
+        if isinstance(error, Error) and not Failure.of(error).from_users_code:
+            with contextlib.suppress(Exception):  # a user's subclass may not survive the trip
+                pickle.loads(outcome := cloudpickle.dumps((None, error)))
+                return bytes(outcome)
         text = "".join(traceback.format_exception(error))
         return pickle.dumps((None, WorkerFailed(rank, f"{type(error).__name__}\n\n{text.rstrip()}")))
     finally:

@@ -59,6 +59,11 @@ class Members:
         for serial in list(member.owed):
             self._answered(member, serial)
 
+    @property
+    def drivers(self) -> list[Member]:
+        """One, until the cluster closes."""
+        return [member for member in self.alive.values() if member.events.privileged]
+
     def broadcast(self, event: control.Event) -> None:
         for member in self.alive.values():
             member.events.send(event)

@@ -218,16 +218,15 @@ class Run:
             peer.send(answer)
 
     def _died(self, member: Member, cause: str, lingers: bool) -> None:
-        if not (self.launched or self._log.lost):
+        if not (self.launched or self._log.lost) and self._parts.members.drivers:
             _log.warning("%s is gone: %s", member.name, cause)
         self._depart(self._seats[member.rank], cause, lingers)
 
     def _depart(self, seat: _Seat, cause: str, lingers: bool = False) -> None:
         """A rank's process died, or never came."""
         if lingers and seat.ticket:
-            for member in self._parts.members.alive.values():
-                if member.events.privileged:
-                    member.events.send(control.Evicted(seat.ticket))
+            for driver in self._parts.members.drivers:
+                driver.events.send(control.Evicted(seat.ticket))
         seat.resumed |= seat.process.pid is not None
         seat.cause, seat.lingered, seat.ticket = cause, lingers, 0
         seat.failed |= self.launched and seat.launches > self._restarts

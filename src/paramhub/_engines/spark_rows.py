@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # a worker unpickles `load` from here, and should not pay for
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import StructField
 
-    from paramhub._cluster.cluster import Cluster
+    from paramhub._engines import Engine
 
 Arrays = tuple[np.ndarray, ...]
 _Place = tuple[int, int]  # a partition, and a batch's number in it
@@ -30,8 +30,8 @@ class _Batch(NamedTuple):
 
 
 @contextlib.contextmanager
-def loader(frame: "DataFrame", cluster: "Cluster") -> Iterator[Callable[[int, int], Arrays]]:
-    """Yields `load(rank, size)`, which on a worker of this cluster returns its rows as one array for each column.
+def loader(frame: "DataFrame", engine: "Engine", workers: int) -> Iterator[Callable[[int, int], Arrays]]:
+    """Yields `load(rank, size)`, which on a worker of this engine returns its rows as one array for each column.
 
     The parts are consecutive in the frame's order, and of the sizes that `np.array_split` gives.
     """
@@ -39,7 +39,6 @@ def loader(frame: "DataFrame", cluster: "Cluster") -> Iterator[Callable[[int, in
 
     from paramhub._engines.on_spark import SparkEngine
 
-    engine, workers = cluster._driver.engine, cluster._driver.plan.workers
     if not isinstance(engine, SparkEngine):
         raise ValueError(
             'a Spark DataFrame needs Cluster(engine="spark"), so that its rows reach the workers without passing '

@@ -184,7 +184,7 @@ def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Parti
     elif is_frame:
         from paramhub._engines.spark_rows import loader
 
-        with loader(data, cluster) as load:
+        with loader(data, cluster._driver.engine, cluster._driver.plan.workers) as load:
             yield None, load
     else:
         yield None, data
