@@ -8,7 +8,6 @@ from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._spec import TableSpec, TensorSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats
-from paramhub._store.cores import in_parts
 from paramhub._store.merge import Merge
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import NO_IDS, Buffer, Region
@@ -50,9 +49,7 @@ class Pushes:
             finite = moves.all_finite(total.array)
         else:
             total = self._region.take(len(grad), FLOAT32)
-            finite = all(
-                in_parts(lambda start, stop: moves.add_to_zero(grad[start:stop], total.array[start:stop]), len(grad))
-            )
+            finite = moves.add_to_zero(grad, total.array)
             self._tensors[spec.name] = ranges, total
             self.has_whole_rule |= spec.rule.whole
         if not finite:

@@ -119,9 +119,12 @@ class Table(Parameter[TableSpec]):
             return out.nbytes
         merge = self._last_merge = Merge(ids, self._session.shards, self._spec.placement == "modulo")
         distinct, rows = self._lay_out(merge, self._session.scratch)
+        if direct := merge.unchanged and rows.address == queries.INLINE:
+            rows = Buffer(out)
         parts = enumerate(self._split(merge, distinct, rows))
         self._session.ask(
             [Ask(shard, query, (wanted,), (into,)) for shard, (wanted, into) in parts if len(wanted.array)]
         )
-        merge.expand(rows.array, out, self._spec.dim)
+        if not direct:
+            merge.expand(rows.array, out, self._spec.dim)
         return rows.array.nbytes

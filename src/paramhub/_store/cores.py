@@ -1,21 +1,71 @@
-"""Passes over large tensors are bound by what one core can draw from memory, so they are shared among a few."""
+"""Passes over much memory are bound by what one core can draw from it, so they are shared among a few."""
 
+import functools
 import os
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
-_GRAIN = 1 << 21  # values that are worth a thread
+_GRAIN = 1 << 18  # consecutive values that are worth a thread
 _MOST_THREADS = 4
+JUMP = 64  # a jump to a random row takes as long as so many consecutive values
 
 
 def in_parts(work: Callable[[int, int], _T], count: int, values_each: int = 1) -> list[_T]:
     """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL."""
     if count * values_each < 2 * _GRAIN:
         return [work(0, count)]
-    parts = min(count * values_each // _GRAIN, len(os.sched_getaffinity(0)), _MOST_THREADS)
-    edges = [count * part // parts for part in range(parts + 1)]
-    with ThreadPoolExecutor(parts) as threads:
-        others = threads.map(work, edges[1:-1], edges[2:])
-        return [work(0, edges[1]), *others]
+    threads, offers = _helpers()
+    number = min(count * values_each // _GRAIN, threads)
+    parts = [_Part(work, count * part // number, count * (part + 1) // number) for part in range(number)]
+    for part in parts[1:]:
+        offers.put(part)
+    try:
+        for part in parts:
+            part.finish()
+    finally:
+        for part in parts:  # after Ctrl-C, too, no helper may go on writing
+            part.finish()
+    return [part.result() for part in parts]
+
+
+class _Part(Generic[_T]):
+    """Done by the first thread that comes to it. So where the other cores are busy, the caller waits for none."""
+
+    def __init__(self, work: Callable[[int, int], _T], start: int, stop: int) -> None:
+        self._work: Callable[[], _T] | None = functools.partial(work, start, stop)
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def finish(self) -> None:
+        with self._lock:
+            work, self._work = self._work, None
+            try:
+                if work:
+                    self._value = work()
+            except Exception as error:
+                self._error = error
+            del work  # its views would keep a table from growing in place
+
+    def result(self) -> _T:
+        if self._error:
+            raise self._error
+        return self._value
+
+
+@functools.cache
+def _helpers() -> tuple[int, queue.SimpleQueue[_Part[Any]]]:
+    def help_out() -> None:
+        while True:
+            offers.get().finish()
+
+    offers: queue.SimpleQueue[_Part[Any]] = queue.SimpleQueue()
+    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+    for _ in range(threads - 1):
+        threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
+    return threads, offers
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from paramhub._jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.cores import in_parts
 from paramhub._store.machine import AHEAD, mix, pointer, prefetch
 from paramhub._store.placement import shard_of
 
@@ -34,9 +35,14 @@ class Merge:
     def expand(self, rows: Floats, out: Floats, dim: int) -> None:
         """From one row for each distinct id to one for each id."""
         if self.unchanged:
-            out[:] = rows
+            moves.copy(rows, out)
         else:
-            moves.gather(rows, dim, self.inverse, out, dim)
+            inverse = self.inverse
+            in_parts(
+                lambda start, stop: moves.gather(rows, dim, inverse[start:stop], out[start * dim :], dim),
+                len(inverse),
+                dim,
+            )
 
     def add_up(self, rows: Floats, out: Floats, dim: int) -> bool:
         """From one row for each id to their sum for each distinct id. Says whether all sums are finite."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from paramhub._jit import kernel
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.cores import in_parts
 from paramhub._store.machine import AHEAD, add_row, copy_row, prefetch_row
 
 _EXPONENT = np.uint32(0x7F800000)
@@ -51,9 +52,17 @@ def all_finite(values: Floats) -> bool:
     return bool(worst != _EXPONENT)
 
 
-@kernel
+def copy(source: Floats, target: Floats) -> None:
+    in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
+
+
 def add_to_zero(source: Floats, target: Floats) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
+    return all(in_parts(lambda start, stop: _add_to_zero(source[start:stop], target[start:stop]), len(source)))
+
+
+@kernel
+def _add_to_zero(source: Floats, target: Floats) -> bool:
     worst = np.uint32(0)
     for i in range(len(source)):
         value = source[i] + np.float32(0)  # turns -0 into 0

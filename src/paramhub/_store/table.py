@@ -8,6 +8,7 @@ from paramhub._jit import kernel
 from paramhub._spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.initial import Initial
 from paramhub._store.machine import AHEAD, prefetch
 from paramhub._store.merge import Merge
@@ -43,6 +44,10 @@ class TableShard(Shard[TableSpec]):
 
     def pull(self, ids: Ids, out: Floats, zeros: bool = False) -> None:
         self.check(ids, out)
+        dim = self.spec.dim
+        in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
+
+    def _gather(self, ids: Ids, out: Floats, zeros: bool) -> None:
         dim = self.spec.dim
         rows, missing = self._rows.index.find(ids)
         moves.gather(self._rows.values, self._rows.width, rows, out, dim)
@@ -80,7 +85,12 @@ class TableShard(Shard[TableSpec]):
         rows, absent = self._rows.find_to_write(ids, now)
         if len(absent):
             self._store(ids, rows, absent[self._admit(ids[absent], now)] if self.spec.min_count > 1 else absent, now)
-        rule.rows(self._rows.values, stride, self._rows.values[dim:], stride, rows, grads, dim, self.t)
+
+        def update_rows(start: int, stop: int) -> None:
+            values = self._rows.values
+            rule.rows(values, stride, values[dim:], stride, rows[start:stop], grads[start * dim :], dim, self.t)
+
+        in_parts(update_rows, len(rows), JUMP + stride)
 
     def assign(self, ids: Ids, values: Floats, now: int) -> None:
         rows, absent = self._rows.find_to_write(ids, now)
