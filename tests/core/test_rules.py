@@ -1,11 +1,13 @@
 """Every rule, on real servers, against `torch.optim` or its formula."""
 
 import contextlib
+import textwrap
 
 import numpy as np
 import pytest
 
 import paramhub as ph
+from paramhub._store.indices import stays_in_its_row
 
 LIKE_TORCH = [
     ("SGD", {}),
@@ -193,6 +195,36 @@ def test_a_wrong_index_spoils_no_other_row_and_the_table_still_grows(worker, nam
     table.push(np.arange(3, 5000), np.ones((4997, 1)))
     worker.step()
     assert table.pull([1, 2, 4999]).ravel().tolist() == [3, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "safe"),
+    [
+        ("for i in range(len(w)): slots[1, i] += g[i]; w[i] -= np.sign(slots[0, i])", True),
+        ("a, b = betas\nfor i in range(len(g)): w[i] += a\nfor i in range(len(w)): w[i] *= betas[1]", True),
+        ("w -= 0.1 * g", True),
+        ("w[0] = 1", False),
+        ("t = g[99]", False),
+        ("for i in range(len(w)): slots[2, i] = 1", False),
+        ("for i in range(len(w)): slots[t, i] = 1", False),
+        ("for i in range(len(w)): slots[i, 0] = 1", False),
+        ("for i in range(len(w)): slots[i] = 1", False),
+        ("for i in range(len(w)): w[i + 1] = 1", False),
+        ("for i in range(len(w) + 1): w[i] = 1", False),
+        ("for i in range(len(slots)): w[i] = 1", False),
+        ("for i in range(len(w), 99): w[i] = 1", False),
+        ("for i in range(len(w)):\n  w[i] = 1\n  i += t\n  w[i] = 1", False),
+        ("i = 99\nfor i in range(len(w)): pass\nw[i] = 1", False),
+        ("g = g.ravel()\nfor i in range(len(w)): w[i] = g[i]", False),
+        ("other = np.zeros(1)\nfor i in range(len(w)): other[i] = 1", False),
+        ("range = np.ones\nfor i in range(len(w)): w[i] = 1", False),
+        ("def inner(x): x[99] = 1\ninner(w)", False),
+    ],
+)
+def test_only_a_rule_whose_indices_are_surely_right_goes_unchecked(body, safe):
+    names = {"np": np}
+    exec(f"def rule(w, g, slots, t, betas):\n{textwrap.indent(body, '  ')}", names)
+    assert stays_in_its_row(names["rule"], slots=2) == safe
 
 
 def test_a_broken_redefinition_is_refused_and_a_fixed_one_takes_over(worker, name):

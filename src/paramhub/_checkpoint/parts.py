@@ -1,17 +1,20 @@
 """The files of a shard: safetensors of bounded size, so that saving and loading need little memory."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 import xxhash
 
 from paramhub._checkpoint.manifest import naming, write_durably
 from paramhub._spec import Spec, TableSpec
+from paramhub._store.arrays import Bytes
 from paramhub._store.shard import Part
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
@@ -20,6 +23,7 @@ from paramhub._wire.control import File, SavedParameter
 AnyShard = TableShard | TensorShard
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
+_TYPES = {"F32": np.dtype("<f4"), "I64": np.dtype("<i8")}
 _AT_ONCE = 3  # files in flight, so that the disk and the processor work at the same time
 
 
@@ -49,11 +53,11 @@ def read(folder: Path, saved: SavedParameter, saved_shards: int, shard: int, sha
 
     def read_part(file: File) -> tuple[File, Part]:
         with naming(folder / file.name, "read"):
-            data = (folder / file.name).read_bytes()
-            if xxhash.xxh3_64_hexdigest(data) != file.xxh3:
+            data = np.fromfile(folder / file.name, np.uint8)
+            if xxhash.xxh3_64_hexdigest(data.data) != file.xxh3:
                 raise ValueError("its checksum does not match")
             try:
-                return file, safetensors.numpy.load(data)
+                return file, _views(folder / file.name, data)
             except safetensors.SafetensorError as error:
                 raise ValueError(error) from None
 
@@ -66,6 +70,18 @@ def read(folder: Path, saved: SavedParameter, saved_shards: int, shard: int, sha
         with naming(folder / file.name, "read"):
             restored.restore(part, now)
     return restored
+
+
+def _views(path: Path, data: Bytes) -> Part:
+    """The arrays of a file, within its bytes. The library's copies of them would take as long as all the rest."""
+    part, end = {}, len(data)
+    with safetensors.safe_open(path, "numpy") as layout:  # it checks that the arrays fill the file's end
+        for key in reversed(layout.offset_keys()):
+            entry = layout.get_slice(key)
+            shape, dtype = entry.get_shape(), _TYPES[entry.get_dtype()]
+            start = end - math.prod(shape) * dtype.itemsize
+            part[key], end = data[start:end].view(dtype).reshape(shape), start
+    return part
 
 
 def _overlapped(work: Callable[[_In], _Out], jobs: Iterable[_In]) -> Iterator[_Out]:

@@ -10,7 +10,9 @@ import numpy as np
 
 from paramhub import _code
 from paramhub._jit import inline, kernel
+from paramhub._rule import RuleKind
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.indices import stays_in_its_row
 from paramhub._store.machine import AHEAD, copy_row, pointer, prefetch_row
 
 _rule: Callable[..., None]  # each copy of `_loop` has its own of these two
@@ -37,7 +39,7 @@ def _loop(
             continue
         w, slots = numba.carray(pointer(values, rows[i] * stride), width), pointer(state, rows[i] * state_stride)
         if _is_users:  # noqa: F821
-            # It may write to `g`, which replicas share. With one known width, most checks of an index compile away.
+            # It may write to `g`, which replicas share.
             copy_row(own, 0, grads, i * width, width)
             g, shape = pointer(own, 0), (state_shape[0], width)
         else:
@@ -46,27 +48,28 @@ def _loop(
     own[:0] = 0  # keeps it alive, which a pointer does not
 
 
-def compile_loop(definition: _code.Definition) -> Callable[..., None]:
+def compile_loop(definition: RuleKind[...]) -> Callable[..., None]:
     """There is no cache on disk for a rule that uses a value which cannot be told by its text."""
     is_users = not definition.built_in
     if is_users:
         _teach_clip()
     name, complete = _code.fingerprint(definition.function)
-    names = globals() | {"_rule": _prepared(definition.function, is_users, frozenset()), "_is_users": is_users}
-    loop: Callable[..., None] = _copy(_loop, f"{name}_{is_users}", names, ())
+    rule, slots = _prepared(definition.function, is_users, frozenset()), definition.traits.slots
+    checked = is_users and (callable(slots) or not stays_in_its_row(rule, slots))
+    names = globals() | {"_rule": inline(rule, check_bounds=checked), "_is_users": is_users}
+    loop: Callable[..., None] = _copy(_loop, f"{name}_{is_users}_{checked}", names, ())
     return kernel(loop, cache=complete)
 
 
 def _prepared(function: Any, checked: bool, callers: frozenset[Any]) -> Any:
     used = {
-        name: _prepared(value, checked, callers | {function})
+        name: inline(_prepared(value, checked, callers | {function}), check_bounds=checked)
         if _code.is_helper(value) and value not in callers
         else value
         for name, value in _code.captured(function).items()
     }
     closure = tuple(types.CellType(used[name]) for name in function.__code__.co_freevars)
-    copy = _copy(function, _code.fingerprint(function)[0], function.__globals__ | used, closure)
-    return inline(copy, check_bounds=checked)
+    return _copy(function, _code.fingerprint(function)[0], function.__globals__ | used, closure)
 
 
 def _copy(function: Any, fingerprint: str, names: dict[str, Any], closure: tuple[types.CellType, ...]) -> Any:
