@@ -1,11 +1,14 @@
 """The hash index, merging and eviction, against dictionaries."""
 
 import collections
+import os
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
 from paramhub._store.merge import Merge
 from paramhub._store.rows import Rows
@@ -35,6 +38,27 @@ def test_the_index_agrees_with_a_dict(batches, random):
         assert found.tolist() == [expected.get(key, -1) for key in ever]
         assert missing == len(ever) - len(expected)
         assert index.ids.tolist() == sorted(expected, key=expected.get)
+
+
+def test_an_index_that_grows_on_several_cores_keeps_every_id():
+    ids, index = np.random.default_rng(0).permutation(1_000_000) << 20, Index()
+    for batch in np.array_split(ids, 200):
+        index.add(batch)
+    assert np.array_equal(index.find(ids)[0], np.arange(len(ids)))
+    assert index.find(ids + 1)[1] == len(ids)
+
+
+def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
+    def work(start, stop):
+        done[start:stop] += 1
+        return 1 // (failing - stop)
+
+    done, failing = np.zeros(1001), -1
+    assert len(in_parts(work, len(done), 2**20)) == min(len(os.sched_getaffinity(0)), 4)
+    failing = len(done)
+    with pytest.raises(ZeroDivisionError):
+        in_parts(work, len(done), 2**20)
+    assert (done == 2).all()
 
 
 def test_a_full_index_survives_long_churn():

@@ -13,12 +13,14 @@ import numpy as np
 from paramhub import _limits
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids
+from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.machine import mix, pointer, prefetch, scaled
 
 _PLACES = 5
 _WORDS = 8  # int64s in a bucket; as uint32s it has twice as many
 _ROWS_AT, _PASSED_AT = 10, 15  # in uint32s
-_BATCH, _AHEAD = 4096, 32
+_BATCH, _AHEAD, _REFILL = 4096, 32, 2**15
+_NOWHERE = -1
 
 
 class Index:
@@ -51,24 +53,33 @@ class Index:
         if count > self._buckets * self._per_bucket:  # it grows in place, by steps of √2, and is filled again
             buckets = math.ceil(2 ** (math.ceil(2 * math.log2(count / self._per_bucket)) / 2))
             self._memory.reserve(buckets * _WORDS)
-            self._memory.array[: self._buckets * _WORDS] = 0
             self._buckets = buckets
-            _insert(self._memory.array, buckets, self.ids, np.empty(0, np.int64), 0)
+            spilled = np.concatenate(in_parts(self._refill, buckets, JUMP))
+            _insert(self._memory.array, buckets, self.ids[spilled], spilled, _NOWHERE)
 
     def add(self, ids: Ids) -> Ids:
         """Gives distinct, absent ids the next rows."""
         first = self.count
         self.reserve(first + len(ids))
         self._ids.array[first : first + len(ids)] = ids
-        _insert(self._memory.array, self._buckets, ids, np.empty(0, np.int64), first)
+        _insert(self._memory.array, self._buckets, ids, rows := np.arange(first, first + len(ids)), _NOWHERE)
         self.count += len(ids)
-        return np.arange(first, self.count)
+        return rows
 
     def replace(self, rows: Ids, ids: Ids) -> None:
         """Gives distinct, absent ids these rows, whose former ids leave."""
         _remove(self._memory.array, self._buckets, self._ids.array[rows])
         self._ids.array[rows] = ids
-        _insert(self._memory.array, self._buckets, ids, rows, 0)
+        _insert(self._memory.array, self._buckets, ids, rows, _NOWHERE)
+
+    def _refill(self, start: int, stop: int) -> Ids:
+        """Fills some buckets anew with the ids that are at home there. Returns the rows of those that found no room."""
+        words, spilled = self._memory.array, [np.empty(0, np.int64)]
+        words[start * _WORDS : stop * _WORDS] = 0
+        for first in range(0, self.count, _REFILL):
+            ids, rows = _at_home(self.ids[first : first + _REFILL], first, self._buckets, start, stop)
+            spilled.append(_insert(words, self._buckets, ids, rows, stop))
+        return np.concatenate(spilled)
 
 
 @inline
@@ -117,9 +128,12 @@ def _find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
 
 
 @kernel
-def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, first_row: int) -> None:
-    """Enters `ids` with `rows` or, if that is empty, with the rows from `first_row` on."""
-    halves = words.view(np.uint32)
+def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
+    """Enters `ids` with `rows`, and returns the rows of those that would have to go on to the bucket `border`.
+
+    They stay counted as passers-by, which only makes a few searches longer.
+    """
+    halves, spilled, spills = words.view(np.uint32), np.empty(len(ids), np.int64), 0
     at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
         count = min(len(ids) - first, _BATCH)
@@ -138,11 +152,23 @@ def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, first_row: int) -> No
                 # A full bucket's key is written back as it is, and its sixth number is the count of passers-by.
                 full = -np.int64(taken == _PLACES)
                 keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
-                row = given[i] if len(rows) else first_row + first + i
-                numbers[_ROWS_AT + taken] += 1 + (row & ~full)
+                numbers[_ROWS_AT + taken] += 1 + (given[i] & ~full)
+                if bucket + 1 == border and full:
+                    spilled[spills], spills, full = given[i], spills + 1, 0
                 at[left], unsettled[left] = _next(bucket, buckets), i
                 left += np.uint64(-full)
             count = int(left)
+    return spilled[:spills].copy()
+
+
+@kernel
+def _at_home(ids: Ids, first_row: int, buckets: int, start: int, stop: int) -> tuple[Ids, Ids]:
+    """The ids whose home is one of some buckets, and their rows."""
+    chosen, rows, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.uint64(0)
+    for i in range(len(ids)):
+        chosen[count], rows[count] = ids[i], first_row + i
+        count += np.uint64(np.uint64(_home(ids[i], buckets) - start) < np.uint64(stop - start))
+    return chosen[:count], rows[:count]
 
 
 @kernel
