@@ -11,6 +11,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q src # the tests start many processes
 	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: .venv/dev.installed

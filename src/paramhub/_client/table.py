@@ -47,7 +47,7 @@ class Table(Parameter[TableSpec]):
         query = self._pulls[_limits.one_of("missing", missing, "init", "zeros")]
         flat, shape = inputs.ids(ids, self._spec.dim)
         out = np.empty((*shape, self._spec.dim), FLOAT32)
-        self._session.pull(self._pull, query, flat, out.reshape(-1))
+        self._session.pull(self._pull, query, flat, out.ravel())
         return out
 
     def push(self, ids: ArrayLike, grads: ArrayLike) -> None:

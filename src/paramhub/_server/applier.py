@@ -47,7 +47,7 @@ class Applier:
                 self._advanced.wait()
             start = time.perf_counter()
             try:
-                if isinstance(query, queries.Exchange) and self._master:
+                if self._master and isinstance(query, queries.Exchange):
                     reply, extras = self._meet_copy(self._master, query, inputs)
                 else:
                     reply, extras = holdings.answer(member, query, inputs, outputs)
@@ -55,7 +55,7 @@ class Applier:
                 reply, extras = Reply(failure=Failure.of(error)), []
             if holdings.notices:
                 reply.notice = holdings.notices.pop(member, None)
-            if isinstance(query, queries.Stage):
+            if type(query) is queries.Stage:
                 self._recorder.count("bytes_in", sum(map(len, inputs)))
             elif outputs:
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0

@@ -17,7 +17,6 @@ from paramhub._store.rows import Rows, split
 from paramhub._store.shard import CHUNK, PART, Part, Push, Shard
 
 _FEWEST_WAITING = 2**14
-_FEW = 16  # ids, whose slices would take longer than their rows
 
 
 class TableShard(Shard[TableSpec]):
@@ -46,10 +45,7 @@ class TableShard(Shard[TableSpec]):
     def pull(self, ids: Ids, out: Floats, zeros: bool = False) -> None:
         self.check(ids, out)
         dim = self.spec.dim
-        if len(ids) < _FEW:
-            self._gather(ids, out, zeros)
-        else:
-            in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
+        in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
 
     def _gather(self, ids: Ids, out: Floats, zeros: bool) -> None:
         dim = self.spec.dim

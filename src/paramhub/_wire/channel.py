@@ -86,7 +86,7 @@ class Channel:
         gathered: list[Any] = [frame(message)]
         for array in arrays:
             if array.nbytes <= _SMALL:
-                gathered.append(array.data)
+                gathered.append(array)
                 continue
             self.socket.sendall(b"".join(gathered), 0 if isinstance(self.socket, ssl.SSLSocket) else socket.MSG_MORE)
             self.socket.sendall(array.data)
@@ -96,11 +96,12 @@ class Channel:
 
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
         """If the socket times out, what has arrived is kept for the next call."""
-        self._unread = self._unread or self._more(0)
-        while len(self._unread) < (end := frame_end(self._unread)):
-            self._unread += self._more(end - len(self._unread))
-        body, self._unread = self._unread[4:end], self._unread[end:]
-        return parse(decoder, body)
+        data = self._unread or self._more(0)
+        while len(data) < (end := frame_end(data)):
+            self._unread = data
+            data += self._more(end - len(data))
+        self._unread = data[end:]
+        return parse(decoder, data[4:end])
 
     def receive_into(self, array: np.ndarray) -> None:
         if not array.nbytes:
