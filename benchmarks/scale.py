@@ -1,5 +1,6 @@
 """Memory, large models and many workers. It needs about 14 GB of memory and 5 GB of disk. Exits 1 on a miss."""
 
+import logging
 import os
 import selectors
 import tempfile
@@ -149,13 +150,15 @@ def many_workers():
 
 
 def commits():
+    logging.getLogger("paramhub").setLevel(logging.ERROR)  # the clients end in the middle of a commit
     for sync in (ph.ASP(), ph.SSP(staleness=2), ph.BSP()):
-        (few, _), (many, rate) = (commit_cost(clients, sync) for clients in (16, 256))
+        turns = [[commit_cost(clients, sync) for clients in (16, 256)] for _ in range(5)]
+        (few, _), (many, rate) = np.median(turns, axis=0)
         details = f"{many * 1e6:.0f} µs of the coordinator's time; {rate:,.0f} commits a second"
         report(f"a commit among 256 clients / among 16, {type(sync).__name__}", many / few, 1.25, details)
 
 
-def commit_cost(clients, sync, count=40_000):
+def commit_cost(clients, sync, count=20_000):
     """Light clients in one thread. Each commit names a table, so its round goes to the server too."""
     with ph.Cluster(clients, 1, sync) as cluster, selectors.DefaultSelector() as selector:
         contact, answers = Contact(cluster.address, Trust(cluster.token)), msgspec.msgpack.Decoder(control.Answer)

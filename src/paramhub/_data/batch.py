@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paramhub._jit import kernel
+from paramhub._store.machine import AHEAD, prefetch
 
 Where = Callable[[int], str]  # the file and line of a batch's row
 
@@ -79,14 +80,17 @@ def _take(
     rows: NDArray[np.int64],
 ) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
     new_labels = np.empty(len(rows), np.float64)
-    new_offsets = np.zeros(len(rows) + 1, np.int64)
+    new_offsets, starts = np.zeros(len(rows) + 1, np.int64), np.zeros(len(rows) + AHEAD, np.int64)
     for i, row in enumerate(rows):
-        new_labels[i] = labels[row]
+        new_labels[i], starts[i] = labels[row], offsets[row]
         new_offsets[i + 1] = new_offsets[i] + offsets[row + 1] - offsets[row]
     new_ids = np.empty(new_offsets[-1], np.int64)
     new_values = np.empty(new_offsets[-1], np.float32)
-    for i, row in enumerate(rows):
-        source, copy = np.uint64(offsets[row]), np.uint64(new_offsets[i])  # unsigned: no check for wrap-around
+    for i in range(len(rows)):
+        prefetch(ids, starts[i + AHEAD])
+        prefetch(ids, starts[i + AHEAD] + 8)
+        prefetch(values, starts[i + AHEAD])
+        source, copy = np.uint64(starts[i]), np.uint64(new_offsets[i])  # unsigned: no check for wrap-around
         for entry in range(np.uint64(new_offsets[i + 1]) - copy):
             new_ids[copy + entry] = ids[source + entry]
             new_values[copy + entry] = values[source + entry]
