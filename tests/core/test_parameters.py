@@ -32,6 +32,27 @@ def test_ids_of_any_shape_and_inputs_of_any_layout(worker, name):
     assert table.pull(np.empty((2, 0), int)).shape == (2, 0, 3)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_rows": 10**6}])
+def test_large_steps_with_an_assignment_between_pull_and_push(worker, name, options):
+    table, rng = worker.table(name, 16, Add(), **options), np.random.default_rng(0)
+    expected, stored = np.zeros((100_000, 16), np.float32), set()
+    for step in range(6):
+        if step % 3 == 0:
+            ids = rng.permutation(len(expected))[:40_000]
+        assert np.array_equal(table.pull(ids), expected[ids])
+        if step == 0:
+            table.assign(ids[::7], np.ones((len(ids[::7]), 16)))
+            expected[ids[::7]] = 1
+        if step == 2:
+            ids[[100, 20_000]] = ids[[20_000, 100]]
+        table.push(ids, grads := rng.integers(9, size=(len(ids), 16)))
+        worker.step()
+        expected[ids] += grads
+        stored.update(ids.tolist())
+    assert np.array_equal(table.pull(range(len(expected))), expected)
+    assert len(table) == len(stored)
+
+
 def test_a_push_after_the_pulled_ids_changed_in_place(worker, name):
     table, ids = worker.table(name, 1, Add()), np.array([1, 1, 2])
     table.pull(ids)

@@ -1,6 +1,7 @@
 """Rows of one width by id, with or without a bound on their number."""
 
 import collections
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from paramhub._store.index import Index
 from paramhub._store.machine import AHEAD, prefetch
 
 _NONE = np.empty(0, np.int64)
+_REMEMBERED = range(2**12, 2**17)  # ids
+
+
+class _Read(NamedTuple):
+    ids: Ids
+    rows: Ids
+    missing: int
+    stored: int  # rows, at the time
 
 
 class Rows:
@@ -20,6 +29,7 @@ class Rows:
         self.index = Index(churn=limit is not None)
         self._values = Growing(np.float32)
         self._recency = None if limit is None else _Recency()
+        self._reads: collections.deque[_Read] = collections.deque(maxlen=4)
 
     @property
     def values(self) -> Floats:
@@ -30,11 +40,17 @@ class Rows:
     def nbytes(self) -> int:
         return self.index.nbytes + self.index.count * (4 * self.width + (16 if self._recency else 0))
 
+    def remember(self, ids: Ids, parts: list[tuple[Ids, int]]) -> None:
+        """Keeps what the index found for a large read: a round of one step mostly writes the same ids."""
+        if len(ids) in _REMEMBERED and self.limit is None:  # with no limit, an id keeps its row
+            rows = np.concatenate([rows for rows, _ in parts])
+            self._reads.appendleft(_Read(ids.copy(), rows, sum(missing for _, missing in parts), self.index.count))
+
     def find_to_write(self, ids: Ids, stamp: int) -> tuple[Ids, Ids]:
         """The row of each id, or -1; and the positions of those that have none."""
         if self.limit is not None and self.index.count > self.limit:
             self._trim(self.limit)
-        rows, missing = self.index.find(ids)
+        rows, missing = self._recall(ids) or self.index.find(ids)
         if not (missing or self._recency):
             return rows, _NONE
         present, absent = split(rows, missing)
@@ -73,6 +89,13 @@ class Rows:
 
     def matrix(self, start: int, stop: int) -> Floats:
         return self.values[start * self.width : stop * self.width].reshape(-1, self.width)
+
+    def _recall(self, ids: Ids) -> tuple[Ids, int] | None:
+        for read in self._reads:
+            still_holds = not read.missing or read.stored == self.index.count
+            if still_holds and len(ids) == len(read.ids) and ids[0] == read.ids[0] and np.array_equal(ids, read.ids):
+                return read.rows.copy(), read.missing
+        return None
 
     def _append(self, ids: Ids) -> Ids:
         self.reserve(count := self.index.count + len(ids))

@@ -45,9 +45,10 @@ class TableShard(Shard[TableSpec]):
     def pull(self, ids: Ids, out: Floats, zeros: bool = False) -> None:
         self.check(ids, out)
         dim = self.spec.dim
-        in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
+        found = in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
+        self._rows.remember(ids, found)
 
-    def _gather(self, ids: Ids, out: Floats, zeros: bool) -> None:
+    def _gather(self, ids: Ids, out: Floats, zeros: bool) -> tuple[Ids, int]:
         dim = self.spec.dim
         rows, missing = self._rows.index.find(ids)
         moves.gather(self._rows.values, self._rows.width, rows, out, dim)
@@ -57,6 +58,7 @@ class TableShard(Shard[TableSpec]):
                 out.reshape(-1, dim)[absent] = 0
             else:
                 self._initial.fill(ids[absent], absent, out, dim)
+        return rows, missing
 
     def values_of(self, ids: Ids) -> Floats:
         values = np.empty(len(ids) * self.spec.dim, np.float32)
