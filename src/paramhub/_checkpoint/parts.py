@@ -23,7 +23,7 @@ from paramhub._wire.control import File, SavedParameter
 AnyShard = TableShard | TensorShard
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
-_TYPES = {"F32": np.dtype("<f4"), "I64": np.dtype("<i8")}
+_TYPES = {"F32": "<f4", "I64": "<i8"}
 _AT_ONCE = 3  # files in flight, so that the disk and the processor work at the same time
 
 
@@ -78,7 +78,7 @@ def _views(path: Path, data: Bytes) -> Part:
     with safetensors.safe_open(path, "numpy") as layout:  # it checks that the arrays fill the file's end
         for key in reversed(layout.offset_keys()):
             entry = layout.get_slice(key)
-            shape, dtype = entry.get_shape(), _TYPES[entry.get_dtype()]
+            shape, dtype = entry.get_shape(), np.dtype(_TYPES[entry.get_dtype()])
             start = end - math.prod(shape) * dtype.itemsize
             part[key], end = data[start:end].view(dtype).reshape(shape), start
     return part

@@ -154,7 +154,7 @@ def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
                 keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
                 numbers[_ROWS_AT + taken] += 1 + (given[i] & ~full)
                 if bucket + 1 == border and full:
-                    spilled[spills], spills, full = given[i], spills + 1, 0
+                    spilled[spills], spills, full = given[i], spills + 1, np.int64(0)
                 at[left], unsettled[left] = _next(bucket, buckets), i
                 left += np.uint64(-full)
             count = int(left)
