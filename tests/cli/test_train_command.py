@@ -1,5 +1,6 @@
 """`train` and `predict` from end to end, on data whose truth is known."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -135,6 +136,10 @@ def test_a_mistake_is_one_message_and_writes_nothing(command, rows, options, mes
     assert message in failed.err
     assert not failed.out
     assert sorted(path.name for path in Path().iterdir()) == ["bad.csv", "rows.csv"]
+
+
+def test_the_version(command):
+    assert command("--version").out == f"paramhub {importlib.metadata.version('paramhub')}\n"
 
 
 def test_predict_needs_a_trained_model(command):

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,8 +12,18 @@ from paramhub._cli import look, predict, run, serve, train
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("paramhub", version("paramhub"))
+        raise typer.Exit
+
+
 @app.callback()
-def _paramhub() -> None:
+def _paramhub(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
     """Train models on a parameter server.
 
     \b

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from paramhub._cli.serve import Authority, TokenFile, read_token
+from paramhub._models.progress import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -70,19 +71,14 @@ def inspect(
         whole = {"path": str(parts.parent), "round": model.round, "steps": model.steps, "parameters": parameters}
         print(json.dumps(whole))
         return
-    print(f"{_printable(parts.parent)}: round {model.round:,}, format version {manifest.VERSION}\n")
+    print(f"{printable(parts.parent)}: round {model.round:,}, format version {manifest.VERSION}\n")
     for each in parameters:
         each.update(shape=" x ".join(f"{size:,}" for size in each["shape"]) or "scalar", bytes=f"{each['bytes']:,}")
     _print_table(("name", "kind", "shape", "bytes", "rule"), [tuple(each.values()) for each in parameters])
 
 
 def _print_table(heads: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
-    cells = [[_printable("" if cell is None else cell) for cell in row] for row in (heads, *rows)]
+    cells = [[printable("" if cell is None else cell) for cell in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _printable(value: object) -> str:
-    """Names come from users and peers, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))

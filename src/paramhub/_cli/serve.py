@@ -57,7 +57,7 @@ def serve(
     ] = 0,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
 ) -> None:
-    """Run the coordinator with a first server, or with --join one more server.
+    """Run the coordinator and a first server, or a further server.
 
     Prints its address, and runs until SIGTERM or Ctrl-C. The options from --workers on describe the whole cluster, and
     do not go with --join. The first process makes a new token if --token-file does not exist.

@@ -10,7 +10,7 @@ from paramhub._jit import inline, kernel
 
 Bytes = NDArray[np.uint8]
 
-SPACE, TAB, NEWLINE, PLUS, MINUS, POINT, ZERO, NINE, COLON, HASH, _E = b" \t\n+-.09:#e"
+SPACE, NEWLINE, PLUS, MINUS, POINT, ZERO, NINE, COLON, HASH, _E = b" \n+-.09:#e"
 _LOWER_CASE = 0x20  # the bit that ASCII letters set
 _LARGEST = float(np.finfo(np.float32).max)
 _POWERS_OF_TEN = 10.0 ** np.arange(300)

@@ -8,13 +8,13 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 def note(text: str) -> None:
-    """One line. Control characters from users' files are spelled out, so that they cannot steer the terminal."""
     erase = _ERASE_LINE if sys.stderr.isatty() else ""
-    print(erase + _printable(text), file=sys.stderr, flush=True)
+    print(erase + printable(text), file=sys.stderr, flush=True)
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def printable(value: object) -> str:
+    """Spells out control characters, so that text from users and peers cannot steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 class Meter:
@@ -31,7 +31,7 @@ class Meter:
         self._shown = time.monotonic()
         text = f"{self._title}: " + (f"{done / self._total:.0%}" if self._total else f"{done:,} rows")
         if self._in_place:
-            fitted = _printable(text)[: shutil.get_terminal_size().columns - 1]
+            fitted = printable(text)[: shutil.get_terminal_size().columns - 1]
             print(_ERASE_LINE + fitted, end="", file=sys.stderr, flush=True)
         else:
             note(text)
