@@ -169,7 +169,7 @@ def packaging():
     """From a wheel and from a git URL of the last commit, in fresh environments. It uses the package index."""
     url = f"git+{PROJECT.as_uri()}"
     shell(f"{sys.executable} -m pip wheel --quiet --no-deps '{url}'")
-    for name, source in [("wheel", next(Path().glob("*.whl"))), ("git", f"paramhub @ {url}")]:
+    for name, source in [("wheel", next(Path().glob("*.whl"))), ("git", url)]:
         shell(f"{sys.executable} -m venv {name}; {name}/bin/pip install --quiet '{source}'")
         assert not re.search(r"^(torch|ray|pyspark)==", shell(f"{name}/bin/pip freeze --exclude paramhub"), re.M)
         print(printed := shell(f"{name}/bin/paramhub demo"))

@@ -51,12 +51,25 @@ def test_how_a_worker_can_fail(shared_cluster):
         (unbalanced, ph.UnbalancedError, "^as it is$"),
         (diverge, Diverged, "^a user's own$"),
         (lambda worker: diverge(worker, socket.socket()), ph.WorkerFailed, "Diverged"),
+        (lambda worker: sys.exit("no data"), ph.WorkerFailed, r"^worker 0 failed: it called sys.exit\('no data'\)$"),
+        (lambda worker: 1 / 0, ph.WorkerFailed, r'test_runs.py", line \d+, in <lambda>\n.*1 / 0'),
         (lambda worker: os._exit(7), ph.WorkerFailed, "exited with code 7"),
         (lambda worker: socket.socket(), ph.WorkerFailed, "pickle"),
         (lambda worker: shared_cluster, TypeError, "stays in the driver"),
     ]:
         with pytest.raises(error, match=text):
             shared_cluster.run(function)
+
+
+def test_a_worker_can_pickle_what_the_script_defines():
+    script = """
+import pickle, paramhub as ph
+class Net: size = 3
+def main(worker): return pickle.loads(pickle.dumps(Net())), pickle.loads(pickle.dumps(main)) is main
+with ph.Cluster(1) as cluster: [(net, same)] = cluster.run(main)
+print(isinstance(net, Net), net.size, same)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True 3 True\n"
 
 
 def test_ranks_of_connected_workers():

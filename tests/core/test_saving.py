@@ -195,3 +195,27 @@ def test_format_version_1_still_opens(shared_cluster, tmp_path):
         worker.step()
     assert shared_cluster["v1 head"].pull()[0, 0] == -1.5
     assert len(shared_cluster["v1 rows"]) == 3
+
+
+def test_a_job_that_starts_from_a_saved_model_resumes_from_its_checkpoint(tmp_path):
+    def train(cluster, steps):
+        with cluster.connect() as worker:
+            total = worker.tensor("total", 0, ph.rules.Add())
+            while worker.steps < steps:
+                total.push(1)
+                worker.step()
+
+    with ph.Cluster(1) as cluster:
+        train(cluster, 100)
+        cluster.save(tmp_path / "model")
+    with pytest.raises(ph.CheckpointError, match="holds a saved model"):
+        ph.Cluster(1, checkpoints=ph.Checkpoints(tmp_path / "model"))
+    for steps in (10, 12):
+        with ph.Cluster(1, checkpoints=ph.Checkpoints(tmp_path / "checkpoints", every=1)) as cluster:
+            if not cluster.status().round:
+                cluster.load(tmp_path / "model")
+            else:
+                with pytest.raises(ValueError, match="has resumed"):
+                    cluster.load(tmp_path / "model")
+            train(cluster, steps)
+            assert cluster["total"].pull() == 100 + steps

@@ -191,3 +191,17 @@ def test_load_needs_no_cluster_and_checks_before_it_changes(job, tmp_path):
     fresh.load_state_dict(model.state_dict())
     with pytest.raises(RuntimeError, match="has no table yet"):
         backward(cloudpickle.loads(cloudpickle.dumps(model)), *data[0])
+
+
+def test_a_penalty_and_a_maximum_norm_over_all_parameters(job):
+    def work(worker):
+        model = nn.Sequential(Embedding(2, ph.rules.SGD(lr=1), ph.init.Zeros(), padding_id=0))
+        optimizer = job.wrap(optim.SGD(model.parameters(), 0.1), model, worker)
+        for ids in ([1, 2, 2], [0]):
+            optimizer.zero_grad()
+            (model(torch.tensor(ids)).sum() + sum(each.pow(2).sum() for each in model.parameters())).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 99, norm_type="inf")
+            optimizer.step()
+
+    job.alone(work)
+    assert job["0"].pull([0, 1, 2]).tolist() == [[0, 0], [-1, -1], [-2, -2]]

@@ -127,7 +127,8 @@ class Cluster:
     def load(self, path: "str | os.PathLike[str]") -> None:
         """Loads a model saved on any number of servers, in place of the parameters of the same names.
 
-        If a file is damaged, it raises `CheckpointError` and changes nothing.
+        If a file is damaged, it raises `CheckpointError` and changes nothing. A cluster that has resumed from a
+        checkpoint refuses it until its run is over, as the workers' `steps` would not fit the values.
         """
         self._driver.call(control.LoadModel(absolute(path)), control.Reached)
 

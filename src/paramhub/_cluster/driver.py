@@ -99,10 +99,10 @@ class Driver:
         """Sends a rule or function to the servers, unless they have it as it is now."""
         if definition.built_in:
             return
-        import cloudpickle
+        from paramhub._cluster import pickling
 
         try:
-            pickled, problem = cloudpickle.dumps(definition), ""
+            pickled, problem = pickling.dumps(definition), ""
             if len(pickled) > _limits.HEADER_BYTES // 2:
                 raise ValueError(f"with the values that it uses it has {len(pickled):,} bytes, past the limit")
         except Exception as error:  # it matters only if it is used
@@ -150,12 +150,14 @@ def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError("Permission denied")
+        if (folder / manifest.MANIFEST).exists():  # `ph.load` would open that, and not the newest checkpoint
+            raise CheckpointError(f"cannot write checkpoints to {folder}: it holds a saved model; give another folder")
         if not (found := manifest.checkpoints(folder)):
             return None
     parts, model = manifest.read(found[-1])
     if len(model.steps) != plan.workers:
         raise CheckpointError(
             f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with "
-            f"workers={plan.workers}; to go on from its values, use cluster.load and another folder for checkpoints"
+            f"workers={plan.workers}; to go on from its values, load it, with another folder for checkpoints"
         )
     return parts, model

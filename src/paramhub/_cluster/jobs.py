@@ -34,23 +34,23 @@ def serve(contact: Contact, index: int) -> bytes:
 
 def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
     """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
-    import cloudpickle
-
     from paramhub._client.worker import Worker
+    from paramhub._cluster import pickling
 
     try:
         with Worker(contact, rank, ticket) as worker:
             Worker._launched = worker
             with worker._session.outside_compute():
-                function, args = pickle.loads(call)
-            return bytes(cloudpickle.dumps((function(worker, *args), None)))
+                function, args = pickling.loads_into_main(call)
+            return pickling.dumps((function(worker, *args), None))
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
-            return pickle.dumps((None, None))
+        if isinstance(error, SystemExit):
+            failure = WorkerFailed(rank, f"it called sys.exit({error.code!r})") if error.code else None
+            return pickle.dumps((None, failure))
         if isinstance(error, Error) and not Failure.of(error).from_users_code:
             with contextlib.suppress(Exception):  # a user's subclass may not survive the trip
-                pickle.loads(outcome := cloudpickle.dumps((None, error)))
-                return bytes(outcome)
+                pickle.loads(outcome := pickling.dumps((None, error)))
+                return outcome
         text = "".join(traceback.format_exception(error))
         return pickle.dumps((None, WorkerFailed(rank, f"{type(error).__name__}\n\n{text.rstrip()}")))
     finally:

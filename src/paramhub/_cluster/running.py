@@ -6,10 +6,8 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 from paramhub import _code
-from paramhub._cluster import jobs
+from paramhub._cluster import jobs, pickling
 from paramhub._cluster.driver import Driver
 from paramhub._engines import EXIT_SECONDS, Process
 from paramhub._errors import ClusterLost, WorkerFailed
@@ -18,7 +16,7 @@ from paramhub._wire import control
 
 def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int) -> list[Any]:
     try:
-        call = cloudpickle.dumps((function, args))
+        call = pickling.dumps((function, args))
     except Exception as error:
         raise TypeError(f"the function and its arguments cannot be sent to the workers: {error}") from error
     for definition in _code.defined():

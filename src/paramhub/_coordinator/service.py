@@ -177,6 +177,11 @@ class _Coordinator:
             case control.SaveModel():
                 return self._saves.save(Path(command.path), answer)
             case control.LoadModel():
+                if self._resumed and any(self._saves.steps) and not (self._run and self._run.over):
+                    raise ValueError(
+                        "this cluster has resumed from a checkpoint, whose training a load would undo; "
+                        "to load only at the first start, write `if not cluster.status().round: cluster.load(path)`"
+                    )
                 return self._saves.load(Path(command.path), answer)
             case control.AwaitResume():
                 return self._saves.await_resume(answer)

@@ -70,6 +70,9 @@ class TableModule(nn.Module):
             raise TypeError(f"ids must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
         # A copy, as the caller may reuse the tensor before the backward pass.
         rows: torch.Tensor = _LookUp.apply(self._anchor, self, ids.numpy(force=True).astype(np.int64))  # type: ignore[no-untyped-call]
+        if rows.grad_fn and (adder := rows.grad_fn.next_functions[0][0]) and not adder.metadata:
+            # A penalty on all parameters gives the anchor an empty gradient, which cannot be added to the rows'.
+            adder.metadata["ignores"] = adder.register_prehook(lambda _: (None,))  # type: ignore[index]
         return rows
 
     def _pull(self, ids: Ids) -> Floats:
@@ -95,7 +98,7 @@ class TableModule(nn.Module):
         total = np.empty((len(merge.distinct), self.dim), np.float32)
         merge.add_up(np.ascontiguousarray(grads).reshape(-1), total.reshape(-1), self.dim)
         self._grad_ids = merge.distinct
-        self._set_grad(torch.from_numpy(total))
+        self._set_grad(torch.from_numpy(total) if len(total) else None)
 
     def _set_grad(self, rows: torch.Tensor | None) -> None:
         if rows is None:
