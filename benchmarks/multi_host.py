@@ -162,7 +162,9 @@ def own_sessions():
         driver = start_on(HOSTS[0], f"exec paramhub run --engine {engine} waits.py")
         assert "running\n" in driver.stdout
         driver.kill()
-        assert not (left := psutil.wait_procs(others(), timeout=60)[1]), [each.cmdline() for each in left]
+        left = psutil.wait_procs(others(), timeout=30)[1]
+        assert all(re.match(r"ray::\w+Agent", each.cmdline()[0]) for each in left), [each.cmdline() for each in left]
+        assert not psutil.wait_procs(left, timeout=60)[1]  # Ray's agents try to report its end for a minute
 
 
 def packaging():

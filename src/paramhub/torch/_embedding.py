@@ -70,9 +70,10 @@ class TableModule(nn.Module):
             raise TypeError(f"ids must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
         # A copy, as the caller may reuse the tensor before the backward pass.
         rows: torch.Tensor = _LookUp.apply(self._anchor, self, ids.numpy(force=True).astype(np.int64))  # type: ignore[no-untyped-call]
-        if rows.grad_fn and (adder := rows.grad_fn.next_functions[0][0]) and not adder.metadata:
+        adder: Any = rows.grad_fn and rows.grad_fn.next_functions[0][0]
+        if adder and "ignores" not in adder.metadata:
             # A penalty on all parameters gives the anchor an empty gradient, which cannot be added to the rows'.
-            adder.metadata["ignores"] = adder.register_prehook(lambda _: (None,))  # type: ignore[index]
+            adder.metadata["ignores"] = adder.register_prehook(lambda _: (None,))
         return rows
 
     def _pull(self, ids: Ids) -> Floats:
