@@ -115,6 +115,7 @@ MISTAKES = [
     (GOOD + "2,z\n", [], "rows.csv, line 12: the label 2 is neither 0 nor 1"),
     ("label,a\n" + "1,x\n2,y\n" * 5, ["--task", "binary"], "rows.csv, line 3: the label 2"),
     ("label,a\n1,x\n1,y\n", [], "every label is 1"),
+    ("label,a\n" + "1.5,x\n2,y\n" * 6 + "21,Total\n", [], "rows.csv, line 14: the label 21 is the sum of all above"),
     ("y,a\n1,x\n0,y\n", [], "--label NAME"),
     (GOOD, ["--test", "bad.csv"], "bad.csv, line 3: the label 7"),
     (GOOD, ["--test", "absent.csv"], "absent.csv: No such file"),

@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paramhub as ph
 from paramhub._data.cells import Cells
 from paramhub._data.labels import LabelCensus, infer_task
+from paramhub._ids import namespace_seed
 
 
 @settings(deadline=None)
@@ -17,6 +19,17 @@ def test_numbers_are_read_as_python_reads_them(number, form):
 @pytest.mark.parametrize("text", ["-", ".", "e5", "1e", "1e+", "1.2.3", "1 2", "0x10", "1_000", "inf", "1e39", "--1"])
 def test_other_text_is_no_number(text):
     assert np.isinf(Cells.of([text]).numbers()[0])
+
+
+@given(st.integers(-(2**70), 2**70))
+def test_a_whole_number_is_one_id_however_a_spreadsheet_shows_it(number):
+    ids, _ = Cells.of([f"{number}", f"{number:,}", f"{number}.0", f"{number:,}.00"]).ids(namespace_seed("a"))
+    assert (ids == ph.hash_ids(str(number), "a")).all()
+
+
+@pytest.mark.parametrize("text", ["1234,567", "0,123", ",123", "-,123", "1,23,456", "a,123", "1,23a", "1,234.5"])
+def test_other_commas_stay_in_an_id(text):
+    assert Cells.of([text]).ids(namespace_seed("a"))[0] == ph.hash_ids(text, "a")
 
 
 def census(labels):

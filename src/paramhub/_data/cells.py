@@ -10,7 +10,7 @@ from paramhub._jit import inline, kernel
 
 Bytes = NDArray[np.uint8]
 
-SPACE, NEWLINE, PLUS, MINUS, POINT, ZERO, NINE, COLON, HASH, _E = b" \n+-.09:#e"
+SPACE, NEWLINE, PLUS, COMMA, MINUS, POINT, ZERO, NINE, COLON, HASH, _E = b" \n+,-.09:#e"
 _LOWER_CASE = 0x20  # the bit that ASCII letters set
 _LARGEST = float(np.finfo(np.float32).max)
 _POWERS_OF_TEN = 10.0 ** np.arange(300)
@@ -136,7 +136,7 @@ def _numbers(data: Bytes, offsets: NDArray[np.int32], as_labels: bool) -> NDArra
 def _without_padding(data: Bytes, start: int, end: int) -> int:
     """Where a cell ends without what typed columns add to it: "260.0" is 260, and a date at midnight that date."""
     at = start + (data[start] == MINUS)
-    while at < end and ZERO <= data[at] <= NINE:
+    while at < end and (ZERO <= data[at] <= NINE or data[at] == COMMA):
         at += 1
     if start < at < end and data[at] == POINT:
         zeros = at + 1
@@ -151,10 +151,24 @@ def _without_padding(data: Bytes, start: int, end: int) -> int:
     return end - len(_MIDNIGHT)
 
 
+@inline
+def _ungroup(data: Bytes, start: int, end: int, plain: Bytes) -> int:
+    """Writes a whole number such as "1,234,567" without its commas, and returns that length. For other text, 0."""
+    first, length = start + (data[start] == MINUS), 0
+    if end - start > len(plain) or (end - first) % 4 == 0 or data[first] == ZERO:
+        return 0
+    for at in range(start, end):
+        if at >= first and not (data[at] == COMMA if (end - at) % 4 == 0 else ZERO <= data[at] <= NINE):
+            return 0
+        plain[length] = data[at]
+        length += data[at] != COMMA
+    return length
+
+
 @kernel
 def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     ids = np.zeros(len(offsets) - 1, np.int64)
-    values = np.ones(len(ids), np.float32)
+    values, plain = np.ones(len(ids), np.float32), np.empty(32, np.uint8)
     for row in range(len(ids)):
         start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
         if start == end:
@@ -167,5 +181,6 @@ def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> tuple[NDAr
             ids[row] = digest(seed, _TRUE_FALSE, 0 if word == _TRUE else 4, 4 if word == _TRUE else 9)
         else:
             end = _without_padding(data, start, end) if last in (ZERO, POINT) else end
-            ids[row] = digest(seed, data, start, end)
+            length = _ungroup(data, start, end, plain) if end - start > 4 and data[end - 4] == COMMA else 0
+            ids[row] = digest(seed, plain, 0, length) if length else digest(seed, data, start, end)
     return ids, values

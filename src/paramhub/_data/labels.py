@@ -1,5 +1,6 @@
 """Which task the labels ask for, and where the first one is that does not belong to it."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -12,6 +13,7 @@ Task = Literal["binary", "regression"]
 
 # So few odd labels among 0s and 1s are more likely mistakes than amounts.
 _STRAY_SHARE = 0.01
+_FEWEST_TO_ADD_UP = 10
 
 
 class LabelCensus:
@@ -21,8 +23,15 @@ class LabelCensus:
         self.rows = 0
         self._counts = {"1": 0, "0": 0, "-1": 0, "other": 0}
         self._first: dict[str, tuple[float, Where, int]] = {}
+        self._last: tuple[float, Where, int] | None = None
+        self._sum = self._largest = 0.0  # of the labels before the last
 
     def add(self, labels: NDArray[np.float64], where: Where) -> None:
+        if not len(labels):
+            return
+        earlier = np.append(labels[:-1], self._last[0] if self._last else 0)
+        self._sum, self._largest = self._sum + earlier.sum(), max(self._largest, np.abs(earlier).max())
+        self._last = float(labels[-1]), where, len(labels) - 1
         self.rows += len(labels)
         kinds = {"1": labels == 1, "0": labels == 0, "-1": labels == -1}
         kinds["other"] = ~(kinds["1"] | kinds["0"] | kinds["-1"])
@@ -44,6 +53,15 @@ class LabelCensus:
     @property
     def _negative(self) -> str:
         return max(("0", "-1"), key=self._counts.__getitem__)
+
+    def check_no_total(self) -> None:
+        """A spreadsheet's last row of totals would pass for an example, and spoil a regression."""
+        if self._last and self.rows > _FEWEST_TO_ADD_UP:
+            label, where, row = self._last
+            if abs(label) > 2 * self._largest and math.isclose(label, self._sum, rel_tol=1e-4):
+                raise ValueError(
+                    f"{where(row)}: the label {label:.10g} is the sum of all above it; delete this row of totals"
+                )
 
     def check_binary(self) -> None:
         for kind, (label, where, row) in self._first.items():

@@ -85,5 +85,6 @@ def _counted(files: Sequence[Path], censuses: Sequence[LabelCensus], schema: Sch
                 census.add(batch.labels, where)
                 meter.show(census.rows)
                 yield batch
+        census.check_no_total()
         if not census.rows and len(files) > 1:
             note(f"{path} has no rows of data")
