@@ -103,7 +103,9 @@ def test_connect_reads_the_environment(shared_cluster, monkeypatch):
 
 
 DRIVER = """
-import sys, paramhub as ph
+import signal, sys, paramhub as ph
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 
 def work(worker):
     worker.tensor("w", [0.0] * 1000, ph.rules.Add()).pull()
