@@ -1,6 +1,8 @@
 # Each target sets up what it needs, in .venv. It takes Python 3.11 or later; set PYTHON to choose one.
 PYTHON ?= python3
 BIN := .venv/bin
+# Bytecode is written on first use: compiling all of torch, Ray and Spark at install takes a minute more.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench
 
@@ -11,8 +13,7 @@ test: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/python -m compileall -q src # the tests start many processes
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/peers/compare.py
@@ -26,5 +27,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ .venv/base.installed

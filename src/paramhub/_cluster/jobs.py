@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import pickle
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
@@ -17,6 +18,15 @@ def pack(job: Callable[..., bytes], *args: Any) -> bytes:
     return pickle.dumps(functools.partial(job, *args))
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """What Numba's import makes lasts as long as the process, so looking for garbage in it only slows start and end."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def coordinate(*args: Any) -> bytes:
     from paramhub._coordinator import service
 
@@ -25,7 +35,8 @@ def coordinate(*args: Any) -> bytes:
 
 
 def serve(contact: Contact, index: int) -> bytes:
-    from paramhub._server.service import Server
+    with _importing():
+        from paramhub._server.service import Server
 
     with contextlib.suppress(ClusterLost):
         Server(contact, index).wait()
@@ -34,8 +45,9 @@ def serve(contact: Contact, index: int) -> bytes:
 
 def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
     """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
-    from paramhub._client.worker import Worker
-    from paramhub._cluster import pickling
+    with _importing():
+        from paramhub._client.worker import Worker
+        from paramhub._cluster import pickling
 
     try:
         with Worker(contact, rank, ticket) as worker:
