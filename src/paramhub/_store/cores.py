@@ -1,5 +1,6 @@
 """Passes over much memory are bound by what one core can draw from it, so they are shared among a few."""
 
+import contextlib
 import functools
 import os
 import queue
@@ -62,9 +63,11 @@ def _helpers() -> tuple[int, queue.SimpleQueue[_Part[Any]]]:
             offers.get().finish()
 
     offers: queue.SimpleQueue[_Part[Any]] = queue.SimpleQueue()
-    threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    for _ in range(threads - 1):
-        threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
+    threads = 1
+    with contextlib.suppress(RuntimeError):  # under a limit on threads or memory, an update must still be applied
+        while threads < min(len(os.sched_getaffinity(0)), _MOST_THREADS):
+            threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
+            threads += 1
     return threads, offers
 
 
