@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -85,7 +86,7 @@ def test_a_frozen_worker_leaves_the_rounds_and_changes_nothing_when_it_wakes():
             worker.step()
             assert not cluster.status().workers[1].alive
             sleeper.send_signal(signal.SIGCONT)
-            assert b"ClusterLost: worker 1 was declared dead: it was silent" in sleeper.stderr.read()
+            assert re.search(rb"ClusterLost: .* was declared dead", sleeper.stderr.read())  # by a server, or earlier
         worker.step()
         assert total.pull() == 1
 

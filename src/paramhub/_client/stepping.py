@@ -156,6 +156,9 @@ class WorkerSession(ClusterSession):
     def _wait(self, command: control.Commit | control.Barrier) -> control.Reached:
         try:
             return self.member.call(command, control.Reached)
+        except ClusterLost as lost:
+            self.member.close(str(lost))
+            raise
         except BaseException:  # after an interrupt it is unknown whether the call took effect
             self.member.close("this worker was interrupted while it waited for the others; connect again")
             raise

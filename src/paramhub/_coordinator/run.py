@@ -215,7 +215,8 @@ class Run:
         peer, seat.waiting = seat.waiting, None
         if peer:
             peer.on_close = None
-            peer.send(answer)
+            # Workers that leave a lost cluster close rounds, which no server will apply.
+            peer.send(Failure.of(ClusterLost(self._log.lost)) if self._log.lost else answer)
 
     def _died(self, member: Member, cause: str, lingers: bool) -> None:
         if not (self.launched or self._log.lost) and self._parts.members.drivers:
