@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -86,7 +85,7 @@ def test_a_frozen_worker_leaves_the_rounds_and_changes_nothing_when_it_wakes():
             worker.step()
             assert not cluster.status().workers[1].alive
             sleeper.send_signal(signal.SIGCONT)
-            assert re.search(rb"ClusterLost: .* was declared dead", sleeper.stderr.read())  # by a server, or earlier
+            assert b"ClusterLost: worker 1 was declared dead: it was silent for 4 s" in sleeper.stderr.read()
         worker.step()
         assert total.pull() == 1
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import paramhub as ph
-from paramhub._store.indices import stays_in_its_row
+from paramhub._store.bounds import stays_in_its_row
 
 LIKE_TORCH = [
     ("SGD", {}),

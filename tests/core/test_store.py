@@ -113,3 +113,17 @@ def test_the_record_of_writes_stays_bounded_and_right():
     rows.add(array([4]), 10_000)
     assert sorted(rows.index.ids) == [1, 3, 4]
     assert len(rows._recency._writes) < 2100
+
+
+@pytest.mark.parametrize("stored", [5000, 4000])
+def test_a_remembered_read_misleads_no_write(stored):
+    rows, ids = Rows(1), np.arange(5000)
+    rows.add(ids[:stored], 0)
+    rows.remember(ids, [rows.index.find(ids)])
+    found, absent = rows.find_to_write(ids, 1)
+    assert np.array_equal(absent, ids[stored:])
+    found[:] = -1  # a writer fills these in
+    rows.add(ids[stored:], 1)
+    assert np.array_equal(rows.find_to_write(ids, 2)[0], ids)
+    swapped = ids[[0, 2, 1, *range(3, 5000)]]
+    assert np.array_equal(rows.find_to_write(swapped, 3)[0], swapped)

@@ -25,12 +25,10 @@ def ids(value: ArrayLike, dim: int) -> tuple[Ids, tuple[int, ...]]:
         _check_count(len(value), dim)
     array = np.asarray(value)
     _check_count(array.size, dim)  # before a broadcast view becomes a copy
-    if array.dtype is INT64:
-        return array.ravel(), array.shape
     if array.dtype.kind not in "iu" and array.size:
         cure = "turn strings into ids with ph.hash_ids" if array.dtype.kind in "USOT" else "convert them first"
         raise TypeError(f"ids must be integers that all fit int64 or all fit uint64, not {array.dtype}; {cure}")
-    return np.ascontiguousarray(array, INT64).reshape(-1), array.shape
+    return array.astype(INT64, copy=False).ravel(), array.shape
 
 
 def _check_count(count: int, dim: int) -> None:

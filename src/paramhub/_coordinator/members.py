@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from paramhub import _limits
 from paramhub._coordinator.loop import Peer
+from paramhub._errors import ClusterLost
 from paramhub._settings import Plan
 from paramhub._stats import Record
 from paramhub._wire import control
@@ -34,6 +35,7 @@ class Members:
         self.alive: dict[int, Member] = {}
         self._plan = plan
         self._numbers = itertools.count(1)
+        self._declared_dead: dict[int, str] = {}  # what each is told if it wakes
         self._records: dict[str, Record] = {}
         self._collections: dict[int, tuple[set[Member], Callable[[], None]]] = {}
 
@@ -44,10 +46,16 @@ class Members:
         events.on_close = lambda: self.bury(member, "its connection was closed")
         return member
 
+    def living(self, number: int) -> Member:
+        if number not in self.alive:
+            raise ClusterLost(self._declared_dead.get(number, "this process has left the cluster"))
+        return self.alive[number]
+
     def bury(self, member: Member, cause: str, lingers: bool = False) -> None:
         """Declares a member dead. If it wakes, it reads why, and can change nothing."""
         if member.number in self.alive:
-            member.events.send(control.Lost(f"{member.name} was declared dead: {cause}"))
+            verdict = self._declared_dead[member.number] = f"{member.name} was declared dead: {cause}"
+            member.events.send(control.Lost(verdict))
             self.remove(member)
             member.events.close()
             member.on_death(member, cause, lingers)

@@ -75,9 +75,7 @@ class _Coordinator:
     def _member(self, number: int) -> Member:
         if self._log.lost:
             raise ClusterLost(self._log.lost)
-        if number not in self._members.alive:
-            raise ClusterLost("this process was declared dead, as it was silent for too long or lost its connection")
-        return self._members.alive[number]
+        return self._members.living(number)
 
     def _open(self, peer: Peer, message: control.ToCoordinator) -> None:
         if self._log.lost:
@@ -139,6 +137,8 @@ class _Coordinator:
     def _serve(self, peer: Peer, member: Member, command: control.Command) -> None:
         """The calls of workers, and those that the driver shares with them."""
         run, log, catalog = self._run if self._run and self._run.has(member) else None, self._log, self._catalog
+        if not (run or peer.privileged):  # the servers have forgotten it, and what it staged
+            raise ClusterLost(f"{member.name} has no part in the run")
         catalog.require(getattr(command, "changes", ()))
         match command:
             case control.Commit() if run:
@@ -177,6 +177,7 @@ class _Coordinator:
             case control.SaveModel():
                 return self._saves.save(Path(command.path), answer)
             case control.LoadModel():
+                # With a step there is a round, so a script that follows the advice is never refused.
                 if self._resumed and any(self._saves.steps) and not (self._run and self._run.over):
                     raise ValueError(
                         "this cluster has resumed from a checkpoint, whose training a load would undo; "

@@ -55,7 +55,7 @@ class Applier:
                 reply, extras = Reply(failure=Failure.of(error)), []
             if holdings.notices:
                 reply.notice = holdings.notices.pop(member, None)
-            if type(query) is queries.Stage:
+            if isinstance(query, queries.Stage):
                 self._recorder.count("bytes_in", sum(map(len, inputs)))
             elif outputs:
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from paramhub._checkpoint.parts import AnyShard, new_shard
-from paramhub._errors import ClusterLost, Failure
+from paramhub._errors import Failure
 from paramhub._server.compute import compute
 from paramhub._stats import Recorder
 from paramhub._store.arrays import Bytes, Floats, Ids
@@ -54,9 +54,8 @@ class Holdings:
                 (ids,), (rows,) = inputs, outputs
                 self._find(query.name, TableShard).pull(ids.view(np.int64), rows.view(np.float32), query.zeros)
             case queries.Stage():
-                if member in self._gone:
-                    raise ClusterLost("this process was declared dead")
-                self._staged[member, query.number] = self._check(query.action, inputs)
+                if member not in self._gone:  # or else the coordinator refuses the commit, and says why
+                    self._staged[member, query.number] = self._check(query.action, inputs)
             case queries.PullPieces():
                 return self._pull_pieces(query, outputs), []
             case queries.CountRows():

@@ -12,7 +12,7 @@ from paramhub import _code
 from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.indices import stays_in_its_row
+from paramhub._store.bounds import stays_in_its_row
 from paramhub._store.machine import AHEAD, copy_row, pointer, prefetch_row
 
 _rule: Callable[..., None]  # each copy of `_loop` has its own of these two
@@ -54,22 +54,22 @@ def compile_loop(definition: RuleKind[...]) -> Callable[..., None]:
     if is_users:
         _teach_clip()
     name, complete = _code.fingerprint(definition.function)
-    rule, slots = _prepared(definition.function, is_users, frozenset()), definition.traits.slots
+    rule, slots = _prepared(definition.function, name, is_users, frozenset()), definition.traits.slots
     checked = is_users and (callable(slots) or not stays_in_its_row(rule, slots))
     names = globals() | {"_rule": inline(rule, check_bounds=checked), "_is_users": is_users}
     loop: Callable[..., None] = _copy(_loop, f"{name}_{is_users}_{checked}", names, ())
     return kernel(loop, cache=complete)
 
 
-def _prepared(function: Any, checked: bool, callers: frozenset[Any]) -> Any:
+def _prepared(function: Any, fingerprint: str, checked: bool, callers: frozenset[Any]) -> Any:
     used = {
-        name: inline(_prepared(value, checked, callers | {function}), check_bounds=checked)
+        name: inline(_prepared(value, _code.fingerprint(value)[0], checked, callers | {function}), check_bounds=checked)
         if _code.is_helper(value) and value not in callers
         else value
         for name, value in _code.captured(function).items()
     }
     closure = tuple(types.CellType(used[name]) for name in function.__code__.co_freevars)
-    return _copy(function, _code.fingerprint(function)[0], function.__globals__ | used, closure)
+    return _copy(function, fingerprint, function.__globals__ | used, closure)
 
 
 def _copy(function: Any, fingerprint: str, names: dict[str, Any], closure: tuple[types.CellType, ...]) -> Any:

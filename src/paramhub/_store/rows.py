@@ -41,7 +41,7 @@ class Rows:
         return self.index.nbytes + self.index.count * (4 * self.width + (16 if self._recency else 0))
 
     def remember(self, ids: Ids, parts: list[tuple[Ids, int]]) -> None:
-        """Keeps what the index found for a large read: a round of one step mostly writes the same ids."""
+        """Keeps what the index found for a large read, for a write of the same ids."""
         if len(ids) in _REMEMBERED and self.limit is None:  # with no limit, an id keeps its row
             rows = np.concatenate([rows for rows, _ in parts])
             self._reads.appendleft(_Read(ids.copy(), rows, sum(missing for _, missing in parts), self.index.count))

@@ -30,6 +30,7 @@ class TableShard(Shard[TableSpec]):
         self._rows = Rows(spec.dim + spec.rule.state_width(spec.dim), limit)
         # For `min_count`: in how many rounds each id that is not stored yet was pushed.
         self._waiting = Rows(1, None if limit is None else max(2 * limit, _FEWEST_WAITING))
+        self._writes_what_it_read = False  # likely, if the last round was one worker's step
 
     def __len__(self) -> int:
         return self._rows.index.count
@@ -46,7 +47,8 @@ class TableShard(Shard[TableSpec]):
         self.check(ids, out)
         dim = self.spec.dim
         found = in_parts(lambda a, b: self._gather(ids[a:b], out[a * dim : b * dim], zeros), len(ids), 2 * JUMP + dim)
-        self._rows.remember(ids, found)
+        if self._writes_what_it_read:
+            self._rows.remember(ids, found)
 
     def _gather(self, ids: Ids, out: Floats, zeros: bool) -> tuple[Ids, int]:
         dim = self.spec.dim
@@ -66,6 +68,7 @@ class TableShard(Shard[TableSpec]):
         return values
 
     def aggregate(self, pushes: list[Push], weights: list[float]) -> tuple[Ids, Floats]:
+        self._writes_what_it_read = len(pushes) == 1
         if len(weights) == 1:
             return pushes[0].ids, pushes[0].grads
         dim, merge = self.spec.dim, Merge(np.concatenate([push.ids for push in pushes]))
