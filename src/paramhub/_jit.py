@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import logging
 import os
 import pickle
 from collections.abc import Callable
@@ -20,8 +21,18 @@ def kernel(function: F, *, cache: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
     if cache:
-        compiled._cache = _Cache(function)
+        try:
+            compiled._cache = _Cache(function)
+        except RuntimeError:  # Numba found no folder to write to, as in a container with a read-only file system
+            _warn_of_no_cache()
     return cast(F, compiled)
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger("paramhub").warning(
+        "compiled code cannot be kept, so this process starts slowly; set NUMBA_CACHE_DIR to a folder that it may write"
+    )
 
 
 def inline(function: F, *, check_bounds: bool = False) -> F:

@@ -5,6 +5,7 @@ last of them, and the size of /dev/shm does not matter. The file is cut into reg
 can grow in place. Where there can be no such file, the same regions are private and their arrays go by socket.
 """
 
+import ctypes
 import fcntl
 import itertools
 import mmap
@@ -20,6 +21,10 @@ from paramhub._wire.queries import INLINE
 _REGION_BITS = 40
 _FILE_BYTES = 1 << 62
 _ALIGNMENT = 64
+# A Python that was built for old systems, as conda's is, lacks these in `os` and `fcntl`.
+_memfd_create = ctypes.CDLL(None).memfd_create
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
 class Buffer(NamedTuple):
@@ -50,14 +55,14 @@ class Memory:
 
 
 def _sparse_file() -> int | None:
-    descriptor = None
+    descriptor: int = _memfd_create(b"paramhub", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        return None
     try:
-        descriptor = os.memfd_create("paramhub", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(descriptor, _FILE_BYTES)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a server's mapping can then never fault
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)  # a server's mapping can then never fault
     except OSError:
-        if descriptor is not None:
-            os.close(descriptor)
+        os.close(descriptor)
         return None
     return descriptor
 
@@ -107,7 +112,7 @@ class ClientMemory:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise ConnectionError("shared memory must be sealed against shrinking")
         self._regions: dict[int, Bytes] = {}
 
