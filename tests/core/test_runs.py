@@ -72,6 +72,25 @@ print(isinstance(net, Net), net.size, same)
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True 3 True\n"
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_workers_own_processes_know_what_the_script_defines(method):
+    script = """
+import dataclasses, multiprocessing, sys, threading, paramhub as ph
+@dataclasses.dataclass
+class Example: value: int
+def square(example): return Example(example.value ** 2)
+def main(worker):
+    global lock
+    context, lock = multiprocessing.get_context(sys.argv[1]), lock
+    with context.Pool(1) as pool: squares = pool.map(square, [Example(3)])
+    lock = threading.Lock()
+    with context.Pool(1) as pool: return squares, pool.map(abs, [-4])
+lock = None
+with ph.Cluster(1) as cluster: print(cluster.run(main) == [([Example(9)], [4])])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, method], text=True) == "True\n"
+
+
 def test_ranks_of_connected_workers():
     with ph.Cluster(workers=2, timeout=3) as cluster:
         with pytest.raises(RuntimeError), cluster.connect() as first:

@@ -1,6 +1,7 @@
 """Pickles of users' code, for the processes that the driver starts."""
 
 import io
+import multiprocessing
 import pickle
 import sys
 import types
@@ -39,5 +40,24 @@ def loads_into_main(data: bytes) -> Any:
     """Also names the script's classes and functions in `__main__`, where `torch.save` and a `Pool` look for them."""
     unpickler = pickle.Unpickler(io.BytesIO(data))
     value = unpickler.load()
-    vars(sys.modules["__main__"]).update(unpickler.load())
+    # A new `Process` copies this dictionary, and `spawn` and `forkserver` unpickle it before the process's target.
+    vars(multiprocessing.current_process())["_config"]["paramhub"] = _Script(unpickler.load())
     return value
+
+
+class _Script:
+    """Names a script's classes and functions in `__main__`: here, and in each process that unpickles this."""
+
+    def __init__(self, named: dict[str, object]) -> None:
+        vars(sys.modules["__main__"]).update(named)
+        self._named = named
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return _unpickled_script, (dumps(self._named),)
+        except Exception:  # a global value may have become a lock or a file since; most children need none of it
+            return _Script, ({},)
+
+
+def _unpickled_script(data: bytes) -> _Script:
+    return _Script(pickle.loads(data))
