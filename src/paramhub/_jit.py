@@ -16,6 +16,9 @@ from numba.core import caching, runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+if numba.config.DISABLE_JIT:
+    raise ImportError("paramhub's kernels work only when compiled; unset NUMBA_DISABLE_JIT")
+
 
 def kernel(function: F, *, cache: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""

@@ -16,12 +16,15 @@ with ph.Cluster(1) as cluster, cluster.connect() as worker:
 """
 
 
-def train(folder, at_start):
+def run(folder, at_start, redirection=""):
     (folder / "sitecustomize.py").write_text(at_start)
     path = os.pathsep.join([str(folder), *sys.path])
-    result = subprocess.run(
-        [sys.executable, "-c", TRAINING], env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
+    command = ["sh", "-c", f'exec "$0" -c "$1" {redirection}', sys.executable, TRAINING]
+    return subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+
+
+def train(folder, at_start, redirection=""):
+    result = run(folder, at_start, redirection)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip(), result.stderr
 
@@ -46,3 +49,12 @@ def test_with_no_folder_for_compiled_code_it_trains_and_names_the_cure(tmp_path)
     settings = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": "/dev/null/cache"}
     _, said = train(tmp_path, f"import os; os.environ.update({settings})")
     assert said.count("set NUMBA_CACHE_DIR") == 2  # the server, and the worker
+
+
+def test_a_daemon_with_closed_streams_trains(tmp_path):
+    assert train(tmp_path, "", "<&- >&-") == ("", "")
+
+
+def test_a_disabled_compiler_is_named(tmp_path):
+    result = run(tmp_path, "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'")
+    assert result.stderr.endswith("unset NUMBA_DISABLE_JIT\n")

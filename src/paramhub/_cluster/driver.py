@@ -51,6 +51,7 @@ class Driver:
         self._published: dict[str, int] = {}  # the hash of what was last sent under each key
         self._lock = threading.RLock()
         self._closed = False
+        _fill_standard_streams()
         try:
             checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
             resume = checkpoints and _newest(Path(checkpoints.path), plan)
@@ -143,6 +144,13 @@ def absolute(path: "str | os.PathLike[str]") -> str:
     if not os.fspath(path):
         raise ValueError("the path is empty")
     return str(Path(path).expanduser().resolve())
+
+
+def _fill_standard_streams() -> None:
+    """A daemon may have closed them. A socket would then take the number of one, and a child would lose that socket."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:

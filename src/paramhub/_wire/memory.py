@@ -103,7 +103,7 @@ def _map(descriptor: int, address: int, size: int) -> mmap.mmap:
     try:
         return mmap.mmap(descriptor, size, offset=address)
     except OSError as error:
-        raise MemoryError(f"no memory for {size:,} shared bytes") from error
+        raise MemoryError(f"no memory for {size:,} shared bytes: {error.strerror}") from error
 
 
 class ClientMemory:
