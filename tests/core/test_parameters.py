@@ -40,7 +40,7 @@ def test_large_steps_with_an_assignment_between_pull_and_push(worker, name, opti
         if step % 3 == 0:
             ids = rng.permutation(len(expected))[:40_000]
         assert np.array_equal(table.pull(ids), expected[ids])
-        if step == 0:
+        if step % 3 == 0:
             table.assign(ids[::7], np.ones((len(ids[::7]), 16)))
             expected[ids[::7]] = 1
         if step == 2:
