@@ -13,10 +13,10 @@ import psutil
 from measuring import DIM, GRADS, filled, known_ids, main, new_ids, report, side_by_side, stepper
 
 import paramhub as ph
-from paramhub._wire import control
+from paramhub._messages import control
 from paramhub._wire.channel import frame
-from paramhub._wire.member import Contact, Member, this_process
-from paramhub._wire.trust import Trust
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.membership import Endpoint, Membership, this_process
 
 ROW_BYTES = 2 * 4 * DIM  # with Adagrad's state
 
@@ -161,11 +161,14 @@ def commits():
 def commit_cost(clients, sync, count=20_000):
     """Light clients in one thread. Each commit names a table, so its round goes to the server too."""
     with ph.Cluster(clients, 1, sync) as cluster, selectors.DefaultSelector() as selector:
-        contact, answers = Contact(cluster.address, Trust(cluster.token)), msgspec.msgpack.Decoder(control.Answer)
+        endpoint, answers = (
+            Endpoint(cluster.address, Credentials(cluster.token)),
+            msgspec.msgpack.Decoder(control.Answer),
+        )
         with cluster.connect() as worker:
             filled(worker, "t", 0)
         for rank in range(clients):
-            member = Member(contact, control.JoinWorker(this_process(), rank))
+            member = Membership(endpoint, control.JoinWorker(this_process(), rank))
             channel, commit = (
                 member.dial(),
                 frame(control.Call(member.joined.member, control.Commit(0, 1.0, ["t"], {}))),

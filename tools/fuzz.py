@@ -23,11 +23,11 @@ with atheris.instrument_imports(include=["paramhub"], exclude=["paramhub._store"
     from paramhub._checkpoint import manifest
     from paramhub._coordinator.loop import Loop
     from paramhub._coordinator.service import _Coordinator
+    from paramhub._messages import control, queries, values
     from paramhub._server.holdings import Holdings
-    from paramhub._settings import Plan
+    from paramhub._settings import ClusterConfig
     from paramhub._spec import Change, TableSpec, TensorSpec
     from paramhub._stats import Recorder
-    from paramhub._wire import control, queries, values
     from paramhub._wire.channel import frame, parse
 
 SAVED = Path(__file__).parents[1] / "tests" / "core" / "saved_v1"
@@ -93,7 +93,7 @@ def coordinator(_):
         except ConnectionError:
             return
         sync = (ph.BSP(), ph.SSP(1), ph.BSP(backups=1), ph.ASP())[len(data) % 4]
-        service = _Coordinator(loop, Plan(2, 1, sync, 0, "auto", 1.0, None, 1), 0, None, None)
+        service = _Coordinator(loop, ClusterConfig(2, 1, sync, 0, "auto", 1.0, None, 1), 0, None, None)
         peers = [Peer() for _ in range(8)]
         for number, message in messages:
             peer = peers[number % 8]
@@ -109,7 +109,7 @@ def coordinator(_):
     commands += [control.Commit(2, 1.0, ["t"], changes), control.Barrier(changes), control.Leave(changes, False)]
     commands += [control.Run(3), control.Abandon(3), control.GetStats(), control.GetStatus()]
     start = [(0, control.JoinServer(process, None, control.ServerAddress("a:1", "b"))), (1, control.Follow(1))]
-    start += [(2, control.JoinWorker(process, None)), (3, control.JoinWorker(process, 1)), (4, control.Pulse(2))]
+    start += [(2, control.JoinWorker(process, None)), (3, control.JoinWorker(process, 1)), (4, control.Heartbeat(2))]
     start += [(5, control.Call(2, commands[0]))]
     end = [(2, control.Recorded(4, Recorder("worker 0").drain())), (1, control.Done(2, None, [])), (3, None)]
     calls = [[(5, control.Call(2, first)), (6, control.Call(3, second))] for first in commands for second in commands]

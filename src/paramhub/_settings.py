@@ -98,7 +98,7 @@ class Checkpoints(Struct, frozen=True):
         _set_whole(self, "keep", 1)
 
 
-class Plan(Struct, frozen=True):
+class ClusterConfig(Struct, frozen=True):
     """All that every process must know of its cluster."""
 
     workers: int

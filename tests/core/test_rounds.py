@@ -7,21 +7,21 @@ from hypothesis import strategies as st
 
 import paramhub as ph
 from paramhub._coordinator.rounds import Rounds
-from paramhub._settings import Plan
+from paramhub._settings import ClusterConfig
 
 Step = collections.namedtuple("Step", "rank life serial began")
 
 
 def plan_for(workers, sync):
-    return Plan(workers, 1, sync, 0, "auto", 60.0, None, 1)
+    return ClusterConfig(workers, 1, sync, 0, "auto", 60.0, None, 1)
 
 
 class World:
     """Workers that do at random whatever they may, and a plain account of what has happened."""
 
     def __init__(self, workers, sync):
-        self.plan, self.sync = plan_for(workers, sync), sync
-        self.rounds = Rounds(self.plan)
+        self.config, self.sync = plan_for(workers, sync), sync
+        self.rounds = Rounds(self.config)
         self.state = dict.fromkeys(range(workers), "free")  # or "stepping", "barrier", "gone"
         self.life, self.clock, self.began = collections.Counter(), collections.Counter(), {}
         self.committed, self.settled, self.closed = [], [], 0
@@ -54,7 +54,7 @@ class World:
             self.check(self.rounds.commit(rank, self.committed[-1]))
 
     def check(self, outcome):
-        size, max_lag, backups = self.plan.group_size, self.plan.max_lag, getattr(self.sync, "backups", 0)
+        size, max_lag, backups = self.config.group_size, self.config.max_lag, getattr(self.sync, "backups", 0)
         for steps in outcome.rounds:
             ranks = [step.rank for step in steps]
             assert ranks == sorted(set(ranks))

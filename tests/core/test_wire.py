@@ -15,12 +15,12 @@ from hypothesis.extra import numpy as arrays
 
 import paramhub as ph
 from paramhub import _limits
+from paramhub._messages import control, queries, values
 from paramhub._spec import InitSpec, TableSpec
-from paramhub._wire import control, queries, values
 from paramhub._wire.channel import Channel, frame, parse
-from paramhub._wire.member import Contact, visit
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.membership import Endpoint, call_once
 from paramhub._wire.sockets import dial, split_address
-from paramhub._wire.trust import Trust
 
 requests, replies = msgspec.msgpack.Decoder(queries.Request), msgspec.msgpack.Decoder(queries.Reply)
 names, counts = st.text("ab/é😀\0", min_size=1, max_size=20), st.integers(0, 2**63 - 1)
@@ -99,31 +99,31 @@ def test_an_initialiser_that_overflows_is_refused(scale):
 
 def addresses(cluster):
     cluster.status()
-    return [cluster.address, cluster._driver.member.servers[0].tcp]
+    return [cluster.address, cluster._driver.membership.servers[0].tcp]
 
 
 def test_a_stranger_gets_nothing(shared_cluster):
     with pytest.raises(ph.AuthenticationError, match="another token"):
         ph.connect(shared_cluster.address, token="guess")
     for address in addresses(shared_cluster):
-        for trust, privileged in [
-            (Trust(""), False),
-            (Trust("", b""), True),
-            (Trust("", shared_cluster.token.encode()), True),
+        for credentials, privileged in [
+            (Credentials(""), False),
+            (Credentials("", b""), True),
+            (Credentials("", shared_cluster.token.encode()), True),
         ]:
             with pytest.raises(ph.AuthenticationError):
-                dial(address, trust, 60, privileged)
+                dial(address, credentials, 60, privileged)
         with socket.create_connection(split_address(address)) as stranger, contextlib.suppress(ConnectionResetError):
             stranger.sendall(frame(control.Call(0, control.GetStatus())) * 5)
             assert stranger.recv(100) == b""
 
 
 def test_the_token_does_not_give_the_drivers_rights(shared_cluster, tmp_path):
-    contact = Contact(shared_cluster.address, Trust(shared_cluster.token))
-    assert len(visit(contact, control.GetStatus(), control.Status).servers) == 2
+    endpoint = Endpoint(shared_cluster.address, Credentials(shared_cluster.token))
+    assert len(call_once(endpoint, control.GetStatus(), control.Status).servers) == 2
     for command in (control.SaveModel(str(tmp_path)), control.Publish("key", b"code", "", b"")):
         with pytest.raises(ph.AuthenticationError, match="only the driver"):
-            visit(contact, command, control.Reached)
+            call_once(endpoint, command, control.Reached)
 
 
 def test_servers_ignore_code_that_is_not_signed(shared_cluster, worker, name):
@@ -141,7 +141,7 @@ def test_idle_strangers_keep_nobody_out(shared_cluster, name):
         for address in addresses(shared_cluster):
             idle = [strangers.enter_context(socket.create_connection(split_address(address))) for _ in range(300)]
             assert idle[0].recv(1) == b""  # the oldest was closed
-            dial(address, Trust(shared_cluster.token), 60).close()
+            dial(address, Credentials(shared_cluster.token), 60).close()
         with shared_cluster.connect() as worker:
             assert worker.tensor(name, 3, ph.rules.Add()).pull() == 3
 
@@ -166,10 +166,10 @@ def test_requests_past_a_limit_are_refused_under_a_memory_cap():
         server = psutil.Process(cluster.status().servers[0].pid)
         server.rlimit(resource.RLIMIT_AS, (server.memory_info().vms + 2**30,) * 2)
         for address in addresses(cluster):
-            channel = dial(address, Trust(cluster.token), 60)
+            channel = dial(address, Credentials(cluster.token), 60)
             channel.socket.sendall((_limits.HEADER_BYTES + 1).to_bytes(4, "little"))
             assert channel.socket.recv(1) == b""
-        channel = dial(address, Trust(cluster.token), 60)
+        channel = dial(address, Credentials(cluster.token), 60)
         channel.send(queries.Attach(0, 0, 0))
         for outputs, text in [
             ([(-1, 2**50)], "past the limit"),

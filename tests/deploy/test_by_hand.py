@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import paramhub as ph
 from paramhub._cli import main
-from paramhub._wire import trust
+from paramhub._wire import credentials
 
 PARAMHUB = [sys.executable, "-m", "paramhub"]
 TLS = ["--tls-certificate", "cert.pem", "--tls-key", "cert.key"]
@@ -135,8 +135,8 @@ def test_workers_find_the_cluster_in_the_environment(serve, monkeypatch):
     ]
     assert [worker.communicate()[0] for worker in workers] == [b"worker 1 of 2: 1.000\n", b"worker 0 of 2: 1.000\n"]
 
-    ours = trust.PROTOCOL
-    monkeypatch.setattr(trust, "PROTOCOL", 99)
+    ours = credentials.PROTOCOL
+    monkeypatch.setattr(credentials, "PROTOCOL", 99)
     with pytest.raises(ph.AuthenticationError, match=f"protocol version {ours} and this process version 99"):
         ph.connect(first.address, token())
 

@@ -11,7 +11,7 @@ from fit_support import NumpyAdam, ThreadCluster, assert_close, batches, gradien
 import paramhub as ph
 from paramhub._fit.line import Hello, Line
 from paramhub._wire.channel import Channel
-from paramhub._wire.trust import Trust
+from paramhub._wire.credentials import Credentials
 
 SGD = ph.rules.SGD(lr=0.1)
 DATA = regression(101)
@@ -134,9 +134,9 @@ def test_a_warm_up_needs_examples_on_rank_0(cluster):
 
 def test_a_worker_unpickles_only_what_its_driver_signed():
     driver, worker = map(Channel, socket.socketpair())
-    Line(driver, Trust("token", b"another key")).answer(None)
+    Line(driver, Credentials("token", b"another key")).answer(None)
     with pytest.raises(ph.AuthenticationError, match="altered"):
-        Line(worker, Trust("token", b"the driver's key")).ask(Hello(0))
+        Line(worker, Credentials("token", b"the driver's key")).ask(Hello(0))
 
 
 def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):

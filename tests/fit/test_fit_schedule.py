@@ -54,14 +54,14 @@ def test_a_sparse_matrix_is_cut_by_rows():
     ("balance", "counts"), [(None, [2, 4, 12]), ("min", [2, 2, 2]), ("mean", [6, 6, 6]), ("max", [12, 12, 12])]
 )
 def test_balance_sets_the_batches_of_an_epoch_and_ignores_an_empty_site(balance, counts):
-    plan = schedule([100, 200, 600, 0], 50, balance=balance)
-    assert [plan.batches_per_epoch(rank) for rank in range(4)] == [*counts, 0]
-    assert plan.total_batches == sum(counts)
+    config = schedule([100, 200, 600, 0], 50, balance=balance)
+    assert [config.batches_per_epoch(rank) for rank in range(4)] == [*counts, 0]
+    assert config.total_batches == sum(counts)
 
 
 def test_a_balanced_site_cycles_on_from_where_its_last_epoch_ended():
-    plan = schedule([20, 25], 10, "epoch", "min")
-    rows = [[plan.rows(1, batch) for step in plan.steps(1, epoch) for batch in step] for epoch in range(2)]
+    config = schedule([20, 25], 10, "epoch", "min")
+    rows = [[config.rows(1, batch) for step in config.steps(1, epoch) for batch in step] for epoch in range(2)]
     assert rows == [[slice(0, 10), slice(10, 20)], [slice(20, 25), slice(0, 10)]]
 
 
@@ -72,6 +72,6 @@ def test_a_step_is_cut_at_the_end_of_an_epoch():
 
 
 def test_a_round_with_dl4js_defaults_has_320_examples():
-    plan = schedule([1000] * 4, 16, local_steps=5)
-    rows = [plan.rows(rank, batch) for rank in range(4) for batch in next(plan.steps(rank, 0))]
+    config = schedule([1000] * 4, 16, local_steps=5)
+    rows = [config.rows(rank, batch) for rank in range(4) for batch in next(config.steps(rank, 0))]
     assert sum(each.stop - each.start for each in rows) == 320

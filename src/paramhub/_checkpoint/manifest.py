@@ -14,8 +14,8 @@ from msgspec import Meta, Struct
 
 from paramhub import _limits
 from paramhub._errors import CheckpointError
+from paramhub._messages.control import SavedParameter
 from paramhub._spec import Count, TensorSpec
-from paramhub._wire.control import SavedParameter
 
 FORMAT, VERSION = "paramhub", 1
 MANIFEST = "manifest.json"

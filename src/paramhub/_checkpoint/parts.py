@@ -13,12 +13,12 @@ import safetensors.numpy
 import xxhash
 
 from paramhub._checkpoint.manifest import naming, write_durably
+from paramhub._messages.control import File, SavedParameter
 from paramhub._spec import Spec, TableSpec
 from paramhub._store.arrays import Bytes
 from paramhub._store.shard import Part
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
-from paramhub._wire.control import File, SavedParameter
 
 AnyShard = TableShard | TensorShard
 _In = TypeVar("_In")

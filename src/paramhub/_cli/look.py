@@ -29,11 +29,11 @@ def status(
     """
     from msgspec import structs
 
-    from paramhub._wire import control
-    from paramhub._wire.member import Contact, visit
+    from paramhub._messages import control
+    from paramhub._wire.membership import Endpoint, call_once
 
-    contact = Contact.given(address, read_token(token_file), tls_ca, timeout)
-    now = visit(contact, control.GetStatus(), control.Status)
+    endpoint = Endpoint.given(address, read_token(token_file), tls_ca, timeout)
+    now = call_once(endpoint, control.GetStatus(), control.Status)
     roles = {"server": now.servers, "worker": now.workers}
     if as_json:
         print(json.dumps({"round": now.round} | {f"{role}s": [*map(structs.asdict, roles[role])] for role in roles}))

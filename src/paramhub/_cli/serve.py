@@ -68,30 +68,30 @@ def serve(
       paramhub serve --join 10.0.0.1:7400 --token-file token
     """
     from paramhub._cluster import by_hand
-    from paramhub._settings import Plan
-    from paramhub._wire.trust import Trust
+    from paramhub._settings import ClusterConfig
+    from paramhub._wire.credentials import Credentials
 
     for name in _FIRST_ONLY if join is not None else ():
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise ValueError(f"--{name.replace('_', '-')} is for the first `paramhub serve`, not for one with --join")
     if not tls_certificate and (tls_key or tls_ca):
         raise ValueError("with --tls-key, --tls-ca or PARAMHUB_TLS_CA, a server needs --tls-certificate too")
-    plan = Plan(workers, servers, parse_sync(sync), seed, "auto", timeout, ph.BalanceCheck(), replicas)
+    config = ClusterConfig(workers, servers, parse_sync(sync), seed, "auto", timeout, ph.BalanceCheck(), replicas)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("paramhub").setLevel(log_level.upper())
     if token_file and join is None:
         _make_token(token_file)
     files = (str(path) if path else None for path in (tls_ca or tls_certificate, tls_certificate, tls_key))
-    trust = Trust(read_token(token_file), b"", *files)
+    credentials = Credentials(read_token(token_file), b"", *files)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is how a server normally ends
     with contextlib.suppress(KeyboardInterrupt):
         import_plugins(plugin)
         if join is not None:
-            by_hand.join(join, trust, listen, advertise, _announce)
+            by_hand.join(join, credentials, listen, advertise, _announce)
         else:
             saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
             addresses = by_hand.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
-            by_hand.lead(plan, saving, trust, addresses, _announce)
+            by_hand.lead(config, saving, credentials, addresses, _announce)
 
 
 def read_token(file: Path | None) -> str:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from paramhub._client.inputs import FLOAT32, INT64
+from paramhub._messages.queries import Step
 from paramhub._spec import TableSpec, TensorSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats
 from paramhub._store.merge import Merge
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import NO_IDS, Buffer, Region
-from paramhub._wire.queries import Step
 
 Ranges = list[tuple[int, int]]  # of a tensor's flat positions, by shard
 

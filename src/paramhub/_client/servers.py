@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from paramhub._errors import ClusterLost, Failure
+from paramhub._messages.queries import Attach, Reply
 from paramhub._store.arrays import Bytes
 from paramhub._wire.link import Ask, Link
-from paramhub._wire.member import Member
+from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Memory
-from paramhub._wire.queries import Attach, Reply
 
 Answer = tuple[Reply, list[Bytes]]
 OnReply = Callable[[int, Reply], None]  # with the number of the ask
@@ -23,8 +23,8 @@ class Again(Exception):
 
 
 class Servers:
-    def __init__(self, member: Member, memory: Memory, on_break: Callable[[], None]) -> None:
-        self._member, self._plan, self._memory, self._on_break = member, member.plan, memory, on_break
+    def __init__(self, member: Membership, memory: Memory, on_break: Callable[[], None]) -> None:
+        self._member, self._config, self._memory, self._on_break = member, member.config, memory, on_break
         self._routes = functools.cache(self._live_routes)  # until a link breaks
         self._links: dict[_Route, Link] = {}
         self._failing_since: dict[int, float] = {}
@@ -54,14 +54,14 @@ class Servers:
 
     def _live_routes(self, copy: int, shard: int) -> list[_Route]:
         addresses = self._member.servers  # the coordinator never announces a loss that leaves a shard with no holder
-        return [(copy, shard, server) for server in self._plan.holders(copy, shard) if addresses[server]]
+        return [(copy, shard, server) for server in self._config.holders(copy, shard) if addresses[server]]
 
     def _dial(self, route: _Route) -> Link:
         (copy, shard, server), member = route, self._member
         if not (address := member.servers[server]):
             raise ConnectionError("it is lost")
         attach, watch = Attach(member.joined.member, copy, shard), functools.partial(member.watch, server=server)
-        link = Link(address, attach, member.contact.trust, self._plan.timeout, self._memory.descriptor, watch)
+        link = Link(address, attach, member.endpoint.credentials, self._config.timeout, self._memory.descriptor, watch)
         self._links[route] = link
         return link
 
@@ -101,8 +101,8 @@ class Servers:
     def _await_verdict(self, server: int, error: OSError) -> None:
         """Only the coordinator may call a server lost. Skipping one that it counts on would let replicas drift."""
         member, since = self._member, self._failing_since.setdefault(server, time.monotonic())
-        if member.wait_for(lambda: member.servers[server] is None, self._plan.tick):
+        if member.wait_for(lambda: member.servers[server] is None, self._config.tick):
             return
-        if time.monotonic() - since > self._plan.timeout + self._plan.tick and (address := member.servers[server]):
+        if time.monotonic() - since > self._config.timeout + self._config.tick and (address := member.servers[server]):
             member.close(f"cannot reach server {server} at {address.tcp}, though the coordinator can: {error}")
             raise ClusterLost(member.lost)

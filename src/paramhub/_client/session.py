@@ -10,10 +10,10 @@ from paramhub._client.pushes import Pushes
 from paramhub._client.servers import Again, Answer, OnReply, Servers
 from paramhub._code import Definition
 from paramhub._errors import ClusterLost
+from paramhub._messages import control, queries
 from paramhub._spec import Change, Spec
-from paramhub._wire import control, queries
 from paramhub._wire.link import Ask
-from paramhub._wire.member import Member
+from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Buffer, Memory, Region
 
 _T = TypeVar("_T")
@@ -77,19 +77,19 @@ class Session(ABC):
 class ClusterSession(Session):
     """The driver's session: each read sees the latest round of the master copy."""
 
-    def __init__(self, member: Member, publisher: Publisher | None) -> None:
+    def __init__(self, member: Membership, publisher: Publisher | None) -> None:
         member.wait_for_servers()
-        super().__init__(member.plan.shards, member.plan.transport == "auto")
-        self.member = member
+        super().__init__(member.config.shards, member.config.transport == "auto")
+        self.membership = member
         self.position = member.joined.position
         self._publisher = publisher
-        self._copy, self._state_copy = member.plan.master, 0
+        self._copy, self._state_copy = member.config.master, 0
         self._servers = Servers(member, self.memory, self._abandon_outputs)
         self._stage_numbers = itertools.count(1)
         self._actions = self.memory.region()
 
     def catch_up(self) -> None:
-        self.position = self.member.call(control.Begin(), control.Reached).position
+        self.position = self.membership.call(control.Begin(), control.Reached).position
 
     def offer(self, definition: Definition) -> None:
         if self._publisher:
@@ -100,20 +100,20 @@ class ClusterSession(Session):
 
     def open(self, command: control.Open | control.Declare) -> control.Opened:
         with self.lock:
-            opened = self.member.call(command, control.Opened)
+            opened = self.membership.call(command, control.Opened)
             self.position = opened.position
             return opened
 
     def perform(self, staging: Staging) -> list[Answer]:
         def run(number: int) -> None:
-            self.position = self.member.call(control.Run(number), control.Reached).position
+            self.position = self.membership.call(control.Run(number), control.Reached).position
 
         return self.stage_and_commit(staging, run)[1]
 
     def stage_and_commit(self, staging: Staging, commit: Callable[[int], _T]) -> tuple[_T, list[Answer]]:
         with self.lock:
             self.catch_up()
-            region, copies = self._actions, range(self.member.plan.master + 1)
+            region, copies = self._actions, range(self.membership.config.master + 1)
             self._actions = self.memory.region()  # if this is interrupted, servers may read the old one at any time
             region.used = 0
             try:
@@ -130,13 +130,13 @@ class ClusterSession(Session):
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         spec = self.open(control.Open(name, wait=True)).spec
         assert spec
-        self.member.call(control.Set({name: change(spec)}), control.Reached)
+        self.membership.call(control.Set({name: change(spec)}), control.Reached)
 
     def redefine(self, name: str, change: Change) -> None:
         """Gives a parameter's rule new code from the next round on, if every server can run it."""
         asks = [Ask(shard, queries.Prepare(name, change)) for shard in range(self.shards)]
-        self._servers.tell_all(asks, range(self.member.plan.copies), self.position)
-        self.position = self.member.call(control.Set({name: change}), control.Reached).position
+        self._servers.tell_all(asks, range(self.membership.config.copies), self.position)
+        self.position = self.membership.call(control.Set({name: change}), control.Reached).position
 
     def close(self) -> None:
         """Frees the shared memory, once the membership has ended. Servers keep what they still need of it."""
@@ -145,7 +145,7 @@ class ClusterSession(Session):
             self.memory = Memory(share=False)
             self.scratch, self.copies_region, self._actions = (self.memory.region() for _ in range(3))
             self.copies = {}
-            self._servers = Servers(self.member, self.memory, self._abandon_outputs)
+            self._servers = Servers(self.membership, self.memory, self._abandon_outputs)
 
     def _stage(self, asks: list[Ask], copies: range, commit: Callable[[int], _T]) -> _T:
         """Stages each ask's query, an action, at every holder of its shard. Then it has `commit` name the stage."""
@@ -157,7 +157,7 @@ class ClusterSession(Session):
         except ClusterLost:
             raise
         except Exception:
-            self.member.call(control.Abandon(number), control.Reached)
+            self.membership.call(control.Abandon(number), control.Reached)
             raise
 
     def _collect(self, copies: range) -> list[Answer]:

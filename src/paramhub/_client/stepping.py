@@ -13,33 +13,33 @@ from paramhub._client.pushes import Pushes
 from paramhub._client.session import ClusterSession, Publisher
 from paramhub._code import Definition
 from paramhub._errors import ClusterLost
+from paramhub._messages import control
 from paramhub._spec import Change, Spec
 from paramhub._stats.record import Key
-from paramhub._wire import control
-from paramhub._wire.member import Member
+from paramhub._wire.membership import Membership
 
 
 class WorkerSession(ClusterSession):
     keeps_copies = True
 
-    def __init__(self, member: Member, publisher: Publisher | None) -> None:
+    def __init__(self, member: Membership, publisher: Publisher | None) -> None:
         super().__init__(member, publisher)
-        plan = member.plan
+        config = member.config
         self.steps = member.joined.steps
         self.specs: dict[str, Spec] = {}
-        self._copy = self._state_copy = plan.copy_of(member.joined.rank)
+        self._copy = self._state_copy = config.copy_of(member.joined.rank)
         self._own_copy = range(self._copy, self._copy + 1)
         self._recorder = member.recorder
         # Servers read a step from shared memory when they apply it. They have done so once they accept the next.
         self._pushes, self._last_pushes = (Pushes(self.memory.region(), self.shards) for _ in range(2))
         self._changes: dict[str, Change] = {}
-        self._balance = Balance(plan.balance_check, self.shards)
-        self._may_drop = self._must_begin = plan.max_lag is not None
+        self._balance = Balance(config.balance_check, self.shards)
+        self._may_drop = self._must_begin = config.max_lag is not None
         self._left = False
         self._returned_at = perf_counter()  # since when the user's own code has run
 
     def catch_up(self) -> None:
-        self.member.check()
+        self.membership.check()
 
     def offer(self, definition: Definition) -> None:
         super().offer(definition)
@@ -53,14 +53,14 @@ class WorkerSession(ClusterSession):
 
     def push(self, operation: Callable[[Pushes], None]) -> None:
         with self.lock:
-            self.member.check()
+            self.membership.check()
             start = self._begin()
             operation(self._pushes)
             self._end("worker.push", start)
 
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         with self.lock:
-            self.member.check()
+            self.membership.check()
             spec = self.specs[name]
             new = change(spec)
             self.specs[name] = structs.replace(spec, rule=spec.rule.changed(new))
@@ -71,7 +71,7 @@ class WorkerSession(ClusterSession):
 
     def step(self, weight: float) -> bool:
         with self.lock:
-            self.member.check()
+            self.membership.check()
             pushes, start = self._pushes, self._stop_computing()
             try:
                 names = pushes.names if weight else []
@@ -117,18 +117,18 @@ class WorkerSession(ClusterSession):
                 self._recorder.span(key, start, self._returned_at)
 
     def leave(self, failed: bool) -> None:
-        if self._left or self.member.forked:
+        if self._left or self.membership.forked:
             return
         self._left = True
         try:
             if failed:
                 with contextlib.suppress(ClusterLost):  # the caller's own exception matters more
-                    self.member.call(control.Leave({}, failed=True), control.Reached)
+                    self.membership.call(control.Leave({}, failed=True), control.Reached)
                 return
             with self.lock:
                 self._return()
         finally:
-            self.member.close(f"worker {self.member.joined.rank} has left the cluster")
+            self.membership.close(f"worker {self.membership.joined.rank} has left the cluster")
             self.close()
             self._pushes = self._last_pushes = Pushes(self.memory.region(), self.shards)
 
@@ -138,11 +138,11 @@ class WorkerSession(ClusterSession):
             warnings.warn(text, RuntimeWarning, stacklevel=4)
         failed = True
         try:
-            self.member.check()
+            self.membership.check()
             self._collect(self._own_copy)  # a rule's exception in the last round must not pass unseen
             failed = False
         finally:
-            self.member.call(control.Leave(self._changes, failed), control.Reached)
+            self.membership.call(control.Leave(self._changes, failed), control.Reached)
 
     def _commit(self, commit: control.Commit) -> bool:
         start, reached = self._returned_at, self._wait(commit)
@@ -155,18 +155,18 @@ class WorkerSession(ClusterSession):
 
     def _wait(self, command: control.Commit | control.Barrier) -> control.Reached:
         try:
-            return self.member.call(command, control.Reached)
+            return self.membership.call(command, control.Reached)
         except ClusterLost as lost:
-            self.member.close(str(lost))
+            self.membership.close(str(lost))
             raise
         except BaseException:  # after an interrupt it is unknown whether the call took effect
-            self.member.close("this worker was interrupted while it waited for the others; connect again")
+            self.membership.close("this worker was interrupted while it waited for the others; connect again")
             raise
 
     def _begin(self) -> float:
         start = self._stop_computing()
         if self._must_begin:
-            self.position = self.member.call(control.Begin(), control.Reached).position
+            self.position = self.membership.call(control.Begin(), control.Reached).position
             self._must_begin = False
         return start
 

@@ -11,11 +11,11 @@ from paramhub._client import inputs
 from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.parameter import Parameter
 from paramhub._client.session import Session
+from paramhub._messages import queries
 from paramhub._spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import Merge
-from paramhub._wire import queries
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import Buffer, Region
 

@@ -11,11 +11,11 @@ from paramhub._client import inputs
 from paramhub._client.inputs import FLOAT32
 from paramhub._client.parameter import Parameter
 from paramhub._client.session import Session, Staging
+from paramhub._messages import queries
 from paramhub._spec import TensorSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats
 from paramhub._store.placement import tensor_range
-from paramhub._wire import queries
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import NO_IDS, Buffer, Region
 

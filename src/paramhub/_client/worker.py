@@ -17,11 +17,11 @@ from paramhub._client.session import Publisher, Staging
 from paramhub._client.stepping import WorkerSession
 from paramhub._client.table import Table
 from paramhub._client.tensor import Tensor
+from paramhub._messages import control, queries
 from paramhub._rule import Rule, checked_rule, require_room
 from paramhub._spec import Change, Placement, Reduce, Spec, TableSpec, TensorSpec
-from paramhub._wire import control, queries
 from paramhub._wire.link import Ask
-from paramhub._wire.member import Contact, Member, this_process
+from paramhub._wire.membership import Endpoint, Membership, this_process
 from paramhub._wire.memory import NO_IDS, Buffer
 from paramhub.init import Zeros, _Initialiser
 
@@ -37,16 +37,18 @@ class Worker:
 
     _launched: "Worker | None" = None  # the one that `paramhub run` has joined for this process
 
-    def __init__(self, contact: Contact, rank: int | None, ticket: int = 0, publisher: Publisher | None = None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, rank: int | None, ticket: int = 0, publisher: Publisher | None = None
+    ) -> None:
         rank = None if rank is None else _limits.whole("rank", rank)
-        member = Member(contact, control.JoinWorker(this_process(), rank, ticket))
+        member = Membership(endpoint, control.JoinWorker(this_process(), rank, ticket))
         try:
             self._session = WorkerSession(member, publisher)
         except BaseException:
             member.close("the worker could not start")
             raise
         self.rank: int = member.joined.rank
-        self.size: int = member.plan.workers
+        self.size: int = member.config.workers
         atexit.register(self._leave_at_exit)
 
     @property
@@ -88,11 +90,11 @@ class Worker:
             if rule is None or dim is None:
                 raise TypeError(f"table {name!r} does not exist yet, so it needs both dim and rule")
             options: dict[str, Any] = {"reduce": rule._kind.traits.reduce} | stated
-            spec = TableSpec(name, rule=rule._spec, init=(init or Zeros())._spec(), seed=plan.seed, **options)
+            spec = TableSpec(name, rule=rule._spec, init=(init or Zeros())._spec(), seed=config.seed, **options)
             nothing = (NO_IDS, Buffer(np.empty(0, np.float32)))
-            return spec, lambda _: [Ask(shard, queries.Create(spec), nothing) for shard in range(plan.shards)]
+            return spec, lambda _: [Ask(shard, queries.Create(spec), nothing) for shard in range(config.shards)]
 
-        plan = self._session.member.plan
+        config = self._session.membership.config
         return Table(self._session, self._declare(TableSpec, name, rule, stated, creation))
 
     def tensor(
@@ -149,7 +151,7 @@ class Worker:
         self._session.leave(failed)
 
     def _leave_at_exit(self) -> None:
-        self._session.leave(failed=self._session.member.lost is not None or hasattr(sys, "last_value"))
+        self._session.leave(failed=self._session.membership.lost is not None or hasattr(sys, "last_value"))
 
     def _declare(
         self,
@@ -169,7 +171,7 @@ class Worker:
                 spec, staging = creation()
                 opened, _ = session.stage_and_commit(staging, lambda stage: session.open(control.Declare(spec, stage)))
             existing = _matching(opened.spec, kind, rule, stated)
-            resumed, pending = session.member.joined.resumed, session.has_pending_change(name)
+            resumed, pending = session.membership.joined.resumed, session.has_pending_change(name)
             if rule and rule._spec.code != existing.rule.code:
                 require_room(existing.rule, rule._spec)
                 kept = {
@@ -223,4 +225,4 @@ def connect(
         if not text.isdecimal():
             raise ValueError(f"RANK must be a whole number, not {text!r}")
         rank = int(text)
-    return Worker(Contact.given(address, token, tls_ca, timeout), rank)
+    return Worker(Endpoint.given(address, token, tls_ca, timeout), rank)

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paramhub import _limits
-from paramhub._cluster.driver import Driver, absolute, new_trust
+from paramhub._cluster.driver import Driver, absolute, new_credentials
 from paramhub._engines import Ray, open_engine
 from paramhub._errors import ClusterLost
-from paramhub._settings import BSP, BalanceCheck, Checkpoints, Plan, Sync
+from paramhub._messages import control
+from paramhub._settings import BSP, BalanceCheck, Checkpoints, ClusterConfig, Sync
 from paramhub._stats import Record, Stats
-from paramhub._wire import control
-from paramhub._wire.member import visit
+from paramhub._wire.membership import call_once
 
 if TYPE_CHECKING:  # these load Numba, which a driver that only runs and saves does without
     from paramhub._client.session import ClusterSession
@@ -52,12 +52,12 @@ class Cluster:
         replicas: int = 1,
         checkpoints: Checkpoints | None = None,
     ) -> None:
-        plan = Plan(workers, servers, sync, seed, transport, timeout, balance_check, replicas)
+        config = ClusterConfig(workers, servers, sync, seed, transport, timeout, balance_check, replicas)
         if not isinstance(checkpoints, Checkpoints | None):
             raise TypeError(f"checkpoints must be ph.Checkpoints(path) or None, not {checkpoints!r:.80}")
-        self._driver = Driver(plan, checkpoints, open_engine(engine, plan), new_trust())
+        self._driver = Driver(config, checkpoints, open_engine(engine, config), new_credentials())
         self._finalizer = weakref.finalize(self, self._driver.close)
-        self._recorder = self._driver.member.recorder
+        self._recorder = self._driver.membership.recorder
         self._session: ClusterSession | None = None
         self._connected: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -66,12 +66,12 @@ class Cluster:
     @property
     def address(self) -> str:
         """`HOST:PORT`, for `ph.connect` in another process."""
-        return self._driver.contact.address
+        return self._driver.endpoint.address
 
     @property
     def token(self) -> str:
         """The secret that `ph.connect` must prove."""
-        return self._driver.contact.trust.token
+        return self._driver.endpoint.credentials.token
 
     def run(self, fn: Callable[..., _T], *args: Any, restarts: int = 0) -> list[_T]:
         """Calls `fn(worker, *args)` in `workers` new processes, and returns their results by rank.
@@ -98,8 +98,8 @@ class Cluster:
         """
         from paramhub._client.worker import Worker
 
-        self._driver.member.check()
-        self._connected.add(worker := Worker(self._driver.contact, rank, publisher=self._driver.publish))
+        self._driver.membership.check()
+        self._connected.add(worker := Worker(self._driver.endpoint, rank, publisher=self._driver.publish))
         return worker
 
     def __getitem__(self, name: str) -> Any:
@@ -107,7 +107,7 @@ class Cluster:
         from paramhub._client import inputs, saved, session
 
         with self._lock:
-            self._session = self._session or session.ClusterSession(self._driver.member, self._driver.publish)
+            self._session = self._session or session.ClusterSession(self._driver.membership, self._driver.publish)
         spec = self._session.open(control.Open(inputs.name(name), wait=True)).spec
         assert spec
         return saved.handle(self._session, spec)
@@ -141,20 +141,20 @@ class Cluster:
     def status(self) -> control.Status:
         """`.round`, and `.servers` and `.workers`: lists whose entries have `host`, `pid` and `alive`."""
         with contextlib.suppress(ClusterLost):
-            self._driver.member.wait_for_servers()
+            self._driver.membership.wait_for_servers()
         return self._look(control.GetStatus(), control.Status)
 
     def close(self) -> None:
         """Ends every process that the cluster started. Leaving the `with` block does the same."""
         try:
             with contextlib.suppress(ClusterLost):  # the last statistics are not worth a long wait for a frozen process
-                if self._finalizer.alive and not self._driver.member.forked:
-                    contact = replace(self._driver.contact, timeout=min(self._driver.plan.timeout, 5.0))
-                    self._record = visit(contact, control.GetStats(), control.Recorded).record
+                if self._finalizer.alive and not self._driver.membership.forked:
+                    endpoint = replace(self._driver.endpoint, timeout=min(self._driver.config.timeout, 5.0))
+                    self._record = call_once(endpoint, control.GetStats(), control.Recorded).record
         finally:
-            self._driver.member.close("the cluster is closed")  # first, so that no worker is reported as gone
+            self._driver.membership.close("the cluster is closed")  # first, so that no worker is reported as gone
             for worker in list(self._connected):
-                worker._session.member.close("the cluster is closed")
+                worker._session.membership.close("the cluster is closed")
             self._finalizer()
             if self._session:
                 self._session.close()
@@ -169,8 +169,8 @@ class Cluster:
         raise TypeError("a Cluster stays in the driver's process; workers open parameters through their Worker")
 
     def __repr__(self) -> str:
-        plan = self._driver.plan
-        return f"<Cluster of {plan.workers} workers and {plan.servers} servers, {plan.sync}, at {self.address}>"
+        config = self._driver.config
+        return f"<Cluster of {config.workers} workers and {config.servers} servers, {config.sync}, at {self.address}>"
 
     def _look(self, command: control.GetStatus | control.GetStats, kind: type[_A]) -> _A:
         """The coordinator still answers these when a shard is lost."""
@@ -180,6 +180,6 @@ class Cluster:
             if not self._finalizer.alive:
                 raise
             try:
-                return visit(replace(self._driver.contact, timeout=self._driver.plan.tick + 1), command, kind)
+                return call_once(replace(self._driver.endpoint, timeout=self._driver.config.tick + 1), command, kind)
             except ClusterLost:
                 raise lost from None

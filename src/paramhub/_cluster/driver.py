@@ -17,17 +17,17 @@ from paramhub._cluster import jobs
 from paramhub._engines import Engine, Process, Role
 from paramhub._engines.local import LocalProcess, Surroundings
 from paramhub._errors import CheckpointError, ClusterLost
-from paramhub._settings import Checkpoints, Plan
-from paramhub._wire import control
-from paramhub._wire.member import Contact, Member
+from paramhub._messages import control
+from paramhub._settings import Checkpoints, ClusterConfig
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.membership import Endpoint, Membership
 from paramhub._wire.sockets import bind, join_address
-from paramhub._wire.trust import Trust
 
 _A = TypeVar("_A", bound=control.Answer)
 
 
-def new_trust() -> Trust:
-    return Trust(secrets.token_hex(24), secrets.token_bytes(32))
+def new_credentials() -> Credentials:
+    return Credentials(secrets.token_hex(24), secrets.token_bytes(32))
 
 
 class Driver:
@@ -38,14 +38,14 @@ class Driver:
 
     def __init__(
         self,
-        plan: Plan,
+        config: ClusterConfig,
         checkpoints: Checkpoints | None,
         engine: Engine,
-        trust: Trust,
+        credentials: Credentials,
         listen: str | None = None,
         launched_servers: int | None = None,
     ) -> None:
-        self.plan, self.engine = plan, engine
+        self.config, self.engine = config, engine
         self._pid = os.getpid()
         self._processes: set[Process] = set()
         self._published: dict[str, int] = {}  # the hash of what was last sent under each key
@@ -54,31 +54,31 @@ class Driver:
         _fill_standard_streams()
         try:
             checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
-            resume = checkpoints and _newest(Path(checkpoints.path), plan)
-            servers = plan.servers if launched_servers is None else launched_servers
+            resume = checkpoints and _newest(Path(checkpoints.path), config)
+            servers = config.servers if launched_servers is None else launched_servers
             with bind(listen or join_address(engine.host, 0)) as listener:
                 host, port = listener.getsockname()[:2]
                 address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
-                self.contact = Contact(address, trust, max(plan.timeout, _limits.STARTUP_SECONDS))
-                job = jobs.pack(jobs.coordinate, listener.fileno(), trust, plan, servers, checkpoints, resume)
+                self.endpoint = Endpoint(address, credentials, max(config.timeout, _limits.STARTUP_SECONDS))
+                job = jobs.pack(jobs.coordinate, listener.fileno(), credentials, config, servers, checkpoints, resume)
                 given = Surroundings(inherit=(listener.fileno(),))
                 self._coordinator = LocalProcess("paramhub coordinator", job, surroundings=given)
             started = [
-                self.start("server", index, jobs.pack(jobs.serve, self.contact, index)) for index in range(servers)
+                self.start("server", index, jobs.pack(jobs.serve, self.endpoint, index)) for index in range(servers)
             ]
-            self.member = Member(self.contact, control.JoinDriver())
+            self.membership = Membership(self.endpoint, control.JoinDriver())
             for index, process in enumerate(started):
                 process.outcome.add_done_callback(functools.partial(self._server_ended, index))
             _code.watch(self._publish_quietly)
             self._resumes = bool(resume)
-            if servers == plan.servers:
+            if servers == config.servers:
                 self.await_resume()
         except BaseException:
             self.close()
             raise
 
     def call(self, command: control.Command, kind: type[_A]) -> _A:
-        return self.member.call(command, kind)
+        return self.membership.call(command, kind)
 
     def await_resume(self) -> None:
         """Waits until the servers have read the newest checkpoint, if there is one."""
@@ -109,7 +109,7 @@ class Driver:
         except Exception as error:  # it matters only if it is used
             pickled, problem = b"", f"{type(error).__name__}: {error}"
         if self._published.get(definition.key) != hash((pickled, problem)):
-            signature = self.contact.trust.sign(definition.key.encode(), pickled, problem.encode())
+            signature = self.endpoint.credentials.sign(definition.key.encode(), pickled, problem.encode())
             self.call(control.Publish(definition.key, pickled, problem, signature), control.Reached)
             self._published[definition.key] = hash((pickled, problem))
 
@@ -124,12 +124,12 @@ class Driver:
                 stopping.callback(process.stop)
             if hasattr(self, "_coordinator"):
                 stopping.callback(self._coordinator.stop)
-            if hasattr(self, "member"):
-                self.member.close("the cluster is closed")
+            if hasattr(self, "membership"):
+                self.membership.close("the cluster is closed")
 
     def _publish_quietly(self, definition: _code.Definition) -> None:
         with contextlib.suppress(ClusterLost):  # defining a function must not fail for some cluster's sake
-            self.member.check()
+            self.membership.check()
             self.publish(definition)
 
     def _server_ended(self, index: int, outcome: Future[bytes | str]) -> None:
@@ -153,7 +153,7 @@ def _fill_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:
+def _newest(folder: Path, config: ClusterConfig) -> tuple[Path, manifest.Model] | None:
     with manifest.naming(folder, "write checkpoints to"):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -163,9 +163,9 @@ def _newest(folder: Path, plan: Plan) -> tuple[Path, manifest.Model] | None:
         if not (found := manifest.checkpoints(folder)):
             return None
     parts, model = manifest.read(found[-1])
-    if len(model.steps) != plan.workers:
+    if len(model.steps) != config.workers:
         raise CheckpointError(
             f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with "
-            f"workers={plan.workers}; to go on from its values, load it, with another folder for checkpoints"
+            f"workers={config.workers}; to go on from its values, load it, with another folder for checkpoints"
         )
     return parts, model

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
-from paramhub._wire.member import Contact
+from paramhub._wire.membership import Endpoint
 
 
 def pack(job: Callable[..., bytes], *args: Any) -> bytes:
@@ -34,23 +34,23 @@ def coordinate(*args: Any) -> bytes:
     return b""
 
 
-def serve(contact: Contact, index: int) -> bytes:
+def serve(endpoint: Endpoint, index: int) -> bytes:
     with _importing():
         from paramhub._server.service import Server
 
     with contextlib.suppress(ClusterLost):
-        Server(contact, index).wait()
+        Server(endpoint, index).wait()
     return b""
 
 
-def work(contact: Contact, rank: int, ticket: int, call: bytes) -> bytes:
+def work(endpoint: Endpoint, rank: int, ticket: int, call: bytes) -> bytes:
     """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
     with _importing():
         from paramhub._client.worker import Worker
         from paramhub._cluster import pickling
 
     try:
-        with Worker(contact, rank, ticket) as worker:
+        with Worker(endpoint, rank, ticket) as worker:
             Worker._launched = worker
             with worker._session.outside_compute():
                 function, args = pickling.loads_into_main(call)

@@ -10,20 +10,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Summa
 from prometheus_client.registry import Collector
 
 from paramhub._errors import ClusterLost
+from paramhub._messages import control
 from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
-from paramhub._wire import control
-from paramhub._wire.member import Contact, visit
+from paramhub._wire.membership import Endpoint, call_once
 from paramhub._wire.sockets import join_address, split_address
 
 _SCRAPE_SECONDS = 5.0  # half of what Prometheus waits by default
 
 
 @contextlib.contextmanager
-def served(address: str, contact: Contact) -> Iterator[str]:
+def served(address: str, endpoint: Endpoint) -> Iterator[str]:
     """Yields the address that was bound."""
     host, port = split_address(address)
     registry = CollectorRegistry()
-    registry.register(_Cluster(replace(contact, timeout=_SCRAPE_SECONDS)))
+    registry.register(_Cluster(replace(endpoint, timeout=_SCRAPE_SECONDS)))
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
@@ -36,13 +36,13 @@ def served(address: str, contact: Contact) -> Iterator[str]:
 
 
 class _Cluster(Collector):
-    def __init__(self, contact: Contact) -> None:
-        self._contact, self._record = contact, Record()
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._record = endpoint, Record()
 
     def collect(self) -> Iterator[Metric]:
-        status = visit(self._contact, control.GetStatus(), control.Status)
+        status = call_once(self._endpoint, control.GetStatus(), control.Status)
         with contextlib.suppress(ClusterLost):  # a frozen process holds the statistics up, but not the status
-            self._record = visit(self._contact, control.GetStats(), control.Recorded).record
+            self._record = call_once(self._endpoint, control.GetStats(), control.Recorded).record
         yield GaugeMetricFamily("paramhub_round", "The model's round, with those before a resume.", status.round)
         alive = GaugeMetricFamily("paramhub_alive", "1 for a process that is in the cluster.", labels=["process"])
         for role, processes in (("server", status.servers), ("worker", status.workers)):

@@ -11,7 +11,7 @@ from paramhub._cluster import jobs, pickling
 from paramhub._cluster.driver import Driver
 from paramhub._engines import EXIT_SECONDS, Process
 from paramhub._errors import ClusterLost, WorkerFailed
-from paramhub._wire import control
+from paramhub._messages import control
 
 
 def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int) -> list[Any]:
@@ -40,10 +40,10 @@ class _Workers:
         self._driver, self._call = driver, call
         self._processes: dict[int, Process] = {}  # by ticket
         self._news: queue.SimpleQueue[tuple[int, int] | control.Evicted | control.Lost] = queue.SimpleQueue()
-        driver.member.on_event = self._news.put
+        driver.membership.on_event = self._news.put
 
     def run(self) -> list[Any]:
-        size = self._driver.plan.workers
+        size = self._driver.config.workers
         results: dict[int, Any] = {}
         for rank in range(size):
             self._launch(rank, "its process could not be started")
@@ -77,6 +77,6 @@ class _Workers:
             if isinstance(failure, Exception):
                 raise failure
             raise WorkerFailed(rank, ticket.cause or failure)
-        job = jobs.pack(jobs.work, self._driver.contact, rank, ticket.number, self._call)
+        job = jobs.pack(jobs.work, self._driver.endpoint, rank, ticket.number, self._call)
         process = self._processes[ticket.number] = self._driver.start("worker", rank, job)
         process.outcome.add_done_callback(lambda _: self._news.put((rank, ticket.number)))

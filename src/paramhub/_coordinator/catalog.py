@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable
 from msgspec import structs
 
 from paramhub._coordinator.log import Log
-from paramhub._settings import Plan
+from paramhub._messages import control
+from paramhub._settings import ClusterConfig
 from paramhub._spec import Change, Spec, TableSpec
-from paramhub._wire import control
 
 
 class Catalog:
-    def __init__(self, plan: Plan, log: Log) -> None:
+    def __init__(self, config: ClusterConfig, log: Log) -> None:
         self.specs: dict[str, Spec] = {}
         self.on_added: Callable[[str], None] = lambda name: None
-        self._plan, self._log = plan, log
+        self._config, self._log = config, log
         self.begin_run()
 
     def begin_run(self) -> None:
@@ -31,7 +31,7 @@ class Catalog:
     def check(self, spec: Spec) -> None:
         """Raises unless this parameter may be created, or take the place of the one with its name."""
         bounded = isinstance(spec, TableSpec) and (spec.min_count > 1 or spec.max_rows is not None)
-        if self._plan.copies > 1 and (
+        if self._config.copies > 1 and (
             bounded or spec.rule.replaces or spec.rule.code.startswith("paramhub.rules.FTRL")
         ):
             what = "min_count or max_rows" if bounded else spec.rule.name
@@ -53,7 +53,7 @@ class Catalog:
         first, ranks = self._first_declared.setdefault(name, (declared, set()))
         late = rank not in ranks and declared == first and name in self._configured
         ranks.add(rank)
-        group = name, rank // self._plan.group_size
+        group = name, rank // self._config.group_size
         round, lowest, theirs = self._lowest.get(group, (-1, 0, declared))
         if round == self._log.round and lowest < rank:
             return False

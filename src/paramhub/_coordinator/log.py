@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from paramhub._coordinator.loop import Peer
 from paramhub._coordinator.members import Member, Members
 from paramhub._errors import ClusterLost, Failure
-from paramhub._settings import Groups, Plan
-from paramhub._wire import control
+from paramhub._messages import control
+from paramhub._settings import ClusterConfig, Groups
 from paramhub._wire.channel import frame
 
 _log = logging.getLogger("paramhub.coordinator")
@@ -28,15 +28,15 @@ class _Server:
 class Log:
     """Entries are sent and not kept: a server that misses one is lost for good."""
 
-    def __init__(self, plan: Plan, members: Members) -> None:
+    def __init__(self, config: ClusterConfig, members: Members) -> None:
         self.position = 0
         self.round = 0
         self.lost: str | None = None  # why the cluster cannot go on
         self.ready = False
-        self._plan, self._members = plan, members
-        self._servers = [_Server() for _ in range(plan.servers)]
+        self._config, self._members = config, members
+        self._servers = [_Server() for _ in range(config.servers)]
         self._questions: dict[int, tuple[Answers, Callable[[Answers], None]]] = {}
-        self._unreconciled = [0] * plan.copies  # each copy's rounds since it met the master
+        self._unreconciled = [0] * config.copies  # each copy's rounds since it met the master
         self._level = True
 
     def append(self, entry: control.Entry) -> int:
@@ -53,17 +53,17 @@ class Log:
         self.round += 1
         if round.names:
             self.append(round)
-        if isinstance(self._plan.sync, Groups) and self._plan.copies > 1:
+        if isinstance(self._config.sync, Groups) and self._config.copies > 1:
             self._level = False
             self._unreconciled[round.copy] += 1
-            if self._unreconciled[round.copy] >= self._plan.sync.reconcile_every:
+            if self._unreconciled[round.copy] >= self._config.sync.reconcile_every:
                 self._reconcile(round.copy)
 
     def level_copies(self) -> None:
         """Makes every server group's values the master's: first all give their changes, then all take the sum."""
         if not self._level:
             self._level = True
-            for copy in [*range(self._plan.copies), *range(self._plan.copies - 1)]:
+            for copy in [*range(self._config.copies), *range(self._config.copies - 1)]:
                 self._reconcile(copy)
 
     def ask(self, entry: control.Save | control.Load | control.Confirm, then: Callable[[Answers], None]) -> int:
@@ -78,7 +78,7 @@ class Log:
         return next((done.failure for done in answers.values() if done.failure), None)
 
     def first_holders(self) -> list[int]:
-        holders = (self._plan.holders(0, shard) for shard in range(self._plan.shards))
+        holders = (self._config.holders(0, shard) for shard in range(self._config.shards))
         return [next(index for index in each if not self._servers[index].lost) for each in holders]
 
     def processes(self) -> list[control.Process]:
@@ -93,11 +93,11 @@ class Log:
     def join(self, peer: Peer, hello: control.JoinServer) -> control.Joined:
         free = [index for index in self.absent() if hello.index in (None, index)]
         if not free:
-            raise ValueError(f"the cluster has all its {self._plan.servers} servers; a lost one cannot be replaced")
+            raise ValueError(f"the cluster has all its {self._config.servers} servers; a lost one cannot be replaced")
         server = self._servers[index := free[0]]
         server.member = self._members.add(f"server {index}", index, peer, lambda _, cause, __: self.lose(index, cause))
         server.process, server.address = hello.process, hello.address
-        return control.Joined(server.member.number, self._plan, index)
+        return control.Joined(server.member.number, self._config, index)
 
     def follow(self, peer: Peer, member: Member) -> None:
         server = next((each for each in self._servers if each.member is member and not each.follower), None)
@@ -122,8 +122,8 @@ class Log:
             server.follower.close()
         server.follower, server.backlog = None, []
         what = f"server {index}{f' (pid {pid} on {host})' if pid else ''} is lost: {cause}"
-        for copy, shard in self._plan.held_by(index):
-            if all(self._servers[holder].lost for holder in self._plan.holders(copy, shard)):
+        for copy, shard in self._config.held_by(index):
+            if all(self._servers[holder].lost for holder in self._config.holders(copy, shard)):
                 self.lose_cluster(f"{what}. It held the last copy of shard {shard}")
         if not self.lost:
             _log.warning("%s. Its replicas take over", what)

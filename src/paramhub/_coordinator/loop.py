@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from paramhub._wire import control
-from paramhub._wire.channel import Channel, cut, frame, frame_end, parse
+from paramhub._messages import control
+from paramhub._wire.channel import Channel, frame, frame_end, parse, shut_down
 
 _messages = msgspec.msgpack.Decoder(control.ToCoordinator)
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -76,7 +76,7 @@ class Peer:
             pass
         except OSError:
             self._outbox.clear()
-            cut(self._socket)  # the next read closes the peer, outside whatever is being handled now
+            shut_down(self._socket)  # the next read closes the peer, outside whatever is being handled now
 
     def _ready(self, events: int) -> None:
         if self._watched and events & selectors.EVENT_WRITE:

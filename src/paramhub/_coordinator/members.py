@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from paramhub import _limits
 from paramhub._coordinator.loop import Peer
 from paramhub._errors import ClusterLost
-from paramhub._settings import Plan
+from paramhub._messages import control
+from paramhub._settings import ClusterConfig
 from paramhub._stats import Record
-from paramhub._wire import control
 
 
-def startup_ticks(plan: Plan) -> int:
-    return round(max(plan.timeout, _limits.STARTUP_SECONDS) / plan.tick)
+def startup_ticks(config: ClusterConfig) -> int:
+    return round(max(config.timeout, _limits.STARTUP_SECONDS) / config.tick)
 
 
 @dataclass(eq=False)
@@ -25,15 +25,15 @@ class Member:
     rank: int
     events: Peer
     on_death: Callable[["Member", str, bool], None]  # with the cause, and whether the process may linger
-    pulse: Peer | None = None
+    heartbeat: Peer | None = None
     silent: int = 0
     owed: set[int] = field(default_factory=set)  # the pings that it has yet to answer
 
 
 class Members:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, config: ClusterConfig) -> None:
         self.alive: dict[int, Member] = {}
-        self._plan = plan
+        self._config = config
         self._numbers = itertools.count(1)
         self._declared_dead: dict[int, str] = {}  # what each is told if it wakes
         self._records: dict[str, Record] = {}
@@ -62,8 +62,8 @@ class Members:
 
     def remove(self, member: Member) -> None:
         self.alive.pop(member.number, None)
-        if member.pulse:
-            member.pulse.close()
+        if member.heartbeat:
+            member.heartbeat.close()
         for serial in list(member.owed):
             self._answered(member, serial)
 
@@ -82,9 +82,9 @@ class Members:
                 member.events.send(control.Ping(0))
             if member.events.privileged:
                 continue  # the driver's death ends this process
-            member.silent = 0 if member.pulse and member.pulse.has_beaten() else member.silent + 1
-            if member.silent > self._plan.patience:
-                self.bury(member, f"it was silent for {self._plan.timeout:g} s", lingers=True)
+            member.silent = 0 if member.heartbeat and member.heartbeat.has_beaten() else member.silent + 1
+            if member.silent > self._config.patience:
+                self.bury(member, f"it was silent for {self._config.timeout:g} s", lingers=True)
 
     def collect(self, members: Iterable[Member], then: Callable[[], None]) -> None:
         """Calls `then` once each has sent its latest statistics, or is gone."""

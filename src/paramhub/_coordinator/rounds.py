@@ -9,7 +9,7 @@ import collections
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from paramhub._settings import BSP, SSP, Plan
+from paramhub._settings import BSP, SSP, ClusterConfig
 
 Step = TypeVar("Step")  # whatever the caller wants back
 
@@ -38,10 +38,10 @@ class _Group(Generic[Step]):
 class Rounds(Generic[Step]):
     """Every rank is live at first."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._group_size, self._max_lag = plan.group_size, plan.max_lag
-        self._backups = plan.sync.backups if isinstance(plan.sync, BSP) else 0
-        self._staleness = plan.sync.staleness if isinstance(plan.sync, SSP) else None
+    def __init__(self, config: ClusterConfig) -> None:
+        self._group_size, self._max_lag = config.group_size, config.max_lag
+        self._backups = config.sync.backups if isinstance(config.sync, BSP) else 0
+        self._staleness = config.sync.staleness if isinstance(config.sync, SSP) else None
         self._groups: collections.defaultdict[int, _Group[Step]] = collections.defaultdict(_Group)
         self._closed = 0
         self._began: dict[int, int] = {}
@@ -51,7 +51,7 @@ class Rounds(Generic[Step]):
         self._at_clock: collections.Counter[int] = collections.Counter()
         self._slowest = 0
         self._leading: dict[int, Step] = {}  # held back; all are at the same clock
-        for rank in range(plan.workers):
+        for rank in range(config.workers):
             self.enter(rank)
 
     def enter(self, rank: int) -> None:

@@ -14,10 +14,10 @@ from paramhub._coordinator.members import Member, Members, startup_ticks
 from paramhub._coordinator.rounds import Outcome, Rounds
 from paramhub._coordinator.saves import Saves, Then
 from paramhub._errors import ClusterLost, Failure
-from paramhub._settings import Plan
+from paramhub._messages import control
+from paramhub._settings import ClusterConfig
 from paramhub._spec import Change
 from paramhub._stats.record import CounterName, Record
-from paramhub._wire import control
 
 _log = logging.getLogger("paramhub.coordinator")
 _tickets = itertools.count(1)
@@ -42,7 +42,7 @@ class Tally:
 class Parts:
     """What outlives a run."""
 
-    plan: Plan
+    config: ClusterConfig
     members: Members
     log: Log
     catalog: Catalog
@@ -87,9 +87,9 @@ class Run:
 
     def __init__(self, parts: Parts, restarts: int | None, resumed: bool) -> None:
         self.launched = restarts is not None
-        self._parts, self._plan, self._log, self._restarts = parts, parts.plan, parts.log, restarts or 0
-        self._seats = [_Seat(rank, resumed) for rank in range(parts.plan.workers)]
-        self._rounds: Rounds[_Step] = Rounds(parts.plan)
+        self._parts, self._config, self._log, self._restarts = parts, parts.config, parts.log, restarts or 0
+        self._seats = [_Seat(rank, resumed) for rank in range(parts.config.workers)]
+        self._rounds: Rounds[_Step] = Rounds(parts.config)
         self._awaited: dict[int, str] = {}  # the name that a rank waits for
         self._halted = False  # a rank has failed for good: no round may close without it, and reach a checkpoint
         self._parked: list[_Step] = []
@@ -129,7 +129,7 @@ class Run:
         seat.state, seat.process = _State.PRESENT, hello.process
         self._rounds.enter(seat.rank)
         steps = self._parts.saves.steps[seat.rank] + seat.unsettled
-        return control.Joined(seat.member.number, self._plan, seat.rank, steps, self._log.position, seat.resumed)
+        return control.Joined(seat.member.number, self._config, seat.rank, steps, self._log.position, seat.resumed)
 
     def begin(self, member: Member) -> None:
         self._rounds.begin(member.rank)
@@ -184,23 +184,23 @@ class Run:
         self._log.level_copies()
 
     def tick(self) -> None:
-        patience = startup_ticks(self._plan) if self.launched else self._plan.patience + 1
+        patience = startup_ticks(self._config) if self.launched else self._config.patience + 1
         for seat in self._seats:
             seat.waited += self._log.ready
             if seat.state is _State.EXPECTED and seat.waited > patience:
-                self._depart(seat, f"it did not join within {(patience + 1) * self._plan.tick:.0f} s", lingers=True)
+                self._depart(seat, f"it did not join within {(patience + 1) * self._config.tick:.0f} s", lingers=True)
 
     def _free_seat(self, hello: control.JoinWorker) -> _Seat:
         if self.launched and not hello.ticket:
             raise ValueError("cannot connect while cluster.run() has the ranks")
-        if hello.rank is not None and hello.rank >= self._plan.workers:
-            raise ValueError(f"rank must be below the cluster's workers={self._plan.workers}, not {hello.rank}")
+        if hello.rank is not None and hello.rank >= self._config.workers:
+            raise ValueError(f"rank must be below the cluster's workers={self._config.workers}, not {hello.rank}")
         for seat in self._seats if hello.rank is None else [self._seats[hello.rank]]:
             if hello.ticket != seat.ticket:
                 raise ClusterLost(f"worker {seat.rank} was declared dead before it joined")
             if not seat.member:
                 return seat
-        taken = f"all {self._plan.workers} ranks are" if hello.rank is None else f"rank {hello.rank} is"
+        taken = f"all {self._config.workers} ranks are" if hello.rank is None else f"rank {hello.rank} is"
         raise ValueError(f"{taken} taken")
 
     def _wait(self, member: Member, peer: Peer) -> _Seat:
@@ -272,7 +272,7 @@ class Run:
         counted = [step for step in steps if step.commit.weight]
         weighted = [((step.member.number, step.commit.stage), step.commit.weight) for step in counted]
         names = list(dict.fromkeys(name for step in counted for name in step.commit.names))
-        self._log.append_round(control.Round(self._plan.copy_of(steps[0].seat.rank), weighted, names))
+        self._log.append_round(control.Round(self._config.copy_of(steps[0].seat.rank), weighted, names))
         self._parts.tally.rounds += 1
 
     def _settle(self, step: _Step, applied: bool) -> None:

@@ -14,18 +14,20 @@ from paramhub._coordinator.catalog import Catalog
 from paramhub._coordinator.log import Answers, Log
 from paramhub._coordinator.loop import Loop
 from paramhub._errors import CheckpointError, Failure
-from paramhub._settings import Checkpoints, Plan
-from paramhub._wire import control
+from paramhub._messages import control
+from paramhub._settings import Checkpoints, ClusterConfig
 
 _log = logging.getLogger("paramhub.coordinator")
 Then = Callable[[Failure | None], None]
 
 
 class Saves:
-    def __init__(self, plan: Plan, checkpoints: Checkpoints | None, loop: Loop, log: Log, catalog: Catalog) -> None:
+    def __init__(
+        self, config: ClusterConfig, checkpoints: Checkpoints | None, loop: Loop, log: Log, catalog: Catalog
+    ) -> None:
         self.checkpoints = checkpoints
-        self.steps = [0] * plan.workers  # each rank's settled steps in this run
-        self._plan, self._loop, self._log, self._catalog = plan, loop, log, catalog
+        self.steps = [0] * config.workers  # each rank's settled steps in this run
+        self._config, self._loop, self._log, self._catalog = config, loop, log, catalog
         self._disk = ThreadPoolExecutor(1)  # syncing may take long, and checkpoints must finish in their order
         self._under_way: dict[Path, list[Callable[[], None]]] = {}  # with the saves that wait for that folder
         self._resumed: list[Failure | None] = []
@@ -108,7 +110,7 @@ class Saves:
         self._under_way[path] = []
         self._log.level_copies()
         writers = self._log.first_holders()
-        model = manifest.Model(self._log.round, self.steps.copy(), self._plan.shards, parts.name, [])
+        model = manifest.Model(self._log.round, self.steps.copy(), self._config.shards, parts.name, [])
 
         def end(next_action: Callable[[], None]) -> None:
             for action in (next_action, *self._under_way.pop(path)):

@@ -11,43 +11,43 @@ from paramhub._coordinator.members import Member, Members, startup_ticks
 from paramhub._coordinator.run import Parts, Run, Tally
 from paramhub._coordinator.saves import Saves, Then
 from paramhub._errors import AuthenticationError, ClusterLost, Error, Failure
-from paramhub._settings import Checkpoints, Plan
+from paramhub._messages import control
+from paramhub._settings import Checkpoints, ClusterConfig
 from paramhub._spec import Change
-from paramhub._wire import control
-from paramhub._wire.sockets import Door
-from paramhub._wire.trust import Trust
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.sockets import Acceptor
 
 
 def coordinate(
     listener: int,
-    trust: Trust,
-    plan: Plan,
+    credentials: Credentials,
+    config: ClusterConfig,
     launched_servers: int,
     checkpoints: Checkpoints | None,
     resume: tuple[Path, Model] | None,
 ) -> None:
     """Serves on an inherited socket until the process is ended. Servers past `launched_servers` may take their time."""
     loop = Loop()
-    coordinator = _Coordinator(loop, plan, launched_servers, checkpoints, resume)
-    Door(trust, lambda channel: loop.adopt(channel, coordinator.handle)).open(socket.socket(fileno=listener))
-    loop.run(plan.tick, coordinator.tick)
+    coordinator = _Coordinator(loop, config, launched_servers, checkpoints, resume)
+    Acceptor(credentials, lambda channel: loop.adopt(channel, coordinator.handle)).open(socket.socket(fileno=listener))
+    loop.run(config.tick, coordinator.tick)
 
 
 class _Coordinator:
     def __init__(
         self,
         loop: Loop,
-        plan: Plan,
+        config: ClusterConfig,
         launched_servers: int,
         checkpoints: Checkpoints | None,
         resume: tuple[Path, Model] | None,
     ) -> None:
-        self._plan, self._launched_servers, self._resumed = plan, launched_servers, resume is not None
-        self._members = Members(plan)
-        self._log = Log(plan, self._members)
-        self._catalog = Catalog(plan, self._log)
-        self._saves = Saves(plan, checkpoints, loop, self._log, self._catalog)
-        self._parts = Parts(plan, self._members, self._log, self._catalog, self._saves, Tally())
+        self._config, self._launched_servers, self._resumed = config, launched_servers, resume is not None
+        self._members = Members(config)
+        self._log = Log(config, self._members)
+        self._catalog = Catalog(config, self._log)
+        self._saves = Saves(config, checkpoints, loop, self._log, self._catalog)
+        self._parts = Parts(config, self._members, self._log, self._catalog, self._saves, Tally())
         self._run: Run | None = None
         self._ticks = 0
         if resume:
@@ -58,10 +58,10 @@ class _Coordinator:
         if self._run:
             self._run.tick()
         self._ticks += 1
-        if self._ticks == startup_ticks(self._plan):
+        if self._ticks == startup_ticks(self._config):
             for index in self._log.absent():
                 if index < self._launched_servers:
-                    self._log.lose(index, f"it did not join within {self._ticks * self._plan.tick:.0f} s")
+                    self._log.lose(index, f"it did not join within {self._ticks * self._config.tick:.0f} s")
 
     def handle(self, peer: Peer, message: control.ToCoordinator) -> None:
         try:
@@ -81,8 +81,8 @@ class _Coordinator:
         if self._log.lost:
             raise ClusterLost(self._log.lost)
         match message:
-            case control.Pulse():
-                self._member(message.member).pulse = peer
+            case control.Heartbeat():
+                self._member(message.member).heartbeat = peer
                 peer.send(control.Reached(0))
                 peer.stop_reading()
                 return
@@ -94,7 +94,7 @@ class _Coordinator:
             case control.JoinWorker():
                 peer.send(self._run_for(message).join(peer, message))
             case control.JoinDriver() if peer.privileged:
-                peer.send(control.Joined(self._members.add("driver", 0, peer, lambda *_: None).number, self._plan))
+                peer.send(control.Joined(self._members.add("driver", 0, peer, lambda *_: None).number, self._config))
             case _:
                 raise ValueError(f"{type(message).__name__} is out of place")
         if self._log.ready:
@@ -113,14 +113,14 @@ class _Coordinator:
             if self._saves.checkpoints:
                 raise ValueError("a cluster with checkpoints allows one run; start a new Cluster to go on")
             self._run.end(failed=False)
-            self._saves.steps[:] = [0] * self._plan.workers
+            self._saves.steps[:] = [0] * self._config.workers
         self._run = Run(self._parts, restarts, self._resumed)
         return self._run
 
     def _call(self, peer: Peer, call: control.Call) -> None:
         command = call.command
         if isinstance(command, control.GetStatus):
-            absent = [control.Process(None, None, alive=False)] * self._plan.workers
+            absent = [control.Process(None, None, alive=False)] * self._config.workers
             peer.send(
                 control.Status(self._log.round, self._log.processes(), self._run.processes() if self._run else absent)
             )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from paramhub import _limits
-from paramhub._settings import Plan
+from paramhub._settings import ClusterConfig
 
 Role = Literal["coordinator", "server", "worker"]
 EXIT_SECONDS = 10.0  # for a process whose job has returned to flush its files, before it is killed
@@ -49,21 +49,21 @@ class Engine(Protocol):
         """Frees all that the engine took. Its processes have been stopped."""
 
 
-def open_engine(choice: object, plan: Plan) -> Engine:
+def open_engine(choice: object, config: ClusterConfig) -> Engine:
     name = "ray" if isinstance(choice, Ray) else _limits.one_of("engine", choice, "local", "ray", "spark")
     if name == "ray":
         _require("ray", extra="ray")
         from paramhub._engines.on_ray import RayEngine
 
-        return RayEngine(plan, choice if isinstance(choice, Ray) else Ray())
+        return RayEngine(config, choice if isinstance(choice, Ray) else Ray())
     if name == "spark":
         _require("pyspark", extra="spark")
         from paramhub._engines.on_spark import SparkEngine
 
-        return SparkEngine(plan)
+        return SparkEngine(config)
     from paramhub._engines.local import LocalEngine
 
-    return LocalEngine(plan.workers)
+    return LocalEngine(config.workers)
 
 
 def _require(module: str, extra: str) -> None:

@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 
-from paramhub._wire.channel import own
+from paramhub._wire.channel import close_in_forks
 
 _PR_SET_PDEATHSIG = 1
 
@@ -39,7 +39,7 @@ def main() -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # a process that is stopped has no time to flush
-    sock = own(socket.socket(fileno=descriptor))
+    sock = close_in_forks(socket.socket(fileno=descriptor))
     sock.set_inheritable(False)
     with sock.makefile("rb") as stream:
         sys.argv, log_level, job = pickle.load(stream)

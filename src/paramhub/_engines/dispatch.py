@@ -17,10 +17,10 @@ import msgspec
 from paramhub import _limits
 from paramhub._engines.local import Surroundings
 from paramhub._engines.task import Ended, Errand, Logged, Printed
-from paramhub._wire.channel import Channel, cut
-from paramhub._wire.member import Contact
-from paramhub._wire.sockets import Door, bind, join_address
-from paramhub._wire.trust import Trust
+from paramhub._wire.channel import Channel, shut_down
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.membership import Endpoint
+from paramhub._wire.sockets import Acceptor, bind, join_address
 
 _ANSWER_SECONDS = 5.0  # for a task to confirm a stop; past it, its machine is taken to be gone
 _numbers = msgspec.msgpack.Decoder(int)
@@ -39,13 +39,13 @@ class Dispatcher:
 
     def __init__(self, host: str, timeout: float, shortage: Callable[[], str]) -> None:
         self._listener = bind(join_address(host, 0))
-        trust = Trust(secrets.token_hex(24))
-        self._contact = Contact(join_address(host, self._listener.getsockname()[1]), trust)
+        credentials = Credentials(secrets.token_hex(24))
+        self._endpoint = Endpoint(join_address(host, self._listener.getsockname()[1]), credentials)
         # A little less than the coordinator waits, as the scheduler knows the cause and the coordinator does not.
         self._patience, self._shortage = max(timeout, _limits.STARTUP_SECONDS) - 3, shortage
         self._numbers = itertools.count()
         self._unfinished: dict[int, RemoteProcess] = {}
-        Door(trust, self._answer).open(self._listener)
+        Acceptor(credentials, self._answer).open(self._listener)
 
     def start(
         self, title: str, job: bytes, submit: Callable[[Errand], Task], directory: bool = True
@@ -57,7 +57,7 @@ class Dispatcher:
         )
         number = next(self._numbers)
         process = self._unfinished[number] = RemoteProcess()
-        process.follow(submit(Errand(self._contact, number, title, job, here)), self._patience, self._shortage)
+        process.follow(submit(Errand(self._endpoint, number, title, job, here)), self._patience, self._shortage)
         process.freed.add_done_callback(lambda _: self._unfinished.pop(number))
         return process
 
@@ -65,7 +65,7 @@ class Dispatcher:
         """Waits until the scheduler has its slots back."""
         for process in list(self._unfinished.values()):
             process.free()
-        cut(self._listener)
+        shut_down(self._listener)
         self._listener.close()
 
     def _answer(self, line: Channel) -> None:
@@ -129,7 +129,7 @@ class RemoteProcess:
                 self._line.socket.shutdown(socket.SHUT_WR)
             if not self._gone.wait(_ANSWER_SECONDS) and self._task:
                 self.silent = True
-                cut(self._line.socket)
+                shut_down(self._line.socket)
                 self._task.cancel()
         self._settle("its process was stopped")
 

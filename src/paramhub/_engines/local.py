@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from paramhub._engines import Role
-from paramhub._wire.channel import own
+from paramhub._wire.channel import close_in_forks
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from paramhub._engines.child import main; main()"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -80,7 +80,7 @@ class LocalProcess:
         self, title: str, job: bytes, threads: int, given: Surroundings, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         try:
-            ours, theirs = map(own, socket.socketpair())
+            ours, theirs = map(close_in_forks, socket.socketpair())
             with theirs:
                 child = subprocess.Popen(
                     [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *given.path],

@@ -19,7 +19,7 @@ from paramhub._engines.dispatch import Dispatcher, RemoteProcess, Task
 from paramhub._engines.sessions import OwnSession
 from paramhub._engines.task import Errand, attend
 from paramhub._errors import ClusterLost
-from paramhub._settings import Plan
+from paramhub._settings import ClusterConfig
 from paramhub._wire.sockets import split_address
 
 _log = logging.getLogger("paramhub.engine")
@@ -39,28 +39,31 @@ class _Slot:
 
 
 class RayEngine:
-    def __init__(self, plan: Plan, each_worker: Ray) -> None:
-        self._plan = plan
+    def __init__(self, config: ClusterConfig, each_worker: Ray) -> None:
+        self._config = config
         self._bundles: dict[Role, dict[str, float]] = {
             "server": {"CPU": 1.0},
             "worker": {"CPU": float(each_worker.cpus), "GPU": float(each_worker.gpus)},
         }
-        self._needs = {"CPU": plan.servers + plan.workers * each_worker.cpus, "GPU": plan.workers * each_worker.gpus}
+        self._needs = {
+            "CPU": config.servers + config.workers * each_worker.cpus,
+            "GPU": config.workers * each_worker.gpus,
+        }
         with contextlib.ExitStack() as taken:
-            ours = taken.enter_context(_session.used(ray.is_initialized, lambda: _started(plan, self._needs["CPU"])))
+            ours = taken.enter_context(_session.used(ray.is_initialized, lambda: _started(config, self._needs["CPU"])))
             alone = ours and not os.environ.get("RAY_ADDRESS")
             self.host: str = "127.0.0.1" if alone else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self._require_room()
             servers, workers = (
-                self._reserve("server", plan.servers, taken),
-                self._reserve("worker", plan.workers, taken),
+                self._reserve("server", config.servers, taken),
+                self._reserve("worker", config.workers, taken),
             )
             self._slots: dict[Role, list[_Slot]] = {
                 "server": [_Slot(servers, bundle) for bundle in self._in_turns(_nodes(servers))],
-                "worker": [_Slot(workers, bundle) for bundle in range(plan.workers)],
+                "worker": [_Slot(workers, bundle) for bundle in range(config.workers)],
             }
             self._spares = taken.enter_context(contextlib.ExitStack())
-            self._dispatcher = Dispatcher(self.host, plan.timeout, self._shortage)
+            self._dispatcher = Dispatcher(self.host, config.timeout, self._shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
@@ -97,7 +100,7 @@ class RayEngine:
         free = ray.available_resources()
         group: PlacementGroup = placement_group([self._bundles[role]] * count, strategy="SPREAD")
         taken.callback(_release, group)
-        if not group.wait(math.ceil(patience := max(self._plan.timeout, _LEAST_PATIENCE))):
+        if not group.wait(math.ceil(patience := max(self._config.timeout, _LEAST_PATIENCE))):
             raise ValueError(
                 f"Ray found no room for the {role}s within {patience:g} s, each of which must fit on one node: "
                 + self._shortage(free)
@@ -122,9 +125,9 @@ class RayEngine:
         turns = itertools.zip_longest(*sorted(by_node.values(), key=len, reverse=True))
         bundles = [bundle for turn in turns for bundle in turn if bundle is not None]
         machines = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
-        if self._plan.replicas > 1 and machines > 1:
-            for shard in range(self._plan.shards):
-                if len({nodes[bundles[server]] for server in self._plan.holders(0, shard)}) == 1:
+        if self._config.replicas > 1 and machines > 1:
+            for shard in range(self._config.shards):
+                if len({nodes[bundles[server]] for server in self._config.holders(0, shard)}) == 1:
                     _log.warning("all copies of shard %d are on one Ray node, and are lost with it", shard)
         return bundles
 
@@ -136,16 +139,16 @@ class RayEngine:
             return " and ".join(f"{of.get(kind, 0):g} {kind}s" for kind in kinds)
 
         return (
-            f"workers={self._plan.workers} and servers={self._plan.servers} need {amounts(self._needs)}, "
+            f"workers={self._config.workers} and servers={self._config.servers} need {amounts(self._needs)}, "
             f"and Ray has {amounts(total)}, with {amounts(free)} free"
         )
 
 
 @contextlib.contextmanager
-def _started(plan: Plan, cpus: float) -> Iterator[None]:
+def _started(config: ClusterConfig, cpus: float) -> Iterator[None]:
     try:
         if address := os.environ.get("RAY_ADDRESS"):
-            _require_answer(address, plan.timeout)
+            _require_answer(address, config.timeout)
             ray.init(logging_level=logging.WARNING)
         else:  # as on the local engine, processes may outnumber the cores
             slots = max(math.ceil(cpus), len(os.sched_getaffinity(0)))

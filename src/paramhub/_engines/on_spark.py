@@ -17,7 +17,7 @@ from paramhub._engines import Process, Role
 from paramhub._engines.dispatch import Dispatcher, Task
 from paramhub._engines.sessions import OwnSession
 from paramhub._engines.task import Errand, attend
-from paramhub._settings import Plan
+from paramhub._settings import ClusterConfig
 
 _session = OwnSession()
 _LEAST_PATIENCE = 10.0  # seconds for executors to register, however short the timeout
@@ -26,9 +26,9 @@ _LEAST_PATIENCE = 10.0  # seconds for executors to register, however short the t
 class SparkEngine:
     """While `feeds` is set, its partition number `rank` is written to the standard input of that worker."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, config: ClusterConfig) -> None:
         self.feeds: RDD[bytes] | None = None
-        self._plan, self._needed = plan, plan.workers + plan.servers
+        self._config, self._needed = config, config.workers + config.servers
         if is_remote():
             raise ValueError("the spark engine needs a SparkContext, which a Spark Connect session does not have")
         with contextlib.ExitStack() as taken:
@@ -42,7 +42,7 @@ class SparkEngine:
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable
             self._require_room()
-            self._dispatcher = Dispatcher(self.host, plan.timeout, self._shortage)
+            self._dispatcher = Dispatcher(self.host, config.timeout, self._shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
@@ -74,7 +74,7 @@ class SparkEngine:
     def _require_room(self) -> None:
         if str(self.context.getConf().get("spark.dynamicAllocation.enabled")).lower() == "true":
             return  # executors come only once tasks wait for them
-        deadline = time.monotonic() + max(self._plan.timeout, _LEAST_PATIENCE)
+        deadline = time.monotonic() + max(self._config.timeout, _LEAST_PATIENCE)
         while (slots := self._slots()) - self._busy_slots() < self._needed:
             if (self._in_process and slots < self._needed) or time.monotonic() > deadline:
                 raise ValueError(self._shortage())
@@ -90,7 +90,7 @@ class SparkEngine:
     def _shortage(self) -> str:
         slots = self._slots()
         return (
-            f"workers={self._plan.workers} and servers={self._plan.servers} need {self._needed} task slots, "
+            f"workers={self._config.workers} and servers={self._config.servers} need {self._needed} task slots, "
             f"and Spark has {slots}, with {max(slots - self._busy_slots(), 0)} free"
         )
 

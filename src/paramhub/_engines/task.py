@@ -18,8 +18,8 @@ from msgspec import Struct
 from paramhub._engines import EXIT_SECONDS
 from paramhub._engines.local import LocalProcess, Surroundings
 from paramhub._errors import AuthenticationError
-from paramhub._wire.channel import Channel, cut
-from paramhub._wire.member import Contact
+from paramhub._wire.channel import Channel, shut_down
+from paramhub._wire.membership import Endpoint
 from paramhub._wire.sockets import dial
 
 _verdicts = msgspec.msgpack.Decoder(bool)
@@ -42,7 +42,7 @@ class Ended(Struct, tag=True, array_like=True):
 
 @dataclass(frozen=True)
 class Errand:
-    driver: Contact
+    driver: Endpoint
     number: int
     title: str
     job: bytes = field(repr=False)
@@ -53,7 +53,7 @@ def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
     """Returns the child's outcome. `feed` is written to its standard input."""
     driver = errand.driver
     try:
-        line = dial(driver.address, driver.trust, driver.timeout)
+        line = dial(driver.address, driver.credentials, driver.timeout)
         line.send(errand.number)
         if not line.receive(_verdicts):  # it was stopped meanwhile, or this is the scheduler's own second attempt
             return "its task was lost"
@@ -70,7 +70,7 @@ def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
         report(Ended())
         return outcome
     finally:
-        cut(line.socket)
+        shut_down(line.socket)
 
 
 def _run(

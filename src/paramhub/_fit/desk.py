@@ -15,9 +15,9 @@ from paramhub._fit.progress import Bar
 from paramhub._fit.schedule import Schedule
 from paramhub._stats.record import Key
 from paramhub._store.arrays import Floats
-from paramhub._wire.channel import Channel, cut
-from paramhub._wire.member import Contact
-from paramhub._wire.sockets import Door, bind, join_address, split_address
+from paramhub._wire.channel import Channel, shut_down
+from paramhub._wire.membership import Endpoint
+from paramhub._wire.sockets import Acceptor, bind, join_address, split_address
 
 _LAST_WORDS_SECONDS = 1.0  # for the progress that a worker sent just before it returned
 
@@ -40,25 +40,27 @@ class Desk:
         self._schedule_for, self._validate = schedule_for, validate
         self._first_round = 0
         self._ready: dict[int, Ready] = {}
-        self._all_ready = threading.Barrier(cluster._driver.plan.workers)
+        self._all_ready = threading.Barrier(cluster._driver.config.workers)
         self._delivering = threading.Lock()  # so that one part at a time is in memory
         self._served: dict[threading.Thread, Channel] = {}
         self._bar = Bar()
         host, _ = split_address(cluster.address)
-        trust = replace(cluster._driver.contact.trust, token=secrets.token_hex(24), driver_key=secrets.token_bytes(32))
+        credentials = replace(
+            cluster._driver.endpoint.credentials, token=secrets.token_hex(24), driver_key=secrets.token_bytes(32)
+        )
         self._listener = bind(join_address(host, 0))
-        self.contact = Contact(join_address(host, self._listener.getsockname()[1]), trust)
+        self.endpoint = Endpoint(join_address(host, self._listener.getsockname()[1]), credentials)
 
     def __enter__(self) -> Self:
-        Door(self.contact.trust, self._serve).open(self._listener)
+        Acceptor(self.endpoint.credentials, self._serve).open(self._listener)
         return self
 
     def __exit__(self, *_: object) -> None:
-        cut(self._listener)
+        shut_down(self._listener)
         self._listener.close()
         self._all_ready.abort()
         for channel in list(self._served.values()):
-            cut(channel.socket)
+            shut_down(channel.socket)
         deadline = perf_counter() + _LAST_WORDS_SECONDS
         for thread in list(self._served):
             thread.join(max(deadline - perf_counter(), 0))
@@ -66,7 +68,7 @@ class Desk:
 
     def _serve(self, channel: Channel) -> None:
         self._served[threading.current_thread()] = channel
-        line = Line(channel, self.contact.trust)
+        line = Line(channel, self.endpoint.credentials)
         try:
             while True:
                 match line.listen():

@@ -99,7 +99,9 @@ def fit(
         Desk(cluster, parts, initial, stale, schedule_for, validate_latest) as desk,
     ):
         try:
-            cluster.run(train, Job(desk.contact, parameters, gradients, load, scheme == "random", validate is not None))
+            cluster.run(
+                train, Job(desk.endpoint, parameters, gradients, load, scheme == "random", validate is not None)
+            )
         except Error:
             if desk.failure is None:
                 raise
@@ -142,7 +144,7 @@ def _rule(layout: Layout, rule: object, aggregate: Aggregate | None) -> Rule:
 def _average(cluster: Cluster, average: object) -> Average:
     if not isinstance(average, bool | np.bool | str) or average not in (False, True, "state"):
         raise ValueError(f"average must be False, True or 'state', not {average!r:.80}")
-    if average and not isinstance(sync := cluster._driver.plan.sync, BSP):
+    if average and not isinstance(sync := cluster._driver.config.sync, BSP):
         raise ValueError(f"average={average!r} needs a cluster with sync=ph.BSP(), not {sync}")
     return "state" if average == "state" else bool(average)
 
@@ -175,16 +177,16 @@ def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Parti
     """Either the parts that the driver hands out, or what loads them on the workers."""
     is_frame = type(data).__module__.startswith("pyspark.sql")
     if not (is_frame or callable(data)):
-        arrays, plan = examples.checked(data, "data"), cluster._driver.plan
+        arrays, config = examples.checked(data, "data"), cluster._driver.config
         if not examples.count(arrays):
             raise ValueError("the data has no examples")
-        yield Partition(arrays, scheme, plan.workers, plan.seed), None
+        yield Partition(arrays, scheme, config.workers, config.seed), None
     elif scheme in ("round_robin", "overlap"):
         raise ValueError(f"partition={scheme!r} needs the data as a tuple of arrays; what workers load stays there")
     elif is_frame:
         from paramhub._engines.spark_rows import loader
 
-        with loader(data, cluster._driver.engine, cluster._driver.plan.workers) as load:
+        with loader(data, cluster._driver.engine, cluster._driver.config.workers) as load:
             yield None, load
     else:
         yield None, data

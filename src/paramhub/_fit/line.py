@@ -18,7 +18,7 @@ from paramhub._fit.examples import Examples
 from paramhub._fit.schedule import Schedule
 from paramhub._store.arrays import Floats
 from paramhub._wire.channel import Channel
-from paramhub._wire.trust import Trust
+from paramhub._wire.credentials import Credentials
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -71,8 +71,8 @@ _messages, _parcels = msgspec.msgpack.Decoder(Message), msgspec.msgpack.Decoder(
 
 
 class Line:
-    def __init__(self, channel: Channel, trust: Trust) -> None:
-        self._channel, self._trust = channel, trust
+    def __init__(self, channel: Channel, credentials: Credentials) -> None:
+        self._channel, self._credentials = channel, credentials
 
     def tell(self, message: Message) -> None:
         with _hanging_up():
@@ -85,7 +85,7 @@ class Line:
             pickled, *buffers = pieces = [np.empty(size, np.uint8) for size in parcel.sizes]
             for piece in pieces:
                 self._channel.receive_into(piece)
-        if not hmac.compare_digest(self._trust.sign(pickled.tobytes()), parcel.signature):
+        if not hmac.compare_digest(self._credentials.sign(pickled.tobytes()), parcel.signature):
             raise AuthenticationError("a message from fit's driver was altered on its way")
         return pickle.loads(pickled.data, buffers=buffers)
 
@@ -99,7 +99,7 @@ class Line:
         pickled = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         pieces = [np.frombuffer(view, np.uint8) for view in (memoryview(pickled), *(each.raw() for each in buffers))]
         with _hanging_up():
-            self._channel.send(_Parcel(self._trust.sign(pickled), [len(piece) for piece in pieces]), pieces)
+            self._channel.send(_Parcel(self._credentials.sign(pickled), [len(piece) for piece in pieces]), pieces)
 
 
 @contextlib.contextmanager

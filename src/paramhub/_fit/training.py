@@ -12,8 +12,8 @@ from paramhub._fit.examples import Examples
 from paramhub._fit.job import Job, Parameters
 from paramhub._fit.learner import Learner
 from paramhub._fit.line import Delivery, Done, EpochEnded, Hangup, Hello, Line, Ready, Start
+from paramhub._messages import queries
 from paramhub._store.arrays import Floats
-from paramhub._wire import queries
 from paramhub._wire.sockets import dial
 
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -25,7 +25,7 @@ def train(worker: Worker, job: Job) -> None:
             training = _Training(worker, job)
         training.run()
     except Hangup as error:
-        worker._session.member.check()
+        worker._session.membership.check()
         raise ClusterLost(f"worker {worker.rank} lost its connection to fit's driver: {error}") from None
 
 
@@ -45,8 +45,8 @@ class _Training:
         self._learner = Learner(worker, job.parameters, job.gradients, updates_locally)
 
     def run(self) -> None:
-        worker, schedule, plan = self._worker, self._schedule, self._worker._session.member.plan
-        in_lockstep = plan.group_size >= plan.workers and plan.max_lag is None
+        worker, schedule, config = self._worker, self._schedule, self._worker._session.membership.config
+        in_lockstep = config.group_size >= config.workers and config.max_lag is None
         self._take(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
         worker.barrier()
         for epoch in range(schedule.epochs):
@@ -83,7 +83,8 @@ def _call_driver(worker: Worker, job: Job) -> Line:
     driver = job.driver
     try:
         return Line(
-            dial(driver.address, driver.trust, driver.timeout, watch=worker._session.member.watch), driver.trust
+            dial(driver.address, driver.credentials, driver.timeout, watch=worker._session.membership.watch),
+            driver.credentials,
         )
     except OSError as error:
         raise Hangup(f"cannot reach {driver.address}: {error}") from error
@@ -92,7 +93,7 @@ def _call_driver(worker: Worker, job: Job) -> Line:
 def _load(worker: Worker, job: Job) -> Examples:
     assert job.load
     part = examples.checked(job.load(worker.rank, worker.size), "the result of load(rank, size)")
-    return examples.shuffled(part, worker._session.member.plan.seed, worker.rank) if job.shuffle else part
+    return examples.shuffled(part, worker._session.membership.config.seed, worker.rank) if job.shuffle else part
 
 
 def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stale: list[str]) -> None:

@@ -9,32 +9,34 @@ from pathlib import Path
 from paramhub import _code
 from paramhub._checkpoint import parts
 from paramhub._errors import CheckpointError, ClusterLost, Failure
+from paramhub._messages import control, queries
+from paramhub._messages.queries import Reply
 from paramhub._server.holdings import Arrays, Holdings, typed
 from paramhub._server.reconcile import Drift, Master, Values
 from paramhub._spec import Change
 from paramhub._store.arrays import Bytes
-from paramhub._wire import control, queries
 from paramhub._wire.link import Ask, Link
-from paramhub._wire.member import Member
+from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Buffer
-from paramhub._wire.queries import Reply
 
 
 class Applier:
     """One lock guards all holdings, so no request sees half an entry."""
 
-    def __init__(self, member: Member) -> None:
-        self._member, self._plan, self._index = member, member.plan, member.joined.rank
-        plan, self._recorder = member.plan, member.recorder
-        self.holdings = {place: Holdings(place[1], plan.shards, self._recorder) for place in plan.held_by(self._index)}
+    def __init__(self, member: Membership) -> None:
+        self._member, self._config, self._index = member, member.config, member.joined.rank
+        config, self._recorder = member.config, member.recorder
+        self.holdings = {
+            place: Holdings(place[1], config.shards, self._recorder) for place in config.held_by(self._index)
+        }
         self._lock = threading.Lock()
         self._advanced = threading.Condition(self._lock)
         self._position = 0
         self._loaded: dict[int, dict[Holdings, list[parts.AnyShard]]] = {}
-        self._copy, self._shard = divmod(self._index, plan.shards)
-        self._drift = Drift(self.holdings[self._copy, self._shard]) if plan.copies > 1 else None
-        hosts_master = plan.copies > 1 and self._copy == 0
-        self._master = Master(self.holdings[plan.master, self._shard], plan.copies) if hosts_master else None
+        self._copy, self._shard = divmod(self._index, config.shards)
+        self._drift = Drift(self.holdings[self._copy, self._shard]) if config.copies > 1 else None
+        hosts_master = config.copies > 1 and self._copy == 0
+        self._master = Master(self.holdings[config.master, self._shard], config.copies) if hosts_master else None
         self._exchanged_at = 0
         self._link_to_master: Link | None = None
 
@@ -132,8 +134,11 @@ class Applier:
         return []
 
     def _accept_code(self, entry: control.Publish) -> None:
-        trust, signed = self._member.contact.trust, (entry.key.encode(), entry.pickled, entry.problem.encode())
-        if trust.driver_key and hmac.compare_digest(trust.sign(*signed), entry.signature):
+        credentials, signed = (
+            self._member.endpoint.credentials,
+            (entry.key.encode(), entry.pickled, entry.problem.encode()),
+        )
+        if credentials.driver_key and hmac.compare_digest(credentials.sign(*signed), entry.signature):
             _code.receive(entry.key, entry.problem or entry.pickled)
             for holdings in self.holdings.values():  # the values that a rule uses may have changed
                 for shard in holdings.parameters.values():
@@ -149,22 +154,24 @@ class Applier:
             self._advanced.wait_for(lambda: self._exchanged_at == now)
 
     def _ask_master(self, changes: Values, now: int) -> Values:
-        member, server = self._member, self._plan.holders(self._plan.master, self._shard)[0]
+        member, server = self._member, self._config.holders(self._config.master, self._shard)[0]
         arrays = [Buffer(array) for pair in changes.values() for array in pair]
         ask = Ask(self._shard, queries.Exchange(self._copy, list(changes)), arrays)
         member.wait_for_servers()
         try:
             if not self._link_to_master and (address := member.servers[server]):
-                attach = queries.Attach(member.joined.member, self._plan.master, self._shard)
+                attach = queries.Attach(member.joined.member, self._config.master, self._shard)
                 watch = functools.partial(member.watch, server=server)
-                self._link_to_master = Link(address, attach, member.contact.trust, self._plan.timeout, None, watch)
+                self._link_to_master = Link(
+                    address, attach, member.endpoint.credentials, self._config.timeout, None, watch
+                )
             if not self._link_to_master:
                 raise ConnectionError("it is lost")
             self._link_to_master.send(ask, now - 1)
             reply, extras = self._link_to_master.receive(ask)
         except OSError as error:
             member.wait_for(
-                lambda: False, self._plan.timeout
+                lambda: False, self._config.timeout
             )  # so that the coordinator names the server that failed first
             raise ClusterLost(f"cannot reach the master copy on server {server}: {error}") from None
         if reply.failure:

@@ -6,9 +6,9 @@ from paramhub import _code
 from paramhub._checkpoint.parts import AnyShard
 from paramhub._errors import blame
 from paramhub._function import Function
+from paramhub._messages import values
+from paramhub._messages.queries import Compute
 from paramhub._store.arrays import Bytes
-from paramhub._wire import values
-from paramhub._wire.queries import Compute
 
 
 def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int | None = None) -> Bytes:

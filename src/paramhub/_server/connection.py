@@ -8,11 +8,11 @@ import numpy as np
 
 from paramhub import _limits
 from paramhub._errors import Failure
+from paramhub._messages.queries import INLINE, Attach, Blob, Reply, Request
 from paramhub._server.applier import Applier
 from paramhub._store.arrays import Bytes, zeros
 from paramhub._wire.channel import Channel
 from paramhub._wire.memory import ClientMemory
-from paramhub._wire.queries import INLINE, Attach, Blob, Reply, Request
 
 _attachments = msgspec.msgpack.Decoder(Attach)
 _requests = msgspec.msgpack.Decoder(Request)

@@ -8,14 +8,14 @@ import numpy as np
 
 from paramhub._checkpoint.parts import AnyShard, new_shard
 from paramhub._errors import Failure
+from paramhub._messages import control, queries
+from paramhub._messages.queries import Reply
 from paramhub._server.compute import compute
 from paramhub._stats import Recorder
 from paramhub._store.arrays import Bytes, Floats, Ids
 from paramhub._store.shard import Push
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
-from paramhub._wire import control, queries
-from paramhub._wire.queries import Reply
 
 _Kind = TypeVar("_Kind", TableShard, TensorShard)
 Arrays = list[np.ndarray]

@@ -13,7 +13,7 @@ from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.bounds import stays_in_its_row
-from paramhub._store.machine import AHEAD, copy_row, pointer, prefetch_row
+from paramhub._store.intrinsics import AHEAD, copy_row, pointer, prefetch_row
 
 _rule: Callable[..., None]  # each copy of `_loop` has its own of these two
 _is_users: bool

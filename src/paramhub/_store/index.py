@@ -14,7 +14,7 @@ from paramhub import _limits
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids
 from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.machine import mix, pointer, prefetch, scaled
+from paramhub._store.intrinsics import mix, pointer, prefetch, scaled
 
 _PLACES = 5
 _WORDS = 8  # int64s in a bucket; as uint32s it has twice as many

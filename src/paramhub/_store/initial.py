@@ -13,7 +13,7 @@ import numpy as np
 from paramhub._jit import kernel
 from paramhub._spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.machine import copy_row, mix, pointer, prefetch_row
+from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row
 
 _PIECES = 4096
 _BATCH = 128  # hashes at a time

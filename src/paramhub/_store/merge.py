@@ -7,7 +7,7 @@ from paramhub._jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_parts
-from paramhub._store.machine import AHEAD, mix, pointer, prefetch
+from paramhub._store.intrinsics import AHEAD, mix, pointer, prefetch
 from paramhub._store.placement import shard_of
 
 

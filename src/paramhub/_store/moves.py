@@ -5,7 +5,7 @@ import numpy as np
 from paramhub._jit import kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_parts
-from paramhub._store.machine import AHEAD, add_row, copy_row, prefetch_row
+from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row
 
 _EXPONENT = np.uint32(0x7F800000)
 

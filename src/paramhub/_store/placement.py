@@ -7,7 +7,7 @@ import numpy as np
 from paramhub._jit import inline, kernel
 from paramhub._spec import TensorSpec
 from paramhub._store.arrays import Ids
-from paramhub._store.machine import mix, scaled
+from paramhub._store.intrinsics import mix, scaled
 
 
 @inline

@@ -8,7 +8,7 @@ import numpy as np
 from paramhub._jit import kernel
 from paramhub._store.arrays import Floats, Growing, Ids
 from paramhub._store.index import Index
-from paramhub._store.machine import AHEAD, prefetch
+from paramhub._store.intrinsics import AHEAD, prefetch
 
 _NONE = np.empty(0, np.int64)
 _REMEMBERED = range(2**12, 2**17)  # ids

@@ -10,7 +10,7 @@ from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.initial import Initial
-from paramhub._store.machine import AHEAD, prefetch
+from paramhub._store.intrinsics import AHEAD, prefetch
 from paramhub._store.merge import Merge
 from paramhub._store.placement import positions_in_shard
 from paramhub._store.rows import Rows, split

@@ -1,1 +1,1 @@
-"""Typed messages, and the connections that carry them. Nothing is parsed before the token is proved."""
+"""The transport: framing, the token, TCP and shared memory. Nothing is parsed before the token is proved."""

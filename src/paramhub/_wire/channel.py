@@ -43,13 +43,13 @@ def parse(decoder: "msgspec.msgpack.Decoder[_T]", body: bytes | bytearray) -> _T
         raise ConnectionError(f"a malformed message: {error}") from error
 
 
-def own(sock: socket.socket) -> socket.socket:
+def close_in_forks(sock: socket.socket) -> socket.socket:
     """Has forked children close the socket. Otherwise a `DataLoader` would hide its worker's death."""
     _sockets.add(sock)
     return sock
 
 
-def cut(sock: socket.socket) -> None:
+def shut_down(sock: socket.socket) -> None:
     """Ends every wait on the socket, from any thread."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(sock, socket.SHUT_RDWR)  # below TLS, whose state belongs to the waiting thread

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from paramhub._messages.control import ServerAddress
+from paramhub._messages.queries import INLINE, Action, Attach, Query, Reply
 from paramhub._store.arrays import Bytes
 from paramhub._wire.channel import Channel
-from paramhub._wire.control import ServerAddress
+from paramhub._wire.credentials import Credentials
 from paramhub._wire.memory import Buffer
-from paramhub._wire.queries import INLINE, Action, Attach, Query, Reply
 from paramhub._wire.sockets import Watch, dial, dial_local
-from paramhub._wire.trust import Trust
 
 _replies = msgspec.msgpack.Decoder(Reply)
 
@@ -29,10 +29,16 @@ class Link:
     """With `memory`, the descriptor of the client's shared file, it shares that if the server is on this host."""
 
     def __init__(
-        self, server: ServerAddress, attach: Attach, trust: Trust, timeout: float, memory: int | None, watch: Watch
+        self,
+        server: ServerAddress,
+        attach: Attach,
+        credentials: Credentials,
+        timeout: float,
+        memory: int | None,
+        watch: Watch,
     ) -> None:
-        local = None if memory is None else dial_local(server.local, trust, timeout, watch)
-        self._channel: Channel = local or dial(server.tcp, trust, timeout, watch=watch)
+        local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
+        self._channel: Channel = local or dial(server.tcp, credentials, timeout, watch=watch)
         self._shares = local is not None
         self.owed = 0  # replies
         if local and memory is not None:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paramhub._messages.queries import INLINE
 from paramhub._store.arrays import Bytes, zeros
-from paramhub._wire.queries import INLINE
 
 _REGION_BITS = 40
 _FILE_BYTES = 1 << 62

@@ -15,8 +15,8 @@ from collections.abc import Callable
 
 from paramhub import _limits
 from paramhub._errors import AuthenticationError
-from paramhub._wire.channel import Channel, cut, own
-from paramhub._wire.trust import Trust, demand_proof, prove
+from paramhub._wire.channel import Channel, close_in_forks, shut_down
+from paramhub._wire.credentials import Credentials, demand_proof, prove
 
 _log = logging.getLogger("paramhub.wire")
 
@@ -56,34 +56,38 @@ def host_towards(address: str) -> str:
         return str(sock.getsockname()[0])
 
 
-def dial(address: str, trust: Trust, timeout: float, privileged: bool = False, watch: Watch | None = None) -> Channel:
+def dial(
+    address: str, credentials: Credentials, timeout: float, privileged: bool = False, watch: Watch | None = None
+) -> Channel:
     host, port = split_address(address)
-    context = trust.calling_context()
-    sock = own(socket.create_connection((host, port), timeout))
+    context = credentials.calling_context()
+    sock = close_in_forks(socket.create_connection((host, port), timeout))
     _tune(sock)
     if context:
-        sock = own(context.wrap_socket(sock, server_hostname=trust.tls_name or host, do_handshake_on_connect=False))
-    return _open(sock, trust, address, privileged, watch)
+        sock = close_in_forks(
+            context.wrap_socket(sock, server_hostname=credentials.tls_name or host, do_handshake_on_connect=False)
+        )
+    return _open(sock, credentials, address, privileged, watch)
 
 
-def dial_local(name: str, trust: Trust, timeout: float, watch: Watch | None = None) -> Channel | None:
+def dial_local(name: str, credentials: Credentials, timeout: float, watch: Watch | None = None) -> Channel | None:
     """A connection that can share memory, or None if no process of this user listens under that name on this host."""
-    sock = own(socket.socket(socket.AF_UNIX))
+    sock = close_in_forks(socket.socket(socket.AF_UNIX))
     sock.settimeout(timeout)
     if sock.connect_ex(f"\0{name}") or not _same_user(sock):
         sock.close()
         return None
-    return _open(sock, trust, "a server on this host", False, watch)
+    return _open(sock, credentials, "a server on this host", False, watch)
 
 
-def _open(sock: socket.socket, trust: Trust, peer: str, privileged: bool, watch: Watch | None) -> Channel:
+def _open(sock: socket.socket, credentials: Credentials, peer: str, privileged: bool, watch: Watch | None) -> Channel:
     channel = Channel(sock)
     if watch:
         watch(sock)
     try:
         if isinstance(sock, ssl.SSLSocket):
             sock.do_handshake()
-        prove(sock, trust, peer, privileged)
+        prove(sock, credentials, peer, privileged)
     except ssl.SSLCertVerificationError as error:
         raise AuthenticationError(f"the certificate of {peer} is not trusted: {error.verify_message}") from None
     sock.settimeout(None)
@@ -107,7 +111,7 @@ def bind(address: str) -> socket.socket:
     host, port = split_address(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return own(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
+        return close_in_forks(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise OSError(error.errno, f"cannot listen on {address}: {cause}") from None
@@ -115,18 +119,18 @@ def bind(address: str) -> socket.socket:
 
 def bind_local() -> tuple[socket.socket, str]:
     """A listening Unix socket and its name. It is abstract, so it leaves no file behind."""
-    name, sock = f"paramhub-{os.urandom(16).hex()}", own(socket.socket(socket.AF_UNIX))
+    name, sock = f"paramhub-{os.urandom(16).hex()}", close_in_forks(socket.socket(socket.AF_UNIX))
     sock.bind(f"\0{name}")
     sock.listen(socket.SOMAXCONN)
     return sock, name
 
 
-class Door:
+class Acceptor:
     """Accepts connections, and calls `serve` in a new thread with each that proves the token."""
 
-    def __init__(self, trust: Trust, serve: Callable[[Channel], None]) -> None:
-        self._trust, self._serve = trust, serve
-        self._context = trust.listening_context()
+    def __init__(self, credentials: Credentials, serve: Callable[[Channel], None]) -> None:
+        self._credentials, self._serve = credentials, serve
+        self._context = credentials.listening_context()
         self._unproven: dict[socket.socket, None] = {}  # the oldest first
         self._proven: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -136,12 +140,12 @@ class Door:
 
     def open(self, listener: socket.socket) -> None:
         """Serves until the listener is cut."""
-        threading.Thread(target=self._accept, args=(listener,), name="paramhub door", daemon=True).start()
+        threading.Thread(target=self._accept, args=(listener,), name="paramhub acceptor", daemon=True).start()
 
     def _accept(self, listener: socket.socket) -> None:
         while listener.fileno() >= 0 and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             try:
-                self._admit(own(listener.accept()[0]))
+                self._admit(close_in_forks(listener.accept()[0]))
             except (OSError, RuntimeError) as error:  # out of files or threads, or the caller has left
                 _log.debug("could not accept a connection: %s", error)
                 time.sleep(0.01)
@@ -151,13 +155,13 @@ class Door:
         if sock.family != socket.AF_UNIX:
             _tune(sock)
             if self._context:
-                sock = own(self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False))
+                sock = close_in_forks(self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False))
         with self._lock:
             self._unproven[sock] = None
             if len(self._unproven) > self._most_unproven:  # so that idle strangers keep nobody out
                 oldest = next(iter(self._unproven))
                 del self._unproven[oldest]
-                cut(oldest)
+                shut_down(oldest)
         threading.Thread(target=self._greet, args=(sock,), name="paramhub connection", daemon=True).start()
 
     def _greet(self, sock: socket.socket) -> None:
@@ -170,10 +174,10 @@ class Door:
                 raise ConnectionError(f"there are {_limits.CONNECTIONS} connections already")
             if isinstance(sock, ssl.SSLSocket):
                 sock.do_handshake()
-            channel.privileged = demand_proof(sock, self._trust)
+            channel.privileged = demand_proof(sock, self._credentials)
         except (OSError, AuthenticationError) as error:
             _log.info("refused a connection from %s: %s", caller, error)
-            cut(sock)
+            shut_down(sock)
             return
         finally:
             with self._lock:

@@ -56,7 +56,7 @@ class OnServers(Mode):
             self._sent[id(group)] = options_of(optimizer, group)
         spare = {each: spare_rule(optimizers[0], each.shape) for each in self._names if each not in rule_of}
         self._replica = Replica(worker, parts, rule_of | spare, rule_of.keys())
-        self._resuming = worker._session.member.joined.resumed
+        self._resuming = worker._session.membership.joined.resumed
 
     def step(self, weight: float) -> None:
         self._send_settings()

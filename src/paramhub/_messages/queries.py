@@ -5,8 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from paramhub._errors import Failure
+from paramhub._messages.control import Message
 from paramhub._spec import Change, Count, Name, Spec
-from paramhub._wire.control import Message
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 Blob = tuple[Annotated[int, Meta(ge=INLINE, le=2**62)], Count]

@@ -14,31 +14,31 @@ import msgspec
 
 from paramhub import _limits
 from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control
 from paramhub._stats import Record, Recorder
-from paramhub._wire import control
-from paramhub._wire.channel import Channel, cut
+from paramhub._wire.channel import Channel, shut_down
+from paramhub._wire.credentials import Credentials
 from paramhub._wire.sockets import dial
-from paramhub._wire.trust import Trust
 
 _A = TypeVar("_A", bound=control.Answer)
 _answers = msgspec.msgpack.Decoder(control.Answer)
 _events = msgspec.msgpack.Decoder(control.Event)
 _COORDINATOR = -1
-_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+_members: "weakref.WeakSet[Membership]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
-class Contact:
+class Endpoint:
     """How to reach a cluster. `timeout` bounds the first connection; then the cluster's own holds."""
 
     address: str
-    trust: Trust
+    credentials: Credentials
     timeout: float = _limits.HANDSHAKE_SECONDS
 
     @classmethod
     def given(
         cls, address: str | None, token: str | None, tls_ca: "str | os.PathLike[str] | None", timeout: float
-    ) -> "Contact":
+    ) -> "Endpoint":
         """From a user's arguments or, for those that are None, from the environment."""
         address = os.environ.get("PARAMHUB_ADDRESS") if address is None else address
         token = os.environ.get("PARAMHUB_TOKEN") if token is None else token
@@ -48,27 +48,29 @@ class Contact:
             missing = "token" if address else "address"
             raise ValueError(f"the cluster's {missing} is needed: pass it, or set PARAMHUB_{missing.upper()}")
         authority = os.fspath(tls_ca) if tls_ca else os.environ.get("PARAMHUB_TLS_CA") or None
-        return cls(address, Trust(token.strip(), tls_ca=authority), _limits.real("timeout", timeout, 0.001))
+        return cls(address, Credentials(token.strip(), tls_ca=authority), _limits.real("timeout", timeout, 0.001))
 
 
 def this_process() -> control.Process:
     return control.Process(socket.gethostname(), os.getpid())
 
 
-def visit(contact: Contact, command: control.Command, kind: type[_A]) -> _A:
+def call_once(endpoint: Endpoint, command: control.Command, kind: type[_A]) -> _A:
     """One call, by a process that is no member."""
-    return _first_answer(contact, control.Call(0, command), kind, False)[1]
+    return _first_answer(endpoint, control.Call(0, command), kind, False)[1]
 
 
-def _first_answer(contact: Contact, message: object, kind: type[_A], privileged: bool) -> tuple[Channel, _A]:
+def _first_answer(endpoint: Endpoint, message: object, kind: type[_A], privileged: bool) -> tuple[Channel, _A]:
     try:
-        channel = dial(contact.address, contact.trust, contact.timeout, privileged)
-        channel.socket.settimeout(contact.timeout)
+        channel = dial(endpoint.address, endpoint.credentials, endpoint.timeout, privileged)
+        channel.socket.settimeout(endpoint.timeout)
         channel.send(message)
         return channel, _expect(channel.receive(_answers), kind)
     except OSError as error:
         hint = "; check whether it uses TLS" if "SSL" in str(error) or isinstance(error, ConnectionResetError) else ""
-        raise ClusterLost(f"cannot reach a coordinator at {contact.address}: {error.strerror or error}{hint}") from None
+        raise ClusterLost(
+            f"cannot reach a coordinator at {endpoint.address}: {error.strerror or error}{hint}"
+        ) from None
 
 
 def _expect(answer: control.Answer, kind: type[_A]) -> _A:
@@ -79,18 +81,18 @@ def _expect(answer: control.Answer, kind: type[_A]) -> _A:
     raise ConnectionError(f"expected {kind.__name__}, not {type(answer).__name__}")
 
 
-class Member:
+class Membership:
     """A thread watches the coordinator. When that or a server is lost, it cuts the sockets that wait for them."""
 
-    def __init__(self, contact: Contact, hello: control.JoinWorker | control.JoinServer | control.JoinDriver) -> None:
-        self.contact = contact
+    def __init__(self, endpoint: Endpoint, hello: control.JoinWorker | control.JoinServer | control.JoinDriver) -> None:
+        self.endpoint = endpoint
         self._privileged = isinstance(hello, control.JoinDriver)
         if not self._privileged:
-            from paramhub._wire import pulse  # the driver needs no pulse, and so no Numba
+            from paramhub._wire import heartbeat  # the driver needs no pulse, and so no Numba
 
-            pulse.prepare()
-        events, self.joined = _first_answer(contact, hello, control.Joined, self._privileged)
-        self.plan = self.joined.plan
+            heartbeat.prepare()
+        events, self.joined = _first_answer(endpoint, hello, control.Joined, self._privileged)
+        self.config = self.joined.config
         role = type(hello).__name__.removeprefix("Join").lower()
         self.recorder = Recorder(role if self._privileged else f"{role} {self.joined.rank}")
         self.lost: str | None = None
@@ -106,8 +108,8 @@ class Member:
         threading.Thread(target=self._watch_events, name="paramhub watcher", daemon=True).start()
         if not self._privileged:
             beats = self.dial()
-            self._exchange(beats, control.Pulse(self.joined.member), control.Reached)
-            pulse.start(beats, self.plan.tick)
+            self._exchange(beats, control.Heartbeat(self.joined.member), control.Reached)
+            heartbeat.start(beats, self.config.tick)
 
     @property
     def forked(self) -> bool:
@@ -124,7 +126,9 @@ class Member:
 
     def dial(self) -> Channel:
         try:
-            return dial(self.contact.address, self.contact.trust, self.plan.timeout, self._privileged, self.watch)
+            return dial(
+                self.endpoint.address, self.endpoint.credentials, self.config.timeout, self._privileged, self.watch
+            )
         except OSError as error:
             raise self.broken(error) from None
 
@@ -138,7 +142,7 @@ class Member:
         with self._news:
             self._sockets[server].add(sock)
             if self.lost is not None or (server != _COORDINATOR and self.servers[server] is None):
-                cut(sock)
+                shut_down(sock)
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Waits for news that make the condition true."""
@@ -148,16 +152,16 @@ class Member:
         return bool(happened)
 
     def wait_for_servers(self) -> None:
-        patience = max(self.plan.timeout, _limits.STARTUP_SECONDS)
+        patience = max(self.config.timeout, _limits.STARTUP_SECONDS)
         if not self.wait_for(lambda: self.servers, patience):
             joined = sum(server.alive for server in self.call(control.GetStatus(), control.Status).servers)
-            raise ClusterLost(f"only {joined} of {self.plan.servers} servers have joined after {patience:g} s")
+            raise ClusterLost(f"only {joined} of {self.config.servers} servers have joined after {patience:g} s")
 
     def broken(self, error: OSError) -> ClusterLost:
         """The error for a failed connection to the coordinator. The watcher usually knows the cause."""
         with self._news:
             self._news.wait_for(lambda: self.lost, 1.0)
-        self.close(f"the connection to the coordinator at {self.contact.address} failed: {error}")
+        self.close(f"the connection to the coordinator at {self.endpoint.address} failed: {error}")
         return ClusterLost(self.lost)
 
     def close(self, cause: str) -> None:
@@ -168,7 +172,7 @@ class Member:
             self.lost = cause
             for sockets in self._sockets.values():
                 for sock in list(sockets):
-                    cut(sock)
+                    shut_down(sock)
             self._idle = []
             self._news.notify_all()
         self.on_event(control.Lost(cause))
@@ -189,31 +193,31 @@ class Member:
     def _watch_events(self) -> None:
         events, silent = self._events, 0
         del self._events
-        events.socket.settimeout(self.plan.tick)
+        events.socket.settimeout(self.config.tick)
         while self.lost is None:
             try:
                 event, silent = events.receive(_events), 0
                 self._handle(event, events)
             except TimeoutError:
                 silent += 1
-                if silent > self.plan.patience:
-                    self.close(f"the coordinator at {self.contact.address} was silent for {self.plan.timeout:g} s")
+                if silent > self.config.patience:
+                    self.close(f"the coordinator at {self.endpoint.address} was silent for {self.config.timeout:g} s")
             except OSError:
-                self.close(f"the coordinator at {self.contact.address} is gone")
+                self.close(f"the coordinator at {self.endpoint.address} is gone")
 
     def _handle(self, event: control.Event, events: Channel) -> None:
         if isinstance(event, control.Ping):
             if (record := self.recorder.drain()) != Record() or event.serial:
-                events.socket.settimeout(self.plan.timeout)
+                events.socket.settimeout(self.config.timeout)
                 with contextlib.suppress(OSError):  # the coordinator's last words are still to be read
                     events.send(control.Recorded(event.serial, record))
-                events.socket.settimeout(self.plan.tick)
+                events.socket.settimeout(self.config.tick)
         elif isinstance(event, control.Servers):
             with self._news:
                 self.servers = event.addresses
                 for server, address in enumerate(event.addresses):
                     for sock in list(self._sockets.pop(server, ())) if address is None else ():
-                        cut(sock)
+                        shut_down(sock)
                 self._news.notify_all()
         elif isinstance(event, control.Lost):
             self.close(event.cause)

@@ -27,7 +27,7 @@ _PROOF_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Trust:
+class Credentials:
     """A process's secrets. With `tls_ca` it calls over TLS, and with `tls_certificate` it listens so; all are paths."""
 
     token: str = field(repr=False)
@@ -91,9 +91,9 @@ def _listening_context(certificate: str, key: str | None) -> ssl.SSLContext:
     return context
 
 
-def prove(sock: socket.socket, trust: Trust, peer: str, privileged: bool) -> None:
+def prove(sock: socket.socket, credentials: Credentials, peer: str, privileged: bool) -> None:
     """The caller's side."""
-    key = trust.driver_key if privileged else trust.token.encode()
+    key = credentials.driver_key if privileged else credentials.token.encode()
     ours = _CALLER.pack(_MAGIC, PROTOCOL, privileged, os.urandom(16))
     sock.sendall(ours)
     theirs = _exactly(sock, _LISTENER.size)
@@ -110,7 +110,7 @@ def prove(sock: socket.socket, trust: Trust, peer: str, privileged: bool) -> Non
         raise AuthenticationError(f"{peer} has another token")
 
 
-def demand_proof(sock: socket.socket, trust: Trust) -> bool:
+def demand_proof(sock: socket.socket, credentials: Credentials) -> bool:
     """The listener's side. Returns whether the caller has the driver's key."""
     theirs = _exactly(sock, _CALLER.size)
     magic, protocol, privileged, _ = _CALLER.unpack(theirs)
@@ -120,7 +120,7 @@ def demand_proof(sock: socket.socket, trust: Trust) -> bool:
     sock.sendall(ours)
     if protocol != PROTOCOL:
         raise AuthenticationError(f"the caller speaks protocol version {protocol}, and this process {PROTOCOL}")
-    key = trust.driver_key if privileged else trust.token.encode()
+    key = credentials.driver_key if privileged else credentials.token.encode()
     if not hmac.compare_digest(_exactly(sock, _PROOF_BYTES), _proof(key, b"caller", theirs + ours)) or not key:
         sock.sendall(bytes(_PROOF_BYTES))
         raise AuthenticationError("the caller has another token")

@@ -1,6 +1,6 @@
 """What the coordinator says and hears. No parameter's values pass here.
 
-A connection's first message decides its use. After a `Join...` it carries events; after `Pulse`, signs of life; after
+A connection's first message sets its use. After a `Join...` it carries events; after `Heartbeat`, heartbeats; after
 `Follow`, the log. Otherwise it carries calls, each with one answer.
 """
 
@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from paramhub._errors import Failure
-from paramhub._settings import Plan
+from paramhub._settings import ClusterConfig
 from paramhub._spec import Change, Count, Name, Spec
 from paramhub._stats import Record
 
@@ -57,14 +57,14 @@ class JoinDriver(Message, frozen=True):
 
 class Joined(Message, frozen=True):
     member: Count
-    plan: Plan
+    config: ClusterConfig
     rank: Count = 0  # or a server's index
     steps: Count = 0
     position: Count = 0
     resumed: bool = False
 
 
-class Pulse(Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     member: Count
 
 
@@ -324,4 +324,4 @@ class Done(Message, frozen=True):
     saved: list[SavedParameter]
 
 
-ToCoordinator = JoinWorker | JoinServer | JoinDriver | Pulse | Follow | Call | Recorded | Done
+ToCoordinator = JoinWorker | JoinServer | JoinDriver | Heartbeat | Follow | Call | Recorded | Done

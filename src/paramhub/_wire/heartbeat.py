@@ -34,4 +34,4 @@ def start(channel: Channel, seconds: float) -> None:
     def run() -> None:
         _beat(np.array([channel.socket.fileno(), select.POLLIN], np.int32), max(int(seconds * 1000), 1))
 
-    threading.Thread(target=run, name="paramhub pulse", daemon=True).start()
+    threading.Thread(target=run, name="paramhub heartbeat", daemon=True).start()
