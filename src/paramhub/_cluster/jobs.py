@@ -46,13 +46,14 @@ def serve(endpoint: Endpoint, index: int) -> bytes:
 def work(endpoint: Endpoint, rank: int, ticket: int, call: bytes) -> bytes:
     """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
     with _importing():
+        from paramhub._client.adapter import WorkerAdapter
         from paramhub._client.worker import Worker
         from paramhub._cluster import pickling
 
     try:
         with Worker(endpoint, rank, ticket) as worker:
             Worker._launched = worker
-            with worker._session.outside_compute():
+            with WorkerAdapter(worker).outside_compute():
                 function, args = pickling.loads_into_main(call)
             return pickling.dumps((function(worker, *args), None))
     except BaseException as error:

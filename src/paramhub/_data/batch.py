@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paramhub._jit import kernel
-from paramhub._store.machine import AHEAD, prefetch
+from paramhub._store.intrinsics import AHEAD, prefetch
 
 Where = Callable[[int], str]  # the file and line of a batch's row
 

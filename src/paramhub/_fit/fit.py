@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub import _limits
-from paramhub._client.tensor import pull_together
+from paramhub._client.adapter import pull_into, spec_of
 from paramhub._cluster.cluster import Cluster
 from paramhub._errors import Error
 from paramhub._fit import examples
@@ -154,7 +154,7 @@ def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> l
     shapes, wanted = parameters.shapes, parameters.server_rule._spec
     existing = [name for name in shapes if name in cluster]
     for name in existing:
-        spec = cluster[name]._spec
+        spec = spec_of(cluster[name])
         if not isinstance(spec, TensorSpec) or (spec.shape, spec.rule.name) != (shapes[name], wanted.name):
             raise ValueError(
                 f"{name!r} is {spec} in this cluster, but this fit needs shape {shapes[name]} with {wanted.name}; "
@@ -168,7 +168,7 @@ def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> l
 def _pull(cluster: Cluster, layout: Layout) -> list[Floats]:
     tensors = [cluster[name] for name in layout.tensors]
     values = [np.empty(tensor.shape, np.float32).reshape(-1) for tensor in tensors]
-    pull_together(tensors, values)
+    pull_into(tensors, values)
     return values
 
 

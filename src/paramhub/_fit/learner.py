@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from paramhub._client.tensor import pull_together
+from paramhub._client.adapter import WorkerAdapter, pull_into
 from paramhub._client.worker import Worker
 from paramhub._fit import examples
 from paramhub._fit.examples import Examples
@@ -30,13 +30,13 @@ class Learner:
                 copy.prepare()
 
     def step(self, batches: list[Examples]) -> None:
-        pull_together(self._tensors + self._state_tensors, self._values + self._states)
+        pull_into(self._tensors + self._state_tensors, self._values + self._states)
         for number, batch in enumerate(batches):
             grads = self._layout.flatten(self._gradients(dict(self._model), *batch), "the result of gradients")
             if not self._average:
                 self._push(grads)
             if self._average or number + 1 < len(batches):
-                with self._worker._session.outside_compute("worker.local_update"):
+                with WorkerAdapter(self._worker).outside_compute("worker.local_update"):
                     if number == 0:
                         self._start_optimiser()
                     self._update(grads)

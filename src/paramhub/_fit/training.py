@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from paramhub._client.adapter import WorkerAdapter
 from paramhub._client.worker import Worker
 from paramhub._errors import ClusterLost
 from paramhub._fit import examples
@@ -12,7 +13,6 @@ from paramhub._fit.examples import Examples
 from paramhub._fit.job import Job, Parameters
 from paramhub._fit.learner import Learner
 from paramhub._fit.line import Delivery, Done, EpochEnded, Hangup, Hello, Line, Ready, Start
-from paramhub._messages import queries
 from paramhub._store.arrays import Floats
 from paramhub._wire.sockets import dial
 
@@ -21,11 +21,11 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 
 def train(worker: Worker, job: Job) -> None:
     try:
-        with worker._session.outside_compute():
+        with WorkerAdapter(worker).outside_compute():
             training = _Training(worker, job)
         training.run()
     except Hangup as error:
-        worker._session.membership.check()
+        WorkerAdapter(worker).check()
         raise ClusterLost(f"worker {worker.rank} lost its connection to fit's driver: {error}") from None
 
 
@@ -45,7 +45,7 @@ class _Training:
         self._learner = Learner(worker, job.parameters, job.gradients, updates_locally)
 
     def run(self) -> None:
-        worker, schedule, config = self._worker, self._schedule, self._worker._session.membership.config
+        worker, schedule, config = self._worker, self._schedule, WorkerAdapter(self._worker).config
         in_lockstep = config.group_size >= config.workers and config.max_lag is None
         self._take(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
         worker.barrier()
@@ -55,7 +55,7 @@ class _Training:
                 worker.barrier()
             if self._job.validates:
                 if worker.rank == 0:
-                    with worker._session.outside_compute():
+                    with WorkerAdapter(worker).outside_compute():
                         self._line.ask(EpochEnded())
                 worker.barrier()
         self._report()
@@ -83,7 +83,7 @@ def _call_driver(worker: Worker, job: Job) -> Line:
     driver = job.driver
     try:
         return Line(
-            dial(driver.address, driver.credentials, driver.timeout, watch=worker._session.membership.watch),
+            dial(driver.address, driver.credentials, driver.timeout, watch=WorkerAdapter(worker).watch),
             driver.credentials,
         )
     except OSError as error:
@@ -93,7 +93,7 @@ def _call_driver(worker: Worker, job: Job) -> Line:
 def _load(worker: Worker, job: Job) -> Examples:
     assert job.load
     part = examples.checked(job.load(worker.rank, worker.size), "the result of load(rank, size)")
-    return examples.shuffled(part, worker._session.membership.config.seed, worker.rank) if job.shuffle else part
+    return examples.shuffled(part, WorkerAdapter(worker).config.seed, worker.rank) if job.shuffle else part
 
 
 def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stale: list[str]) -> None:
@@ -101,4 +101,4 @@ def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stal
     for (name, shape), flat in zip(parameters.shapes.items(), initial + states, strict=True):
         tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule)
         if name in stale:  # `assign` would keep the optimiser's state and its count of rounds
-            worker._session.perform(tensor._staging(queries.Create(tensor._spec), values))
+            WorkerAdapter(worker).recreate(tensor, values)

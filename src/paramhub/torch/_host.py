@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from paramhub._client.tensor import Tensor, pull_together
+from paramhub._client import adapter
+from paramhub._client.tensor import Tensor
 from paramhub._store.arrays import Floats
 
 
@@ -20,7 +21,7 @@ def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> Non
     landings = [
         each if _is_plain(each) else torch.empty(each.shape, dtype=torch.float32, device="cpu") for each in targets
     ]
-    pull_together(tensors, [landing.numpy(force=True).reshape(-1) for landing in landings])
+    adapter.pull_into(tensors, [landing.numpy(force=True).reshape(-1) for landing in landings])
     for target, landing in zip(targets, landings, strict=True):
         if landing is not target:
             target.detach().copy_(landing if target.is_floating_point() else landing.round())

@@ -56,7 +56,7 @@ class OnServers(Mode):
             self._sent[id(group)] = options_of(optimizer, group)
         spare = {each: spare_rule(optimizers[0], each.shape) for each in self._names if each not in rule_of}
         self._replica = Replica(worker, parts, rule_of | spare, rule_of.keys())
-        self._resuming = worker._session.membership.joined.resumed
+        self._resuming = self._replica.adapter.restarted
 
     def step(self, weight: float) -> None:
         self._send_settings()
@@ -111,7 +111,7 @@ class OnWorkers(Mode):
     def step(self, weight: float) -> None:
         spoilt = self._first_not_finite() if weight else None
         if weight and not spoilt:
-            with self._replica.worker._session.outside_compute("worker.local_update"):
+            with self._replica.adapter.outside_compute("worker.local_update"):
                 self._step_locally()
             self._replica.push_tables()
             self._weight += weight

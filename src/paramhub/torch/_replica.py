@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 import torch
 
 from paramhub import rules
+from paramhub._client.adapter import WorkerAdapter
 from paramhub._client.tensor import Tensor
 from paramhub._client.worker import Worker
 from paramhub._rule import Rule, require_room
@@ -24,7 +25,7 @@ class Replica:
     def __init__(
         self, worker: Worker, parts: Parts, rule_of: Mapping[torch.Tensor, Rule], held: Set[torch.Tensor]
     ) -> None:
-        self.worker, self.tables = worker, list(parts.tables.values())
+        self.worker, self.adapter, self.tables = worker, WorkerAdapter(worker), list(parts.tables.values())
         self.tensors = {
             parameter: self._declare(name, parameter, rule_of[parameter], insist=parameter in held)
             for name, parameter in parts.parameters.items()
@@ -73,18 +74,17 @@ class Replica:
             require_room(spec.rule, rule._spec)
             return Change(rule._spec.settings)
 
-        self.worker._session.configure(self.tensors[parameter].name, change)
+        self.adapter.configure(self.tensors[parameter].name, change)
 
     def _declare(self, name: str, values: torch.Tensor, rule: Rule, insist: bool) -> Tensor:
         initial = to_host(values)
         if self.worker.rank:
             self.worker.tensor(name)  # waits for rank 0
-        try:
-            existing = self.worker.tensor(name, initial)
-        except TypeError:  # it does not exist, so it needs a rule
+        if not (spec := self.adapter.find(name)):
             return self.worker.tensor(name, initial, with_room_for_momentum(rule))
+        existing = self.worker.tensor(name, initial)
         if insist:
-            require_same_kind(existing._spec, rule)
+            require_same_kind(spec, rule)
             self.worker.tensor(name, rule=rule)
         return existing
 

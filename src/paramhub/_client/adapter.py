@@ -1,0 +1,67 @@
+"""The interface on which training loops such as `paramhub.torch` and `fit` are built, beside the public one."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+
+from numpy.typing import ArrayLike
+
+from paramhub._client.parameter import Parameter
+from paramhub._client.tensor import Tensor, pull_together
+from paramhub._client.worker import Worker
+from paramhub._messages import control, queries
+from paramhub._settings import ClusterConfig
+from paramhub._spec import Change, Spec, TableSpec, TensorSpec
+from paramhub._stats.record import Key
+from paramhub._store.arrays import Floats
+
+
+class WorkerAdapter:
+    """What a training loop needs of a worker, and users do not."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._session = worker._session
+
+    @property
+    def config(self) -> ClusterConfig:
+        return self._session.membership.config
+
+    @property
+    def restarted(self) -> bool:
+        """Whether this rank goes on after its process died, or after its job resumed from a checkpoint."""
+        return self._session.membership.joined.resumed
+
+    def find(self, name: str) -> Spec | None:
+        """The parameter of this name, if the cluster has one now."""
+        with self._session.outside_compute():
+            return self._session.open(control.Open(name)).spec
+
+    def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
+        """Like `Tensor.configure`, for a caller that checks the change against the current spec itself."""
+        self._session.configure(name, change)
+
+    def recreate(self, tensor: Tensor, values: ArrayLike) -> None:
+        """Like `Tensor.assign`, but it also resets the optimiser's state and its count of rounds."""
+        self._session.perform(tensor._staging(queries.Create(tensor._spec), values))
+
+    def outside_compute(self, key: Key | None = None) -> contextlib.AbstractContextManager[None]:
+        """Keeps a stretch of time out of `worker.compute`, and records it under `key`."""
+        return self._session.outside_compute(key)
+
+    def watch(self, sock: socket.socket) -> None:
+        """Ends every wait on this socket when the worker loses its cluster."""
+        self._session.membership.watch(sock)
+
+    def check(self) -> None:
+        """Raises `ClusterLost` if the worker has lost its cluster."""
+        self._session.membership.check()
+
+
+def spec_of(parameter: Parameter[TableSpec] | Parameter[TensorSpec]) -> Spec:
+    """The spec that a handle was opened with."""
+    return parameter._spec
+
+
+def pull_into(tensors: Sequence[Tensor], outs: Sequence[Floats]) -> None:
+    """Pulls tensors of one worker, driver or saved model into flat float32 arrays, in one request to each server."""
+    pull_together(tensors, outs)
