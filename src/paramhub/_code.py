@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import hashlib
-import importlib
 import numbers
 import pickle
 import pkgutil
@@ -22,10 +21,10 @@ _listeners: "list[weakref.WeakMethod[Callable[[Definition], None]]]" = []
 
 
 class Definition:
-    """A function that servers run. A notebook or a factory makes many of one name, so its key says which.
+    """A function that servers run. A notebook or a factory may define many with one name, so each has a key.
 
     The key is `module.name#digest-n`. The digest covers the code and the plain values that it uses, so that another
-    process that defines the same function finds it. `n` counts this process's definitions that are alike even so.
+    process that defines the same function finds it. `n` tells apart this process's definitions with the same digest.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -124,9 +123,7 @@ def receive(key: str, pickled: bytes | str) -> None:
 
 
 def find(key: str) -> Definition:
-    """The definition with this key or, failing that, one of its name where that is no mix-up."""
-    if key.startswith("paramhub.rules."):
-        importlib.import_module("paramhub.rules")
+    """The definition with this key. Without an exact match, it takes one of the same name if that is unambiguous."""
     if key not in _received and key not in _defined:
         key = _by_name(key)
     found = _received.get(key) or _defined[key]

@@ -1,6 +1,5 @@
 """The `@rule` decorator, and the checks of a rule's settings."""
 
-import functools
 import inspect
 import math
 import numbers
@@ -25,6 +24,7 @@ class Traits:
     slot_width: Callable[[Settings], int] | None = None
     reduce: Reduce = "mean"
     replaces: bool = False
+    additive: bool = True  # whether the changes that it makes to separate copies of a value can be summed
     check: Callable[[Settings], None] | None = None
 
 
@@ -65,7 +65,7 @@ class RuleKind(_code.Definition, Generic[P]):
             raise TypeError(f"{self.__name__} takes {names}: {error}") from None
         bound.apply_defaults()
         defaults = self.__signature__.parameters
-        settings = {name: _setting(name, value, defaults[name].default) for name, value in bound.arguments.items()}
+        settings = {name: typed_setting(name, value, defaults[name].default) for name, value in bound.arguments.items()}
         traits = self.traits
         if traits.check:
             traits.check(settings)
@@ -106,23 +106,6 @@ def checked_rule(rule: object) -> Rule:
     return rule
 
 
-def checked_change(rule: RuleSpec, settings: Mapping[str, object]) -> Change:
-    """The change that `configure(**settings)` asks for. It needs no user's code, which a worker may lack."""
-    if unknown := settings.keys() - rule.settings.keys():
-        raise TypeError(f"{rule.name} has no setting {min(unknown)!r}; it has {', '.join(rule.settings) or 'none'}")
-    change = Change({name: _setting(name, value, rule.settings[name]) for name, value in settings.items()})
-    if rule.code.startswith("paramhub.rules."):
-        require_room(rule, _built_in_spec(rule.code, tuple((rule.settings | change.settings).items())))
-    return change
-
-
-@functools.lru_cache(maxsize=16)  # a schedule gives hundreds of tensors the same new settings
-def _built_in_spec(code: str, settings: tuple[tuple[str, Setting], ...]) -> RuleSpec:
-    kind = _code.find(code)
-    assert isinstance(kind, RuleKind)
-    return kind.spec(**dict(settings))
-
-
 def require_room(existing: RuleSpec, wanted: RuleSpec) -> None:
     """The state of a parameter is laid out once, when it is created."""
     if wanted.slots > existing.slots or (wanted.slot_width, wanted.whole) != (existing.slot_width, existing.whole):
@@ -132,7 +115,7 @@ def require_room(existing: RuleSpec, wanted: RuleSpec) -> None:
         )
 
 
-def _setting(name: str, value: object, like: object) -> Setting:
+def typed_setting(name: str, value: object, like: object) -> Setting:
     """Gives a value the type of its default, so that `lr=1` and `lr=1.0` share one compiled kernel."""
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
         value = value.tolist()

@@ -14,6 +14,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=_limits.NAME_LENGTH)]
 Setting = bool | int | float | str | tuple[float, ...] | None
 Reduce = Literal["mean", "sum"]
 Placement = Literal["hash", "modulo"]
+Bits = Literal[32, 16, 8, 4, 2, 1]
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -34,11 +35,11 @@ class RuleSpec(Struct, frozen=True, omit_defaults=True):
     slots: Annotated[int, Meta(ge=0, le=_limits.SLOTS)]
     slot_width: Annotated[int, Meta(ge=1, le=_limits.TENSOR_VALUES)] | None = None  # None: as wide as the row
     whole: bool = False
-    replaces: bool = False  # the result is no change to the old value, so steps that pushed nothing do not count
+    replaces: bool = False  # the rule overwrites the old value, so a mean leaves out the steps that pushed nothing
 
     @property
     def name(self) -> str:
-        return self.code.partition("#")[0].rpartition(".")[2]
+        return self.code.partition("#")[0].rpartition(".")[2] or "no rule"
 
     def state_width(self, row_width: int) -> int:
         """Floats of state beside a row."""
@@ -49,7 +50,11 @@ class RuleSpec(Struct, frozen=True, omit_defaults=True):
         return structs.replace(self, code=merged.code, settings=merged.settings)
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.settings.items())})"
+        settings = ", ".join(f"{key}={value!r}" for key, value in self.settings.items())
+        return f"{self.name}({settings})" if self.code else self.name
+
+
+NO_RULE = RuleSpec("", {}, 0)  # of a parameter that was loaded without its state, until it is declared again
 
 
 class InitSpec(Struct, frozen=True):
@@ -70,12 +75,21 @@ class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
     placement: Placement = "hash"
     min_count: Annotated[int, Meta(ge=1, le=2**24)] = 1
     max_rows: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
+    expire_after: Annotated[int, Meta(ge=1, le=_limits.EXPIRY_ROUNDS)] | None = None
+    bits: Literal[32, 16, 8] = 32
 
     def __post_init__(self) -> None:
         if self.rule.whole:
             raise ValueError(f"table {self.name!r} cannot have {self.rule.name}: a rule with whole=True is for tensors")
         if (self.rule.slot_width or 1) > self.dim:
             raise ValueError(f"table {self.name!r} has a slot that is wider than its rows")
+
+    @property
+    def limits(self) -> tuple[int, int | None, int | None]:
+        return self.min_count, self.max_rows, self.expire_after
+
+    def values_only(self) -> "TableSpec":
+        return TableSpec(self.name, self.dim, NO_RULE, self.reduce, self.init, self.seed, self.placement)
 
     def __str__(self) -> str:
         return f"a table of dim {self.dim} with {self.rule.name}"
@@ -86,6 +100,7 @@ class TensorSpec(Struct, frozen=True, tag="tensor", tag_field="kind"):
     shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=_limits.TENSOR_VALUES)], ...], Meta(max_length=64)]
     rule: RuleSpec
     reduce: Reduce
+    bits: Bits = 32
 
     def __post_init__(self) -> None:
         if self.size > _limits.TENSOR_VALUES:
@@ -105,6 +120,9 @@ class TensorSpec(Struct, frozen=True, tag="tensor", tag_field="kind"):
         """Floats of state for the values before `position`, which is the start of a block or the end."""
         blocks, rest = divmod(position, self.block)
         return blocks * self.rule.state_width(self.block) + (self.rule.state_width(rest) if rest else 0)
+
+    def values_only(self) -> "TensorSpec":
+        return TensorSpec(self.name, self.shape, NO_RULE, self.reduce)
 
     def __str__(self) -> str:
         return f"a tensor of shape {self.shape} with {self.rule.name}"

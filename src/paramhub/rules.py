@@ -42,8 +42,6 @@ def _check(settings: Settings) -> None:
             _limits.real(name, value, 0, 1 if name == "rho" else 1e38)
     if settings.get("nesterov") and (not settings["momentum"] or settings["dampening"]):
         raise ValueError("nesterov needs a momentum above 0 and no dampening")
-    if "l1" in settings and not settings["alpha"]:
-        raise ValueError("alpha must be above 0")
 
 
 @rule_with(Traits(slots=lambda settings: int(settings["momentum"] != 0), check=_check))
@@ -242,7 +240,13 @@ def Adamax(
         w[i] -= step * mean / largest
 
 
-@rule_with(Traits(slots=2, check=_check))
+def _check_ftrl(settings: Settings) -> None:
+    _check(settings)
+    if not settings["alpha"]:
+        raise ValueError("alpha must be above 0")
+
+
+@rule_with(Traits(slots=2, additive=False, check=_check_ftrl))
 def FTRL(
     w: _Floats,
     g: _Floats,
@@ -270,7 +274,7 @@ def Add(w: _Floats, g: _Floats, slots: _Floats, t: int) -> None:
         w[i] += g[i]
 
 
-@rule_with(Traits(replaces=True))
+@rule_with(Traits(replaces=True, additive=False))
 def Replace(w: _Floats, g: _Floats, slots: _Floats, t: int) -> None:
     """`w = g`, where `g` is the weighted mean of just the steps that pushed this row: model averaging."""
     for i in range(len(w)):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
+Mask = NDArray[np.bool]
 
 _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
@@ -49,8 +50,7 @@ def zeros(count: int, dtype: type[_Item]) -> NDArray[_Item]:
 class Growing(Generic[_Item]):
     """A flat array of zeros that can be made longer. The system moves its pages, so there are never two copies.
 
-    Drop every view of `array` before `reserve`, or it must copy: as it does once after a kernel has raised, when Numba
-    leaks its arguments.
+    Drop every view of `array` before `reserve`, or it must copy.
     """
 
     def __init__(self, dtype: type[_Item]) -> None:
@@ -58,6 +58,7 @@ class Growing(Generic[_Item]):
         self._memory = _map(0)
         self._warm = 0  # bytes
         self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
+        self.address: int = self.array.ctypes.data
 
     def reserve(self, count: int) -> None:
         if count <= len(self.array):
@@ -74,15 +75,18 @@ class Growing(Generic[_Item]):
             raise MemoryError(f"no memory for {nbytes:,} bytes") from error
         finally:
             self.array = np.frombuffer(self._memory, self._dtype)
+            self.address = self.array.ctypes.data
 
-    def warm_after(self, count: int) -> None:
-        """Has another core fetch the pages after `count` items: a first touch costs more than filling them.
+    def prefault_after(self, count: int) -> int:
+        """Has another core fault in the pages after `count` items, as a first touch costs more than filling them.
 
-        It changes no value, so it does no harm if the array has moved by then, or the kernel cannot do it.
+        Returns the count at which to call again. It changes no value, so it does no harm if the array moves meanwhile.
         """
         used = count * self.array.itemsize // _HUGE_PAGE * _HUGE_PAGE
         if used >= 2 * _WARM and self._warm < used + _WARM:
             start, self._warm = max(self._warm, used), min(used + 2 * _WARM, len(self._memory))
             if start < self._warm:
-                arguments = (self.array.ctypes.data + start, self._warm - start, _POPULATE_WRITE)
-                threading.Thread(target=_madvise, args=arguments, daemon=True).start()
+                arguments = (self.address + start, self._warm - start, _POPULATE_WRITE)
+                with contextlib.suppress(RuntimeError):  # no thread can be started
+                    threading.Thread(target=_madvise, args=arguments, daemon=True).start()
+        return max(self._warm - _WARM + _HUGE_PAGE, 2 * _WARM) // self.array.itemsize

@@ -11,45 +11,54 @@ import numpy as np
 from paramhub import _code
 from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
-from paramhub._store.arrays import Floats, Ids
+from paramhub._store.arrays import Ids
+from paramhub._store.cores import SLICES
+from paramhub._store.descriptor import floats_at, ids_at
 from paramhub._store.bounds import stays_in_its_row
-from paramhub._store.intrinsics import AHEAD, copy_row, pointer, prefetch_row
+from paramhub._store.intrinsics import AHEAD, copy_row, is_finite_row, pointer, prefetch_row
+
+# A job is a run of rows for the loop: one row of a matrix with these columns, of which the first four are addresses.
+VALUES, STATE, ROWS, GRADS, COUNT, WIDTH, STRIDE, STATE_STRIDE, T, OVERFLOWED, JOB_FIELDS = range(11)
 
 _rule: Callable[..., None]  # each copy of `_loop` has its own of these two
 _is_users: bool
 
 
-def _loop(
-    values: Floats,
-    stride: int,
-    state: Floats,
-    state_stride: int,
-    rows: Ids,
-    grads: Floats,
-    width: int,
-    state_shape: tuple[int, int],
-    t: int,
-    settings: tuple[Any, ...],
-) -> None:
-    own = np.empty(width if _is_users else 0, np.float32)  # noqa: F821
-    for i in range(len(rows)):
-        if i + AHEAD < len(rows):
-            prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
-        if rows[i] < 0:
-            continue
-        w, slots = numba.carray(pointer(values, rows[i] * stride), width), pointer(state, rows[i] * state_stride)
-        if _is_users:  # noqa: F821
-            # It may write to `g`, which replicas share.
-            copy_row(own, 0, grads, i * width, width)
-            g, shape = pointer(own, 0), (state_shape[0], width)
-        else:
-            g, shape = pointer(grads, i * width), state_shape
-        _rule(w, numba.carray(g, width), numba.carray(slots, shape), t, *settings)  # noqa: F821
-    own[:0] = 0  # keeps it alive, which a pointer does not
+def _loop(jobs: Ids, slots: int, slot_width: int, settings: tuple[Any, ...], start: int, stop: int) -> None:
+    """Runs the rule on the slices from `start` to `stop` of each job's rows. It skips rows below 0."""
+    for job in range(len(jobs)):
+        count, width, stride, t = jobs[job, COUNT], jobs[job, WIDTH], jobs[job, STRIDE], jobs[job, T]
+        rows, state_stride = ids_at(jobs[job, ROWS], count), jobs[job, STATE_STRIDE]
+        values, state, grads = (
+            floats_at(jobs[job, VALUES], 0),
+            floats_at(jobs[job, STATE], 0),
+            floats_at(jobs[job, GRADS], 0),
+        )
+        own, finite = np.empty(width if _is_users else 0, np.float32), True  # noqa: F821
+        for i in range(count * start // SLICES, count * stop // SLICES):
+            if i + AHEAD < count:
+                prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
+            if rows[i] < 0:
+                continue
+            w, its_state = (
+                numba.carray(pointer(values, rows[i] * stride), width),
+                pointer(state, rows[i] * state_stride),
+            )
+            if _is_users:  # noqa: F821
+                # It may write to `g`, which replicas share.
+                copy_row(own, 0, grads, i * width, width)
+                g, shape = pointer(own, 0), (slots, width)
+            else:
+                g, shape = pointer(grads, i * width), (slots, slot_width or width)
+            _rule(w, numba.carray(g, width), numba.carray(its_state, shape), t, *settings)  # noqa: F821
+            finite &= is_finite_row(w, 0, width)
+        if not finite:
+            jobs[job, OVERFLOWED] = 1
+        own[:0] = 0  # keeps it alive, which a pointer does not
 
 
 def compile_loop(definition: RuleKind[...]) -> Callable[..., None]:
-    """There is no cache on disk for a rule that uses a value which cannot be told by its text."""
+    """The loop is cached on disk, unless the rule uses a value that its fingerprint does not cover."""
     is_users = not definition.built_in
     if is_users:
         _teach_clip()

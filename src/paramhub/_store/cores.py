@@ -1,4 +1,4 @@
-"""Passes over much memory are bound by what one core can draw from it, so they are shared among a few."""
+"""One core cannot use all of the memory's bandwidth, so large passes are shared among a few."""
 
 import contextlib
 import functools
@@ -11,17 +11,21 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 _GRAIN = 1 << 18  # consecutive values that are worth a thread
 _MOST_THREADS = 4
+SLICES = 64  # a kernel over many parameters takes a range of these, and does that share of each parameter
 JUMP = 64  # a jump to a random row takes as long as so many consecutive values
 
 
-def in_parts(work: Callable[[int, int], _T], count: int, values_each: int = 1) -> list[_T]:
-    """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL."""
-    if count * values_each < 2 * _GRAIN:
+def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, *, fixed: bool = False) -> list[_T]:
+    """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL.
+
+    With `fixed`, the parts are the same on every machine, whatever its number of cores.
+    """
+    if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
     threads, offers = _helpers()
-    number = min(count * values_each // _GRAIN, threads)
+    number = min(int(count * values_each) // _GRAIN, count, _MOST_THREADS if fixed else threads)
     parts = [_Part(work, count * part // number, count * (part + 1) // number) for part in range(number)]
-    for part in parts[1:]:
+    for part in parts[1:] if threads > 1 else ():
         offers.put(part)
     try:
         for part in parts:

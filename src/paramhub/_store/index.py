@@ -12,7 +12,8 @@ import numpy as np
 
 from paramhub import _limits
 from paramhub._jit import inline, kernel
-from paramhub._store.arrays import Growing, Ids
+from paramhub._store.arrays import Growing, Ids, Mask
+from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
 from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.intrinsics import mix, pointer, prefetch, scaled
 
@@ -20,65 +21,120 @@ _PLACES = 5
 _WORDS = 8  # int64s in a bucket; as uint32s it has twice as many
 _ROWS_AT, _PASSED_AT = 10, 15  # in uint32s
 _BATCH, _AHEAD, _REFILL = 4096, 32, 2**15
-_NOWHERE = -1
+NOWHERE = -1
 
 
 class Index:
-    """Numbers ids from 0, with no gaps. With `churn` it keeps more room, as replaced ids leave others displaced."""
+    """Numbers ids from 0. A removed id leaves its row vacant for a later one, so no other row moves."""
 
-    def __init__(self, churn: bool = False) -> None:
-        self.count = 0
-        self._per_bucket = 3 if churn else 4  # ids, on average, before it grows
+    def __init__(self, descriptor: Ids | None = None) -> None:
+        self.churns = False  # then it keeps more room, as ids that leave keep others displaced
+        self.vacancies = 0
+        self._descriptor = new_descriptor() if descriptor is None else descriptor
         self._ids, self._memory = Growing(np.int64), Growing(np.int64)
+        self._vacant_rows, self._is_vacant = Growing(np.int64), Growing(np.bool)
         self._buckets = 1
+        self._describe()
+
+    def __len__(self) -> int:
+        return self.end - self.vacancies
+
+    @property
+    def end(self) -> int:
+        """One past the last row. Kernels that append rows raise it too."""
+        return self._descriptor.item(END)
+
+    @property
+    def capacity(self) -> int:
+        """The rows that fit before the index must grow."""
+        return min(len(self._ids.array), self._buckets * self._per_bucket, _limits.ROWS_PER_SHARD)
 
     @property
     def ids(self) -> Ids:
         """The id of each row: a view, to be dropped before the next `add`."""
-        return self._ids.array[: self.count]
+        return self._ids.array[: self.end]
 
     @property
     def nbytes(self) -> int:
-        return 8 * (self._buckets * _WORDS + self.count)
+        return 8 * (self._buckets * _WORDS + self.end + self.vacancies)
+
+    def occupied(self, start: int, stop: int) -> Mask:
+        """Whether each of a range of rows has an id."""
+        mask = np.ones(stop - start, np.bool)
+        if self.vacancies:
+            vacant = self._is_vacant.array[start:stop]
+            mask[: len(vacant)] = ~vacant
+        return mask
 
     def find(self, ids: Ids) -> tuple[Ids, int]:
         """The row of each id, or -1; and how many are -1."""
         rows = np.empty(len(ids), np.int64)
-        return rows, _find(self._memory.array, self._buckets, ids, rows)
+        return rows, find(self._memory.array, self._buckets, ids, rows)
 
     def reserve(self, count: int) -> None:
         if count > _limits.ROWS_PER_SHARD:
             raise MemoryError(f"a server holds at most {_limits.ROWS_PER_SHARD:,} rows of a table")
-        self._ids.reserve(count)
-        if count > self._buckets * self._per_bucket:  # it grows in place, by steps of √2, and is filled again
-            buckets = math.ceil(2 ** (math.ceil(2 * math.log2(count / self._per_bucket)) / 2))
-            self._memory.reserve(buckets * _WORDS)
-            self._buckets = buckets
-            spilled = np.concatenate(in_parts(self._refill, buckets, JUMP))
-            _insert(self._memory.array, buckets, self.ids[spilled], spilled, _NOWHERE)
+        try:
+            self._ids.reserve(count)
+            if count > self._buckets * self._per_bucket and not self.vacancies:
+                # It grows in place, by steps of √2, and is filled again.
+                buckets = math.ceil(2 ** (math.ceil(2 * math.log2(count / self._per_bucket)) / 2))
+                self._memory.reserve(buckets * _WORDS)
+                self._buckets = buckets
+                spilled = np.concatenate(in_parts(self._refill, buckets, JUMP))
+                insert(self._memory.array, buckets, self.ids[spilled], spilled, NOWHERE)
+        finally:
+            self._describe()
 
     def add(self, ids: Ids) -> Ids:
-        """Gives distinct, absent ids the next rows."""
-        first = self.count
+        """Gives distinct, absent ids the vacant rows, and then the next ones."""
+        if reused := min(self.vacancies, len(ids)):
+            self.vacancies -= reused
+            rows = self._vacant_rows.array[self.vacancies : self.vacancies + reused].copy()
+            self._is_vacant.array[rows] = False
+            self._enter(rows, ids[:reused])
+            return np.concatenate([rows, self.add(ids[reused:])])
+        first = self.end
         self.reserve(first + len(ids))
         self._ids.array[first : first + len(ids)] = ids
-        _insert(self._memory.array, self._buckets, ids, rows := np.arange(first, first + len(ids)), _NOWHERE)
-        self.count += len(ids)
+        insert(self._memory.array, self._buckets, ids, rows := np.arange(first, first + len(ids)), NOWHERE)
+        self._descriptor[END] = first + len(ids)
         return rows
 
     def replace(self, rows: Ids, ids: Ids) -> None:
         """Gives distinct, absent ids these rows, whose former ids leave."""
         _remove(self._memory.array, self._buckets, self._ids.array[rows])
+        self._enter(rows, ids)
+
+    def remove(self, rows: Ids) -> None:
+        """Vacates distinct, occupied rows."""
+        self._vacant_rows.reserve(self.vacancies + len(rows))
+        self._is_vacant.reserve(self.end)
+        _remove(self._memory.array, self._buckets, self._ids.array[rows])
+        self._ids.array[rows], self._is_vacant.array[rows] = 0, True
+        self._vacant_rows.array[self.vacancies : self.vacancies + len(rows)] = rows
+        self.vacancies += len(rows)
+
+    @property
+    def _per_bucket(self) -> int:
+        """Ids in a bucket, on average, before the index grows."""
+        return 3 if self.churns else 4
+
+    def _enter(self, rows: Ids, ids: Ids) -> None:
         self._ids.array[rows] = ids
-        _insert(self._memory.array, self._buckets, ids, rows, _NOWHERE)
+        insert(self._memory.array, self._buckets, ids, rows, NOWHERE)
+
+    def _describe(self) -> None:
+        self._descriptor[WORDS], self._descriptor[BUCKETS] = self._memory.address, self._buckets
+        self._descriptor[IDS] = self._ids.address
 
     def _refill(self, start: int, stop: int) -> Ids:
-        """Fills some buckets anew with the ids that are at home there. Returns the rows of those that found no room."""
+        """Fills a range of buckets anew with the ids that hash there. Returns the rows of those that overflow it."""
         words, spilled = self._memory.array, [np.empty(0, np.int64)]
         words[start * _WORDS : stop * _WORDS] = 0
-        for first in range(0, self.count, _REFILL):
+        for first in range(0, self.end, _REFILL):
             ids, rows = _at_home(self.ids[first : first + _REFILL], first, self._buckets, start, stop)
-            spilled.append(_insert(words, self._buckets, ids, rows, stop))
+            spilled.append(insert(words, self._buckets, ids, rows, stop))
         return np.concatenate(spilled)
 
 
@@ -99,7 +155,7 @@ def _start_batch(ids: Ids, buckets: int, at: Ids, unsettled: Ids) -> None:
 
 
 @kernel
-def _find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
+def find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
     halves, missing = words.view(np.uint32), 0
     at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
@@ -128,10 +184,10 @@ def _find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
 
 
 @kernel
-def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
+def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
     """Enters `ids` with `rows`, and returns the rows of those that would have to go on to the bucket `border`.
 
-    They stay counted as passers-by, which only makes a few searches longer.
+    Those stay in the overflow counts of the buckets that they passed, which only makes a few searches longer.
     """
     halves, spilled, spills = words.view(np.uint32), np.empty(len(ids), np.int64), 0
     at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
@@ -149,7 +205,7 @@ def _insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
                 keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
                 for place in range(_PLACES):  # places fill from the first, with no gap
                     taken += numbers[_ROWS_AT + place] != 0
-                # A full bucket's key is written back as it is, and its sixth number is the count of passers-by.
+                # A full bucket's key is written back as it is, and its sixth number is the overflow count.
                 full = -np.int64(taken == _PLACES)
                 keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
                 numbers[_ROWS_AT + taken] += 1 + (given[i] & ~full)

@@ -10,7 +10,8 @@ import statistics
 
 import numpy as np
 
-from paramhub._jit import kernel
+from paramhub._jit import inline, kernel
+from paramhub._store.descriptor import KEY, KNOT_COUNT, KNOTS, WIDTH, floats_at
 from paramhub._spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row
@@ -27,6 +28,10 @@ class Initial:
         quantiles = _quantiles(init.distribution) if init.scale else np.zeros(1)
         self._knots = (init.offset + init.scale * quantiles).astype(np.float32)
 
+    def describe(self, descriptor: Ids) -> None:
+        descriptor[KEY], descriptor[KNOTS] = self._key.view(np.int64), self._knots.ctypes.data
+        descriptor[KNOT_COUNT] = len(self._knots)
+
     def fill(self, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
         """Writes the initial values of each id to the next of `rows`, and zeros to the rest of that row."""
         _fill(ids, rows, target, stride, self._dim, self._key, self._knots)
@@ -39,6 +44,13 @@ def _quantiles(distribution: str) -> np.ndarray:
         return levels
     levels[0], levels[-1] = 0.15 / _PIECES, 1 - 0.15 / _PIECES  # ends that keep the variance at 1
     return np.array(list(map(statistics.NormalDist().inv_cdf, levels.tolist()))).round(6)
+
+
+@inline
+def fill_initial(descriptor: Ids, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
+    """`Initial.fill`, for use inside kernels."""
+    knots = floats_at(descriptor[KNOTS], descriptor[KNOT_COUNT])
+    _fill(ids, rows, target, stride, descriptor[WIDTH], np.uint64(descriptor[KEY]), knots)
 
 
 @kernel

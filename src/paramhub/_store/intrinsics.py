@@ -61,7 +61,34 @@ def _scale_lanes(_: Any, target: Any, at: Any, source: Any, start: Any, factor: 
     return types.void(target, types.int64, source, types.int64, types.float32, types.boolean), generate
 
 
+def _finite_lanes(_: Any, values: Any, start: Any) -> Any:
+    """Whether all of `values[start:start + 8]` are finite."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.load(builder.bitcast(_element(context, builder, values, *args), _VECTOR.as_pointer()), align=4)
+        difference = builder.fsub(lanes, lanes)  # NaN unless the lane is finite
+        bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(_LANES))
+        return builder.icmp_unsigned("==", bad, ir.IntType(_LANES)(0))
+
+    return types.boolean(values, types.int64), generate
+
+
 prefetch, pointer, scale_lanes = intrinsic(_prefetch), intrinsic(_pointer), intrinsic(_scale_lanes)
+finite_lanes = intrinsic(_finite_lanes)
+
+
+@inline
+def is_finite_row(values: Floats, start: int, width: int) -> bool:
+    done, finite = 0, True
+    while done + _LANES <= width:
+        finite &= finite_lanes(values, start + done)
+        done += _LANES
+    read = pointer(values, start)
+    for lane in range(_LANES - 1):
+        if done + lane >= width:
+            break
+        finite &= read[done + lane] - read[done + lane] == 0
+    return finite
 
 
 @inline

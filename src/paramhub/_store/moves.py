@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from paramhub._jit import kernel
+from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_parts
 from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row
 
 _EXPONENT = np.uint32(0x7F800000)
+_FEW = 1 << 16  # values that are not worth preparing for other cores
 
 
 @kernel
@@ -38,6 +39,12 @@ def scatter_add(source: Floats, width: int, rows: Ids, target: Floats, factor: n
         add_row(target, rows[i] * width, source, i * width, width, factor)
 
 
+@inline
+def clear(values: Floats) -> None:
+    for i in range(len(values)):
+        values[i] = 0
+
+
 @kernel
 def add_scaled(source: Floats, target: Floats, factor: np.float32) -> None:
     for i in range(len(source)):
@@ -53,11 +60,16 @@ def all_finite(values: Floats) -> bool:
 
 
 def copy(source: Floats, target: Floats) -> None:
-    in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
+    if len(source) < _FEW:
+        target[:] = source
+    else:
+        in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
 
 
 def add_to_zero(source: Floats, target: Floats) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
+    if len(source) < _FEW:
+        return _add_to_zero(source, target)
     return all(in_parts(lambda start, stop: _add_to_zero(source[start:stop], target[start:stop]), len(source)))
 
 

@@ -1,35 +1,42 @@
 """Rows of one width by id, with or without a bound on their number."""
 
-import collections
-from typing import NamedTuple
+from typing import Protocol
 
 import numpy as np
 
 from paramhub._jit import kernel
 from paramhub._store.arrays import Floats, Growing, Ids
+from paramhub._store.descriptor import ROOM, STRIDE, VALUES, new_descriptor
 from paramhub._store.index import Index
-from paramhub._store.intrinsics import AHEAD, prefetch
+from paramhub._store.recency import Recency
 
 _NONE = np.empty(0, np.int64)
-_REMEMBERED = range(2**12, 2**17)  # ids
+_LATEST = np.iinfo(np.int64).max
 
 
-class _Read(NamedTuple):
-    ids: Ids
-    rows: Ids
-    missing: int
-    stored: int  # rows, at the time
+class Observer(Protocol):
+    """Is told of every change to rows before it happens. Snapshots and the tracking of changes rest on this."""
+
+    def before_write(self, rows: Ids) -> None: ...
+
+    def before_removal(self, rows: Ids) -> None: ...
 
 
 class Rows:
     """With a `limit`, new ids take the rows of those written longest ago. Writes say when they are by a `stamp`."""
 
-    def __init__(self, width: int, limit: int | None = None) -> None:
-        self.width, self.limit = width, limit
-        self.index = Index(churn=limit is not None)
+    def __init__(self, width: int, descriptor: Ids | None = None) -> None:
+        self.width = width
+        self.limit: int | None = None
+        self.recency: Recency | None = None
+        self.observers: list[Observer] = []
+        self._descriptor = new_descriptor() if descriptor is None else descriptor
+        self.index = Index(self._descriptor)
         self._values = Growing(np.float32)
-        self._recency = None if limit is None else _Recency()
-        self._reads: collections.deque[_Read] = collections.deque(maxlen=4)
+        self._descriptor[VALUES], self._descriptor[STRIDE] = self._values.address, width
+
+    def __len__(self) -> int:
+        return len(self.index)
 
     @property
     def values(self) -> Floats:
@@ -37,131 +44,120 @@ class Rows:
         return self._values.array
 
     @property
-    def nbytes(self) -> int:
-        return self.index.nbytes + self.index.count * (4 * self.width + (16 if self._recency else 0))
+    def matrix(self) -> Floats:
+        return self.values[: self.index.end * self.width].reshape(-1, self.width)
 
-    def remember(self, ids: Ids, parts: list[tuple[Ids, int]]) -> None:
-        """Keeps what the index found for a large read, for a write of the same ids."""
-        if len(ids) in _REMEMBERED and self.limit is None:  # with no limit, an id keeps its row
-            rows = np.concatenate([rows for rows, _ in parts])
-            self._reads.appendleft(_Read(ids.copy(), rows, sum(missing for _, missing in parts), self.index.count))
+    @property
+    def nbytes(self) -> int:
+        return self.index.nbytes + self.index.end * (4 * self.width + (16 if self.recency else 0))
+
+    def set_limit(self, limit: int | None, stamped: bool, stamp: int) -> None:
+        """`stamped` keeps stamps even with no limit. Rows that had none get `stamp`."""
+        self.limit, self.index.churns = limit, stamped or limit is not None
+        if not self.index.churns:
+            self.recency = None
+        elif not self.recency:
+            self.recency = Recency(self.index)
+            if self.index.end:
+                occupied = self.index.occupied(0, self.index.end)
+                self.recency.restore(np.flatnonzero(occupied), stamp)
+                self.recency.forget(np.flatnonzero(~occupied))
+
+    def trim(self) -> bool:
+        """Removes the oldest rows past the limit, and says whether there were any."""
+        if self.limit is None or not self.recency or len(self) <= self.limit:
+            return False
+        self.remove(self.recency.take_oldest(len(self) - self.limit, _LATEST))
+        return True
+
+    def expire(self, before: int) -> int:
+        """Removes the rows whose stamps are below `before`, and returns their number."""
+        assert self.recency
+        self.remove(rows := self.recency.take_oldest(len(self), before))
+        return len(rows)
 
     def find_to_write(self, ids: Ids, stamp: int) -> tuple[Ids, Ids]:
         """The row of each id, or -1; and the positions of those that have none."""
-        if self.limit is not None and self.index.count > self.limit:
-            self._trim(self.limit)
-        rows, missing = self._recall(ids) or self.index.find(ids)
-        if not (missing or self._recency):
-            return rows, _NONE
+        self.trim()
+        rows, missing = self.index.find(ids)
+        return rows, self.begin_write(rows, missing, stamp)
+
+    def begin_write(self, rows: Ids, missing: int, stamp: int) -> Ids:
+        """Announces a write to rows that the index found. Returns the positions of the `missing` that are -1."""
+        if not (missing or self.recency or self.observers):
+            return _NONE
         present, absent = split(rows, missing)
-        if self._recency:
-            self._recency.touch(present, stamp, self.index.count)
-        return rows, absent
+        self.announce_write(present)
+        if self.recency:
+            self.recency.touch(present, stamp)
+        return absent
+
+    def announce_write(self, rows: Ids) -> None:
+        for observer in self.observers:
+            observer.before_write(rows)
 
     def add(self, ids: Ids, stamp: int) -> Ids:
         """Rows for distinct, absent ids, for the caller to fill. If one write is too large, only its first get one."""
-        room = len(ids) if self.limit is None else min(len(ids), self.limit - self.index.count)
+        room = len(ids) if self.limit is None else min(len(ids), self.limit - len(self))
         rows = self._append(ids[:room])
-        if self._recency:
-            reused = self._recency.take_oldest(len(ids) - room, before=stamp)
-            self.index.replace(reused, ids[room : room + len(reused)])
-            rows = np.concatenate([rows, reused])
-            self._recency.touch(rows, stamp, self.index.count)
+        if self.recency:
+            self.recency.touch(rows, stamp)
+            if len(reused := self.recency.take_oldest(len(ids) - room, before=stamp)):
+                self._announce_removal(reused)
+                self.index.replace(reused, ids[room : room + len(reused)])
+                self.recency.touch(reused, stamp)
+                rows = np.concatenate([rows, reused])
+        self.announce_write(rows)
         return rows
 
-    def export(self, start: int, stop: int, now: int) -> dict[str, np.ndarray]:
-        """Views of a range of rows, as a saved model holds them."""
-        stop = min(stop, self.index.count)
-        part: dict[str, np.ndarray] = {"ids": self.index.ids[start:stop], "rows": self.matrix(start, stop)}
-        return part | {"ages": now - self._recency.stamps.array[start:stop]} if self._recency else part
+    def delete(self, ids: Ids) -> None:
+        """Ignores ids that are not stored."""
+        rows, missing = self.index.find(ids)
+        self.remove(np.unique(split(rows, missing)[0]))
 
-    def restore(self, ids: Ids, values: Floats, stamps: Ids) -> None:
-        """Appends saved rows, even past the limit: that is enforced by the next write."""
-        first = self.index.count
-        self._append(ids)
-        self.matrix(first, self.index.count)[:] = values
-        if self._recency:
-            self._recency.restore(first, stamps)
+    def remove(self, rows: Ids) -> None:
+        if len(rows):
+            self._announce_removal(rows)
+            self.index.remove(rows)
+            self.matrix[rows] = 0
+            self._descriptor[ROOM] = 0  # kernels only append, and the vacant rows must be used first
+            if self.recency:
+                self.recency.forget(rows)
+
+    def restore(self, ids: Ids, values: Floats, stamps: Ids, fresh: bool) -> None:
+        """Inserts or overwrites saved rows, even past the limit, which the next write enforces.
+
+        `values` may be narrower than a row, whose rest is then zero. With `fresh`, none of the ids is stored yet.
+        """
+        first, place = self.index.end, None
+        if fresh and not self.index.vacancies:
+            rows, place = self._append(ids), slice(first, first + len(ids))
+        else:
+            rows, missing = self.index.find(ids)
+            absent = split(rows, missing)[1]
+            rows[absent] = self._append(ids[absent])
+        self.announce_write(rows)
+        self.matrix[place or rows, : values.shape[1]] = values
+        if self.recency:
+            self.recency.restore(rows, stamps)
 
     def reserve(self, count: int) -> None:
-        self._values.reserve(count * self.width)
+        try:
+            self._values.reserve(count * self.width)
+        finally:
+            self._descriptor[VALUES] = self._values.address
         self.index.reserve(count)
 
-    def matrix(self, start: int, stop: int) -> Floats:
-        return self.values[start * self.width : stop * self.width].reshape(-1, self.width)
-
-    def _recall(self, ids: Ids) -> tuple[Ids, int] | None:
-        for read in self._reads:
-            still_holds = not read.missing or read.stored == self.index.count
-            if still_holds and len(ids) == len(read.ids) and ids[0] == read.ids[0] and np.array_equal(ids, read.ids):
-                return read.rows.copy(), read.missing
-        return None
+    def _announce_removal(self, rows: Ids) -> None:
+        for observer in self.observers:
+            observer.before_removal(rows)
 
     def _append(self, ids: Ids) -> Ids:
-        self.reserve(count := self.index.count + len(ids))
-        self._values.warm_after(count * self.width)
-        return self.index.add(ids)
-
-    def _trim(self, limit: int) -> None:
-        assert self._recency
-        stamps = self._recency.stamps.array[: self.index.count]
-        kept = np.argsort(stamps, kind="stable")[len(stamps) - limit :]
-        ids, values, stamps = self.index.ids[kept], self.matrix(0, len(stamps))[kept], stamps[kept]
-        self.index, self._values, self._recency = Index(churn=True), Growing(np.float32), _Recency()
-        self.restore(ids, values, stamps)
-
-
-class _Recency:
-    """Each row's last stamp, and a queue of the writes. A queued row counts only if its stamp is still that write's."""
-
-    def __init__(self) -> None:
-        self.stamps = Growing(np.int64)
-        self._writes: collections.deque[tuple[int, Ids]] = collections.deque()
-        self._queued = 0
-        self._count = 0
-        self._outdated = False
-
-    def touch(self, rows: Ids, stamp: int, count: int) -> None:
-        self._count = count
-        self.stamps.reserve(count)
-        _stamp(self.stamps.array, rows, stamp)
-        if len(rows) and not self._outdated:
-            self._writes.append((stamp, rows))
-            self._queued += len(rows)
-            if self._queued > 2 * count + 4096:
-                self._compact()
-
-    def restore(self, first: int, stamps: Ids) -> None:
-        self._count = first + len(stamps)
-        self.stamps.reserve(self._count)
-        self.stamps.array[first : self._count] = stamps
-        self._outdated = True
-
-    def take_oldest(self, wanted: int, before: int) -> Ids:
-        if self._outdated and wanted:
-            self._rebuild()
-        taken = [_NONE]
-        while wanted and self._writes and self._writes[0][0] < before:
-            stamp, rows = self._writes.popleft()
-            current, used = _still_stamped(self.stamps.array, rows, stamp, wanted)
-            taken.append(current)
-            wanted -= len(current)
-            self._queued -= used
-            if used < len(rows):
-                self._writes.appendleft((stamp, rows[used:]))
-        return np.concatenate(taken)
-
-    def _compact(self) -> None:
-        stamps = self.stamps.array
-        writes = ((stamp, _still_stamped(stamps, rows, stamp, len(rows))[0].copy()) for stamp, rows in self._writes)
-        self._writes = collections.deque(write for write in writes if len(write[1]))
-        self._queued = sum(len(rows) for _, rows in self._writes)
-
-    def _rebuild(self) -> None:
-        order = np.argsort(self.stamps.array[: self._count], kind="stable")
-        stamps, starts = np.unique(self.stamps.array[order], return_index=True)
-        self._writes = collections.deque(zip(stamps.tolist(), np.split(order, starts[1:]), strict=False))
-        self._queued, self._outdated = self._count, False
+        self.reserve(end := max(len(self) + len(ids), self.index.end))
+        room = min(self._values.prefault_after(end * self.width), len(self.values)) // self.width
+        rows = self.index.add(ids)
+        self._descriptor[ROOM] = 0 if self.index.vacancies else min(room, self.index.capacity)
+        return rows
 
 
 @kernel
@@ -172,24 +168,3 @@ def split(rows: Ids, missing: int) -> tuple[Ids, Ids]:
         present[found], absent[i - found] = rows[i], i
         found += rows[i] >= 0
     return present[:-1], absent[:-1]
-
-
-@kernel
-def _stamp(stamps: Ids, rows: Ids, stamp: int) -> None:
-    for i in range(len(rows)):
-        if i + AHEAD < len(rows):
-            prefetch(stamps, rows[i + AHEAD])
-        stamps[rows[i]] = stamp
-
-
-@kernel
-def _still_stamped(stamps: Ids, rows: Ids, stamp: int, wanted: int) -> tuple[Ids, int]:
-    """Up to `wanted` of the rows that have this stamp, and how many were looked at."""
-    current, count, used = np.empty(min(wanted, len(rows)), np.int64), 0, 0
-    while used < len(rows) and count < wanted:
-        if used + AHEAD < len(rows):
-            prefetch(stamps, rows[used + AHEAD])
-        current[count] = rows[used]
-        count += stamps[rows[used]] == stamp
-        used += 1
-    return current[:count], used

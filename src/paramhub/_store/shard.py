@@ -1,15 +1,15 @@
 """What the shards of tables and tensors have in common."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from msgspec import structs
 
 from paramhub._spec import Change, TableSpec, TensorSpec
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.descriptor import HOOKED, MEAN, MEAN_OF_PUSHERS, REDUCE, SUM, WIDTH, T, new_descriptor
 from paramhub._store.update import Update, update_for
 
 CHUNK = 2**20  # values that a function or a reader gets at a time
@@ -19,26 +19,33 @@ Part = dict[str, np.ndarray]
 _Spec = TypeVar("_Spec", TableSpec, TensorSpec)
 
 
-class Push(NamedTuple):
-    """What one step holds for one shard. A tensor's has no ids."""
-
-    weight: float
-    ids: Ids
-    grads: Floats
-
-
 class Shard(ABC, Generic[_Spec]):
-    """One server's part of a parameter. Writes take `now`, their position in the cluster's order."""
+    """One server's part of a parameter. Writes take `now`, their position in the log."""
 
     def __init__(self, spec: _Spec, width: int) -> None:
         self.spec: _Spec = spec
-        self.t = 0
-        self._width = width
+        self.descriptor = new_descriptor()
+        self.address: int = self.descriptor.ctypes.data
+        self.damage = ""  # says which write failed halfway; such a shard must not be saved
+        self.descriptor[WIDTH] = self._width = width
+        by_pushers = MEAN_OF_PUSHERS if spec.rule.replaces else MEAN
+        self.descriptor[REDUCE] = SUM if spec.reduce == "sum" else by_pushers
         self._update: Update | None = None
+
+    @property
+    def t(self) -> int:
+        """The rounds that have pushed to this parameter, on any shard."""
+        return self.descriptor.item(T)
+
+    @t.setter
+    def t(self, rounds: int) -> None:
+        self.descriptor[T] = rounds
 
     def prepare(self) -> Update:
         """Compiles the rule, if it is not yet. A parameter that is only read needs none."""
         if self._update is None:
+            if not self.spec.rule.code:
+                raise ValueError(f"{self.spec.name!r} was loaded with state=False; declare it with a rule to train it")
             self._update = update_for(self.spec.rule, self._width)
         return self._update
 
@@ -48,14 +55,14 @@ class Shard(ABC, Generic[_Spec]):
     def configure(self, change: Change) -> None:
         self.spec, self._update = structs.replace(self.spec, rule=self.spec.rule.changed(change)), None
 
-    def weigh(self, pushes: list[Push], weights: list[float]) -> tuple[list[np.float32], np.float32]:
-        """Each push's factor, and the divisor of their sum. `weights` has those of all steps of the round."""
-        if self.spec.reduce == "sum":
-            return [np.float32(1)] * len(pushes), np.float32(1)
-        exponent = -math.frexp(max(weights))[1]  # scaling by a power of two is exact, and keeps huge weights finite
-        counted = [push.weight for push in pushes] if self.spec.rule.replaces else weights
-        total = math.fsum(math.ldexp(weight, exponent) for weight in counted)
-        return [np.float32(math.ldexp(push.weight, exponent)) for push in pushes], np.float32(total)
+    def respecify(self, spec: _Spec) -> None:
+        """Takes other settings, limits or bits. The layout of values and state must be the same."""
+        self.spec, self._update = spec, None
+        self.rehook()
+
+    def rehook(self) -> None:
+        """Call it when observers come or go."""
+        self.descriptor[HOOKED] = self._needs_hooks()
 
     def slot_columns(self, slot: int, width: int) -> slice:
         """Where a slot lies in the state of a row of this width."""
@@ -70,14 +77,15 @@ class Shard(ABC, Generic[_Spec]):
 
     @abstractmethod
     def check(self, ids: Ids, values: Floats) -> None:
-        """Raises `ValueError` unless these fit a push or an assignment."""
+        """Raises `ValueError` unless these fit an assignment."""
 
     @abstractmethod
-    def aggregate(self, pushes: list[Push], weights: list[float]) -> tuple[Ids, Floats]:
-        """The gradient of a round, summed in the order of `pushes`."""
+    def before_round(self, ids: Ids, rows: Ids, missing: int) -> None:
+        """The hook before the rule runs on `ids`. The index has found `rows`, and this fills in those that it can."""
 
     @abstractmethod
-    def update(self, ids: Ids, grads: Floats, now: int) -> None: ...
+    def after_round(self, pushed: bool) -> None:
+        """The hook after each round of the parameter, whether or not this shard was `pushed` to."""
 
     @abstractmethod
     def assign(self, ids: Ids, values: Floats, now: int) -> None: ...
@@ -91,9 +99,11 @@ class Shard(ABC, Generic[_Spec]):
         """Copies of ids and rows, or of a slot. With `writing_at`, each is stored again once the caller is done."""
 
     @abstractmethod
-    def parts(self, now: int) -> Iterator[Part]:
-        """All that must be saved, as views of bounded size."""
+    def restore(self, part: Part, fresh: bool = False) -> None:
+        """Takes its share of a part of a snapshot, which any shard may have written. Set `t` first.
+
+        With `fresh`, the caller knows that none of the part's ids is stored yet.
+        """
 
     @abstractmethod
-    def restore(self, part: Part, now: int) -> None:
-        """Takes its share of a saved part, which any shard may have written."""
+    def _needs_hooks(self) -> bool: ...

@@ -1,35 +1,68 @@
 """One shard of a tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from paramhub._spec import TensorSpec
-from paramhub._store import moves
-from paramhub._store.arrays import Floats, Ids, zeros
-from paramhub._store.cores import in_parts
+from paramhub._store import codec
+from paramhub._store.arrays import Bytes, Floats, Ids, zeros
+from paramhub._store.descriptor import IDS, SIZE, STATE, STATE_STRIDE, VALUES, VERSION
 from paramhub._store.placement import tensor_range
-from paramhub._store.shard import CHUNK, PART, Part, Push, Shard
-
-_PIECE = 2**16  # values summed at a time, so that the sum stays in the cache
+from paramhub._store.shard import CHUNK, Part, Shard
 
 
 class TensorShard(Shard[TensorSpec]):
-    """A run of blocks. `version` is the position of its last write. The state lies block by block, slot by slot."""
+    """A run of blocks. The state lies block by block, slot by slot.
+
+    Below 8 bits, workers see `published`. Each round moves it towards the values by a quantised change, and the rest
+    is carried to the next round. `change` is the last of these, with the version that it leads from.
+    """
 
     def __init__(self, spec: TensorSpec, shard: int, shards: int) -> None:
         super().__init__(spec, min(spec.size, spec.block))
         self.start, stop = tensor_range(spec, shard, shards)
-        self.version = 0
         self._state_start = spec.state_before(self.start)
         self.values = _zeros(stop - self.start)
-        self._state = _zeros(spec.state_before(stop) - self._state_start)
-        self._full_blocks = np.arange(len(self.values) // spec.block)
-        self._total = np.empty(0, np.float32)
+        self.state = _zeros(spec.state_before(stop) - self._state_start)
+        self.observers: list[Callable[[], None]] = []  # each is called before a write
+        self.published: Floats | None = None
+        self.change: tuple[int, Bytes] | None = None
+        self._published_version = 0
+        self._blocks = np.arange(len(self.values) // spec.block + 1)
+        self.descriptor[[VALUES, STATE, IDS]] = [array.ctypes.data for array in (self.values, self.state, self._blocks)]
+        self.descriptor[[SIZE, STATE_STRIDE]] = len(self.values), spec.rule.state_width(self._width)
+        self.respecify(spec)
+
+    @property
+    def version(self) -> int:
+        """The log position of the last write."""
+        return self.descriptor.item(VERSION)
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self._state.nbytes
+        return sum(array.nbytes for _, array in self.arrays(published=True).values())
+
+    def arrays(self, published: bool) -> dict[str, tuple[int, Floats]]:
+        """By their key in a part, each with its first position in the whole tensor's."""
+        arrays = {"values": (self.start, self.values), "state": (self._state_start, self.state)}
+        if published and self.published is not None:
+            arrays["published"] = self.start, self.published
+        return arrays
+
+    def respecify(self, spec: TensorSpec) -> None:
+        if spec.bits >= 8:
+            self.published = None
+        elif self.published is None or spec.bits != self.spec.bits:
+            self.published, self.change = self.values.copy(), None
+        super().respecify(spec)
+
+    def set_version(self, now: int, republish: bool = True) -> None:
+        """After a write that is no round. Workers then pull the tensor whole."""
+        self.descriptor[VERSION] = self._published_version = now
+        self.change = None
+        if republish and self.published is not None:
+            self.published[:] = self.values
 
     def check(self, ids: Ids, values: Floats) -> None:
         if len(values) != len(self.values):
@@ -38,70 +71,50 @@ class TensorShard(Shard[TensorSpec]):
     def values_of(self, ids: Ids) -> Floats:
         return self.values.copy()
 
-    def aggregate(self, pushes: list[Push], weights: list[float]) -> tuple[Ids, Floats]:
-        if len(weights) == 1:
-            return pushes[0].ids, pushes[0].grads
-        if len(self._total) < len(self.values):
-            self._total = _zeros(len(self.values))
-        factors, divisor = self.weigh(pushes, weights)
+    def before_round(self, ids: Ids, rows: Ids, missing: int) -> None:
+        self.announce_write()
 
-        def add_up(first: int, stop: int) -> None:
-            for start in range(first * _PIECE, stop * _PIECE, _PIECE):
-                total = self._total[start : start + _PIECE]
-                total.fill(0)
-                for push, factor in zip(pushes, factors, strict=True):
-                    moves.add_scaled(push.grads[start : start + _PIECE], total, factor)
-                total /= divisor
+    def after_round(self, pushed: bool) -> None:
+        if pushed and self.published is not None:
+            code = codec.encode_blocks(self.values - self.published, self.spec.bits)
+            codec.add_blocks(code, self.spec.bits, self.published)
+            self.change, self._published_version = (self._published_version, code), self.version
 
-        in_parts(add_up, -(-len(self.values) // _PIECE), _PIECE)
-        return pushes[0].ids, self._total
-
-    def update(self, ids: Ids, grads: Floats, now: int) -> None:
-        rule, block = self.prepare(), self.spec.block
-        self.version = now
-        if self.spec.rule.whole:
-            if len(self.values):
-                rule.whole(self.values, self._state, grads, self.spec.shape, self.t)
-            return
-        state_stride, done = self.spec.rule.state_width(block), len(self._full_blocks) * block
-
-        def update_blocks(start: int, stop: int) -> None:
-            blocks = self._full_blocks[start:stop]
-            rule.rows(self.values, block, self._state, state_stride, blocks, grads[start * block :], block, self.t)
-
-        if done:
-            in_parts(update_blocks, len(self._full_blocks), block)
-        if rest := len(self.values) - done:
-            state = self._state[len(self._full_blocks) * state_stride :]
-            rule.rows(self.values[done:], 0, state, 0, _FIRST, grads[done:], rest, self.t)
+    def announce_write(self) -> None:
+        for observer in self.observers:
+            observer()
 
     def assign(self, ids: Ids, values: Floats, now: int) -> None:
-        self.values[:], self.version = values, now
+        self.announce_write()
+        self.values[:] = values
+        self.set_version(now)
 
     def chunks(self, slot: int | None, writing_at: int | None = None) -> Iterator[tuple[Ids, Floats]]:
-        for start, stored in self._runs(slot):
-            rows = stored.reshape(-1, 1).copy()
-            yield np.arange(self.start + start, self.start + start + len(rows)), rows
+        try:
+            for start, stored in self._runs(slot):
+                rows = stored.reshape(-1, 1).copy()
+                yield np.arange(self.start + start, self.start + start + len(rows)), rows
+                if writing_at is not None:
+                    self.announce_write()
+                    stored[:] = rows.reshape(stored.shape)
+        finally:
             if writing_at is not None:
-                stored[:], self.version = rows.reshape(stored.shape), writing_at
+                self.set_version(writing_at)
 
-    def parts(self, now: int) -> Iterator[Part]:
-        for key, (first, array) in self._arrays().items():
-            for start in range(0, len(array), PART):
-                yield {"start": np.array([first + start], np.int64), key: array[start : start + PART]}
-
-    def restore(self, part: Part, now: int) -> None:
-        key = "values" if "values" in part else "state"
-        (first, array), saved, (start,) = self._arrays()[key], part[key], part["start"].tolist()
-        total = self.spec.size if key == "values" else self.spec.state_before(self.spec.size)
+    def restore(self, part: Part, fresh: bool = False) -> None:
+        key = next((key for key in ("values", "published") if key in part), "state")
+        if key == "state" and not self.spec.rule.code:
+            return
+        (first, array), saved, (start,) = self.arrays(published=True)[key], part[key], part["start"].tolist()
+        total = self.spec.state_before(self.spec.size) if key == "state" else self.spec.size
         if (saved.dtype.name, saved.ndim, type(start)) != ("float32", 1, int) or not 0 <= start <= total - len(saved):
             raise ValueError(f"its arrays do not fit {self.spec}")
         low, high = max(start, first), min(start + len(saved), first + len(array))
         if low < high:
             array[low - first : high - first] = saved[low - start : high - start]
 
-    def _arrays(self) -> dict[str, tuple[int, Floats]]:
-        return {"values": (self.start, self.values), "state": (self._state_start, self._state)}
+    def _needs_hooks(self) -> bool:
+        return bool(self.observers) or self.published is not None
 
     def _runs(self, slot: int | None) -> Iterator[tuple[int, Floats]]:
         """Views of the values or of a slot, each with the position in this shard where it starts."""
@@ -111,12 +124,9 @@ class TensorShard(Shard[TensorSpec]):
         block = self.spec.block
         self.slot_columns(slot, block)
         for start in range(0, len(self.values), block):
-            state = self._state[self.spec.state_before(start) :]
+            state = self.state[self.spec.state_before(start) :]
             yield start, state[self.slot_columns(slot, min(block, len(self.values) - start))]
 
 
-_FIRST = np.zeros(1, np.int64)
-
-
 def _zeros(count: int) -> Floats:
-    return zeros(count, np.float32) if count > _PIECE else np.zeros(count, np.float32)
+    return zeros(count, np.float32) if count > 2**16 else np.zeros(count, np.float32)

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import numba
 import numpy as np
 
-from paramhub import _code
+from paramhub import _builtins, _code  # noqa: F401
 from paramhub._errors import blame
 from paramhub._rule import RuleKind
 from paramhub._spec import RuleSpec
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.compiling import compile_loop
+from paramhub._store.compiling import JOB_FIELDS, compile_loop
+from paramhub._store.cores import SLICES, in_parts
 
 _loops: "weakref.WeakKeyDictionary[RuleKind[...], Callable[..., None]]" = weakref.WeakKeyDictionary()
 _tried: "weakref.WeakKeyDictionary[RuleKind[...], set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
@@ -32,7 +32,7 @@ def update_for(spec: RuleSpec, width: int) -> "Update":
     return _shared_update(kind, msgspec.msgpack.encode(spec))
 
 
-@functools.lru_cache(maxsize=16)  # a schedule gives hundreds of tensors the same new settings
+@functools.lru_cache(maxsize=256)  # a schedule gives hundreds of tensors the same new settings
 def _shared_update(kind: RuleKind[...], spec: bytes) -> "Update":
     return Update(kind, msgspec.msgpack.decode(spec, type=RuleSpec))
 
@@ -79,6 +79,7 @@ class Update:
         if wanted.slots > spec.slots or wanted.slot_width != spec.slot_width:
             raise ValueError(f"{wanted} needs more state than the parameter was created with")
         self._spec, self._kind, self._settings = spec, kind, wanted.settings
+        self.may_raise = spec.whole or not kind.built_in
         if spec.whole:
             return
         # Built-in rules round for themselves. In a user's, one float64 would halve the speed.
@@ -87,28 +88,16 @@ class Update:
             if kind not in _loops:
                 _loops[kind] = compile_loop(kind)
             self._loop = _loops[kind]
-            nothing = np.empty(0, np.float32)
-            self.rows(nothing, 0, nothing, 0, np.empty(0, np.int64), nothing, 0, 1)
+            self._loop(np.empty((0, JOB_FIELDS), np.int64), 0, 0, self._arguments, 0, 0)
         except Exception as error:
             raise blame(f"compiling the rule {spec.name}", error) from None
 
-    def rows(
-        self,
-        values: Floats,
-        stride: int,
-        state: Floats,
-        state_stride: int,
-        rows: Ids,
-        grads: Floats,
-        width: int,
-        t: int,
-    ) -> None:
-        """Runs the rule on each of `rows` that is not below 0, with the next `width` of `grads`."""
-        shape = (self._spec.slots, self._spec.slot_width or width)
+    def run(self, jobs: Ids, cost: int) -> None:
+        """Runs the rule on the rows of some jobs, which take as long as `cost` consecutive values."""
+        work = functools.partial(self._loop, jobs, self._spec.slots, self._spec.slot_width or 0, self._arguments)
         try:
-            self._loop(values, stride, state, state_stride, rows, grads, width, shape, t, self._arguments)
-        except numba.core.errors.NumbaError:
-            raise
+            # If a rule raises, each part stops at its first bad row. Fixed parts keep replicas equal even then.
+            in_parts(work, SLICES, cost / SLICES, fixed=self.may_raise)
         except Exception as error:
             raise blame(f"the rule {self._spec.name}", error) from None
 

@@ -1,0 +1,11 @@
+"""The two kinds of shard."""
+
+from paramhub._spec import Spec, TableSpec
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
+
+AnyShard = TableShard | TensorShard
+
+
+def new_shard(spec: Spec, shard: int, shards: int) -> AnyShard:
+    return TableShard(spec, shard, shards) if isinstance(spec, TableSpec) else TensorShard(spec, shard, shards)

@@ -1,0 +1,261 @@
+"""Snapshots: shards as they were at one log position, whole or as their changes, read while training goes on.
+
+A snapshot marks the rows that it has yet to give out. Before a marked row is written or removed, it is copied aside
+(copy-on-write), and those copies are given out first. Checkpoints, deltas and the filling of new replicas all read
+snapshots. The caller sees to it that no write runs during a call.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from paramhub._spec import Spec
+from paramhub._store import moves
+from paramhub._store.arrays import Growing, Ids, Mask
+from paramhub._store.recency import ROUND_SHIFT
+from paramhub._store.rows import Rows
+from paramhub._store.shard import PART, Part
+from paramhub._store.shards import AnyShard
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
+
+_SCANNED = 2**22  # marks that are searched at a time
+
+
+class _RowChanges:
+    """Notes which rows are written and which ids leave."""
+
+    def __init__(self, store: Rows) -> None:
+        self.written, self.nbytes = Growing(np.bool), 0
+        self.deleted: list[Ids] = []
+        self._store = store
+
+    def before_write(self, rows: Ids) -> None:
+        self.written.reserve(self._store.index.end)
+        self.nbytes += (len(rows) - int(np.count_nonzero(self.written.array[rows]))) * (8 + 4 * self._store.width)
+        self.written.array[rows] = True
+
+    def before_removal(self, rows: Ids) -> None:
+        self.deleted.append(self._store.index.ids[rows])
+        self.nbytes += 8 * len(rows)
+
+    def absorb(self, earlier: "_RowChanges") -> None:
+        self.before_write(np.flatnonzero(earlier.written.array))
+        self.deleted += earlier.deleted
+
+    def selection(self) -> Mask:
+        end = self._store.index.end
+        self.written.reserve(end)
+        return self.written.array[:end] & self._store.index.occupied(0, end)
+
+
+class _Changes:
+    """What happens to one shard from now until `stop`."""
+
+    def __init__(self, shard: AnyShard) -> None:
+        self.shard, self._limits = shard, _limits_of(shard)
+        self.tensor_written = False
+        self.rows: dict[str, _RowChanges] = {}
+        if isinstance(shard, TensorShard):
+            shard.observers.append(self._note)
+        else:
+            for prefix, store in shard.stores.items():
+                self.rows[prefix] = _RowChanges(store)
+                store.observers.append(self.rows[prefix])
+        shard.rehook()
+
+    def covers(self, shard: AnyShard) -> bool:
+        """New limits change the stamps of all rows, which no observer is told."""
+        return shard is self.shard and _limits_of(shard) == self._limits
+
+    def stop(self) -> None:
+        if isinstance(self.shard, TensorShard):
+            self.shard.observers.remove(self._note)
+        else:
+            for prefix, store in self.shard.stores.items():
+                store.observers.remove(self.rows[prefix])
+        self.shard.rehook()
+
+    def absorb(self, earlier: "_Changes") -> None:
+        self.tensor_written |= earlier.tensor_written
+        for prefix, changes in self.rows.items():
+            changes.absorb(earlier.rows[prefix])
+
+    def _note(self) -> None:
+        self.tensor_written = True
+
+
+def _limits_of(shard: AnyShard) -> object:
+    return isinstance(shard, TableShard) and shard.spec.limits
+
+
+class Tracker:
+    """Follows the changes to a set of shards from one snapshot to the next. It starts with `known` as unchanged."""
+
+    def __init__(self, known: Mapping[str, AnyShard]) -> None:
+        self._current = {name: _Changes(shard) for name, shard in known.items()}
+        self._last: dict[str, _Changes] = {}  # what the last snapshot held, in case it fails
+
+    @property
+    def nbytes(self) -> int:
+        """Of the rows that changed since the last snapshot."""
+        return sum(rows.nbytes for changes in self._current.values() for rows in changes.rows.values())
+
+    def advance(self, shards: Mapping[str, AnyShard], repeat: bool = False) -> dict[str, _Changes]:
+        """Starts anew, and returns the changes of the shards that are not new. `repeat` includes the last ones again."""
+        self.close()
+        found = {name: old for name, old in self._current.items() if name in shards and old.covers(shards[name])}
+        if repeat:
+            found = {name: changes for name, changes in found.items() if name in self._last}
+            for name, changes in found.items():
+                changes.absorb(self._last[name])
+        self._current, self._last = {name: _Changes(shard) for name, shard in shards.items()}, found
+        return found
+
+    def close(self) -> None:
+        for changes in self._current.values():
+            changes.stop()
+
+
+class _RowSnapshot:
+    def __init__(self, table: TableShard, prefix: str, changes: _RowChanges | None) -> None:
+        self._table, self._prefix, self._store = table, prefix, table.stores[prefix]
+        self._pending = changes.selection() if changes else self._store.index.occupied(0, self._store.index.end)
+        self._deleted = np.concatenate(changes.deleted) if changes and changes.deleted else np.empty(0, np.int64)
+        self._recency, self._now = self._store.recency, table.t << ROUND_SHIFT
+        self._part_rows = max(PART // (self._store.width + 4), 1)
+        self._cursor = 0
+        self._aside: list[Part] = []
+        self.set_aside = 0  # bytes
+        self._store.observers.append(self)
+        table.rehook()
+
+    def before_write(self, rows: Ids) -> None:
+        rows = rows[rows < len(self._pending)]
+        rows = rows[self._pending[rows]]
+        for start in range(0, len(rows), self._part_rows):
+            self._aside.append(part := self._take(rows[start : start + self._part_rows]))
+            self.set_aside += _nbytes(part)
+
+    before_removal = before_write
+
+    def next_part(self) -> Part | None:
+        if len(self._deleted):  # these go first, as an id may have left and come back
+            ids, self._deleted = self._deleted[: PART // 2], self._deleted[PART // 2 :]
+            return {f"{self._prefix}deleted": ids}
+        if self._aside and (self.set_aside >= 2 * PART or self._cursor >= len(self._pending)):
+            taken = [self._aside.pop()]
+            while self._aside and sum(map(_nbytes, [*taken, self._aside[-1]])) <= 4 * PART and len(taken) < 256:
+                taken.append(self._aside.pop())
+            self.set_aside -= sum(map(_nbytes, taken))
+            return {key: np.concatenate([part[key] for part in taken]) for key in taken[0]}
+        found, count = [], 0
+        while self._cursor < len(self._pending) and count < self._part_rows:
+            marks = self._pending[self._cursor : self._cursor + min(_SCANNED, 4 * self._part_rows)]
+            found.append(self._cursor + np.flatnonzero(marks)[: self._part_rows - count])
+            count += len(found[-1])
+            self._cursor = int(found[-1][-1]) + 1 if count == self._part_rows else self._cursor + len(marks)
+        if count:
+            return self._take(np.concatenate(found))
+        return self.next_part() if self._aside else None
+
+    def close(self) -> None:
+        self._store.observers.remove(self)
+        self._table.rehook()
+
+    def _take(self, rows: Ids) -> Part:
+        store = self._store
+        self._pending[rows] = False
+        values = np.empty((len(rows), store.width), np.float32)
+        moves.gather(store.values, store.width, rows, values.reshape(-1), store.width)
+        part: Part = {"ids": store.index.ids[rows], "rows": values}
+        if self._recency:
+            part["ages"] = self._now - self._recency.stamps.array[rows]
+        return {self._prefix + key: array for key, array in part.items()}
+
+
+class _TensorSnapshot:
+    """A round writes all of a tensor, so what is left of it is copied at once."""
+
+    set_aside = 0  # waiting for the reader would not make that copy smaller
+
+    def __init__(self, tensor: TensorShard, published: bool) -> None:
+        self._tensor, self._copied = tensor, False
+        self._pending = [
+            (key, first + start, array[start : start + PART])
+            for key, (first, array) in tensor.arrays(published).items()
+            for start in range(0, len(array), PART)
+        ][::-1]
+        tensor.observers.append(self._copy)
+        tensor.rehook()
+
+    def next_part(self) -> Part | None:
+        if not self._pending:
+            return None
+        key, start, array = self._pending.pop()
+        return {"start": np.array([start], np.int64), key: array if self._copied else array.copy()}
+
+    def close(self) -> None:
+        self._tensor.observers.remove(self._copy)
+        self._tensor.rehook()
+
+    def _copy(self) -> None:
+        if not self._copied:
+            self._pending, self._copied = [(key, start, array.copy()) for key, start, array in self._pending], True
+
+
+class Snapshot:
+    """`shards` as they are now. Of those in `changes`, it holds only what changed.
+
+    With `published`, it includes what workers see of quantised tensors, which a replica needs and a save does not.
+    """
+
+    def __init__(
+        self, shards: Mapping[str, AnyShard], changes: Mapping[str, _Changes] | None = None, published: bool = False
+    ) -> None:
+        changes = changes or {}
+        self.specs: list[Spec] = [shard.spec for shard in shards.values()]
+        self.rounds = [shard.t for shard in shards.values()]
+        self.damage = [shard.damage for shard in shards.values()]
+        self.partial = [name in changes for name in shards]
+        self.given = 0  # bytes
+        self._sources: list[tuple[int, _RowSnapshot | _TensorSnapshot]] = []
+        self._failure: Exception | None = None
+        try:
+            for number, (name, shard) in enumerate(shards.items()):
+                if isinstance(shard, TableShard):
+                    for prefix in shard.stores:
+                        rows = changes[name].rows[prefix] if name in changes else None
+                        self._sources.append((number, _RowSnapshot(shard, prefix, rows)))
+                elif name not in changes or changes[name].tensor_written:
+                    self._sources.append((number, _TensorSnapshot(shard, published)))
+        except MemoryError as error:
+            self.cancel(error)
+
+    @property
+    def set_aside(self) -> int:
+        """The bytes of rows that writes have copied, and that wait to be read."""
+        return sum(source.set_aside for _, source in self._sources)
+
+    def next_part(self) -> tuple[int, Part] | None:
+        """The number of a shard and fresh arrays of it, or None at the end."""
+        if self._failure:
+            raise self._failure
+        while self._sources:
+            number, source = entry = max(self._sources, key=lambda each: each[1].set_aside // (2 * PART))
+            if part := source.next_part():
+                self.given += _nbytes(part)
+                return number, part
+            source.close()
+            self._sources.remove(entry)
+        return None
+
+    def cancel(self, failure: Exception | None = None) -> None:
+        """Frees what the snapshot holds. A later `next_part` raises `failure`."""
+        self._failure = failure
+        while self._sources:
+            self._sources.pop()[1].close()
+
+
+def _nbytes(part: Part) -> int:
+    return sum(array.nbytes for array in part.values())
