@@ -2,7 +2,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -47,10 +46,8 @@ def command(examples, monkeypatch, capsys):
     def run(*arguments, fails=False):
         monkeypatch.setattr(sys, "argv", ["paramhub", *arguments])
         monkeypatch.setattr("logging.basicConfig", lambda **_: None)
-        handler = signal.getsignal(signal.SIGTERM)
         with pytest.raises(SystemExit) as ended:
             main()
-        signal.signal(signal.SIGTERM, handler)
         assert bool(ended.value.code) == fails, ended.value.code
         return ended.value.code if fails else capsys.readouterr().out
 
@@ -120,7 +117,7 @@ def test_two_servers_over_tls_with_a_plugin_metrics_and_a_clean_stop(serve, comm
         assert worker.steps == 3
         assert (worker.tensor(AWKWARD_NAME).pull() == 1.5).all()
         second.terminate()
-        assert (second.wait(), first.wait()) == (0, 1)
+        assert (second.wait(), first.wait()) == (1, 1)
         worker.barrier()
     assert re.search(r"\nError: server 1 .* is lost", first.stderr.read())
 

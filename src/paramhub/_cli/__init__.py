@@ -1,6 +1,5 @@
 """The command line. Commands import what is slow to load inside their functions, so that `--help` is quick."""
 
-import signal
 import sys
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 import paramhub as ph
 from paramhub._cli import look, predict, run, serve, train
+from paramhub._cluster import signals
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -44,9 +44,9 @@ app.command()(look.inspect)
 
 def main() -> None:
     """Run a command. A user's mistake is one message; Typer ends quietly on Ctrl-C and on a closed pipe."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that `with` blocks clean up
     try:
-        app(prog_name="paramhub")
+        with signals.raised_once():
+            app(prog_name="paramhub")
     except (ValueError, OSError, ModuleNotFoundError, ph.Error) as error:
         sys.exit(f"Error: {_cause(error)}")
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -67,7 +66,7 @@ def serve(
       paramhub serve --listen 10.0.0.1:7400 --servers 2 --workers 4 --token-file token
       paramhub serve --join 10.0.0.1:7400 --token-file token
     """
-    from paramhub._cluster import by_hand
+    from paramhub._cluster import standalone
     from paramhub._settings import ClusterConfig
     from paramhub._wire.credentials import Credentials
 
@@ -83,15 +82,13 @@ def serve(
         _make_token(token_file)
     files = (str(path) if path else None for path in (tls_ca or tls_certificate, tls_certificate, tls_key))
     credentials = Credentials(read_token(token_file), b"", *files)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is how a server normally ends
-    with contextlib.suppress(KeyboardInterrupt):
-        import_plugins(plugin)
-        if join is not None:
-            by_hand.join(join, credentials, listen, advertise, _announce)
-        else:
-            saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
-            addresses = by_hand.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
-            by_hand.lead(config, saving, credentials, addresses, _announce)
+    import_plugins(plugin)
+    if join is not None:
+        standalone.serve_joined(join, credentials, listen, advertise, _announce)
+    else:
+        saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
+        addresses = standalone.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
+        standalone.serve_first(config, saving, credentials, addresses, _announce)
 
 
 def read_token(file: Path | None) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import weakref
@@ -32,7 +33,7 @@ class Cluster:
     `sync` is how workers wait for each other. `seed` decides the tables' initial rows. `transport="auto"` shares memory
     within a host; "tcp" never does. A process that is silent for `timeout` seconds counts as dead; one that only
     computes for long is not silent. `replicas` counts all copies of a shard: losing fewer servers than that loses no
-    step. With `checkpoints`, the cluster saves as it goes, resumes by itself, and allows one run.
+    step. With `checkpoints`, the cluster saves as it goes and on Ctrl-C, resumes by itself, and allows one run.
 
     `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
     one and end it. Each worker and server takes a slot there, and too few is a `ValueError`. See `Ray` for GPUs.
@@ -96,10 +97,10 @@ class Cluster:
         A dead worker's rank is free again, with its `steps`. A rank that nobody takes within `timeout` is not waited
         for, and may join later.
         """
-        from paramhub._client.worker import Worker
+        from paramhub._cluster.driver_worker import DriverWorker
 
         self._driver.membership.check()
-        self._connected.add(worker := Worker(self._driver.endpoint, rank, publisher=self._driver.publish))
+        self._connected.add(worker := DriverWorker(self._driver, rank))
         return worker
 
     def __getitem__(self, name: str) -> Any:
@@ -147,6 +148,8 @@ class Cluster:
     def close(self) -> None:
         """Ends every process that the cluster started. Leaving the `with` block does the same."""
         try:
+            if isinstance(interrupt := sys.exception(), KeyboardInterrupt):
+                self._driver.save_last_checkpoint(interrupt)
             with contextlib.suppress(ClusterLost):  # the last statistics are not worth a long wait for a frozen process
                 if self._finalizer.alive and not self._driver.membership.forked:
                     endpoint = replace(self._driver.endpoint, timeout=min(self._driver.config.timeout, 5.0))

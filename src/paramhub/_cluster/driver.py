@@ -13,7 +13,7 @@ from msgspec import structs
 
 from paramhub import _code, _limits
 from paramhub._checkpoint import manifest
-from paramhub._cluster import jobs
+from paramhub._cluster import jobs, signals
 from paramhub._engines import Engine, Process, Role
 from paramhub._engines.local import LocalProcess, Surroundings
 from paramhub._errors import CheckpointError, ClusterLost
@@ -50,10 +50,11 @@ class Driver:
         self._processes: set[Process] = set()
         self._published: dict[str, int] = {}  # the hash of what was last sent under each key
         self._lock = threading.RLock()
-        self._closed = False
+        self._closed = self._run_finished = False
         _fill_standard_streams()
         try:
             checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
+            self._checkpoints = checkpoints
             resume = checkpoints and _newest(Path(checkpoints.path), config)
             servers = config.servers if launched_servers is None else launched_servers
             with bind(listen or join_address(engine.host, 0)) as listener:
@@ -84,6 +85,30 @@ class Driver:
         """Waits until the servers have read the newest checkpoint, if there is one."""
         if self._resumes:
             self.call(control.AwaitResume(), control.Reached)
+
+    def finish_run(self) -> None:
+        """Ends a run whose workers have all returned. That writes its last checkpoint."""
+        self.call(control.EndRun(failed=False), control.Reached)
+        self._run_finished = True
+
+    def save_last_checkpoint(self, interrupt: BaseException, stop_workers: bool = True) -> None:
+        """Ends the run and writes a checkpoint, after a signal has raised `interrupt`. Further signals are ignored.
+
+        Without `stop_workers`, it saves only if no worker is connected, and workers may connect again afterwards.
+        Each `with` block that the interrupt leaves may call this: a note on the interrupt shows that it is done.
+        """
+        if not self._checkpoints or self._run_finished or self._closed or self._pid != os.getpid():
+            return
+        note = f"The checkpoints in {self._checkpoints.path} are up to date."
+        if note in getattr(interrupt, "__notes__", ()):
+            return
+        with signals.ignored_while_saving():
+            if stop_workers:  # This halts the rounds, so that none closes with only some of the workers.
+                self.call(control.EndRun(failed=True), control.Reached)
+            elif any(worker.alive for worker in self.call(control.GetStatus(), control.Status).workers):
+                return
+            self.call(control.EndRun(failed=False), control.Reached)
+            interrupt.add_note(note)
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         with self._lock:

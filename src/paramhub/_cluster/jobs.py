@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from paramhub._cluster import signals
 from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
 from paramhub._wire.membership import Endpoint
 
@@ -28,6 +29,7 @@ def _importing() -> Iterator[None]:
 
 
 def coordinate(*args: Any) -> bytes:
+    signals.ignore()
     from paramhub._coordinator import service
 
     service.coordinate(*args)
@@ -35,6 +37,7 @@ def coordinate(*args: Any) -> bytes:
 
 
 def serve(endpoint: Endpoint, index: int) -> bytes:
+    signals.ignore()
     with _importing():
         from paramhub._server.service import Server
 
@@ -45,6 +48,7 @@ def serve(endpoint: Endpoint, index: int) -> bytes:
 
 def work(endpoint: Endpoint, rank: int, ticket: int, call: bytes) -> bytes:
     """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
+    signals.delay()
     with _importing():
         from paramhub._client.adapter import WorkerAdapter
         from paramhub._client.worker import Worker

@@ -25,13 +25,17 @@ def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], res
     workers = _Workers(driver, call)
     try:
         results = workers.run()
-    except BaseException:
-        workers.stop(0)
-        with contextlib.suppress(ClusterLost):
-            driver.call(control.EndRun(failed=True), control.Reached)
+        workers.stop(EXIT_SECONDS)
+        driver.finish_run()
+    except BaseException as error:
+        try:
+            if isinstance(error, KeyboardInterrupt | SystemExit):  # Only a signal's handler raises these here.
+                driver.save_last_checkpoint(error)
+        finally:
+            workers.stop(0)
+            with contextlib.suppress(ClusterLost):
+                driver.call(control.EndRun(failed=True), control.Reached)
         raise
-    workers.stop(EXIT_SECONDS)
-    driver.call(control.EndRun(failed=False), control.Reached)
     return results
 
 

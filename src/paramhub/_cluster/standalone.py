@@ -4,10 +4,11 @@ import contextlib
 import logging
 import secrets
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from paramhub._cluster import metrics
+from paramhub._cluster import metrics, signals
 from paramhub._cluster.driver import Driver
 from paramhub._engines.local import LocalEngine
 from paramhub._errors import ClusterLost
@@ -30,14 +31,14 @@ class Addresses:
     metrics: str | None
 
 
-def lead(
+def serve_first(
     config: ClusterConfig,
     checkpoints: Checkpoints | None,
     credentials: Credentials,
     addresses: Addresses,
     announce: Callable[[str], None],
 ) -> None:
-    """Runs the coordinator and, in this process, server 0, until `KeyboardInterrupt` or `ClusterLost`."""
+    """Runs the coordinator and, in this process, server 0. It returns after a signal and a last checkpoint."""
     host = split_address(addresses.listen)[0]
     public = addresses.advertise or (socket.gethostname() if is_wildcard(host) else host)
     public_host = split_address(advertised(public, 0))[0]
@@ -55,44 +56,64 @@ def lead(
                 "metrics are at http://%s/metrics", running.enter_context(metrics.served(addresses.metrics, endpoint))
             )
         server = Server(endpoint, 0, join_address(host, addresses.server_port), public_host)
-        announce(advertised(public, split_address(endpoint.address)[1]))
-        if config.servers > 1:
-            _log.info("waiting for %d more of %d servers to join", config.servers - 1, config.servers)
-        ready = False
         try:
+            announce(advertised(public, split_address(endpoint.address)[1]))
+            if config.servers > 1:
+                _log.info("waiting for %d more of %d servers to join", config.servers - 1, config.servers)
             driver.membership.wait_for(lambda: driver.membership.servers)
             driver.await_resume()
-            ready = True
             _log.info("ready for %d workers", config.workers)
             server.membership.wait_for(lambda: False)
-        except KeyboardInterrupt:
-            _stop(driver, save=ready and checkpoints is not None)
-            raise
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            if driver.membership.servers:  # No round can close before all servers have joined.
+                driver.await_resume()
+                driver.save_last_checkpoint(interrupt)
+            _stop_servers(driver)
 
 
-def join(
+def serve_joined(
     address: str, credentials: Credentials, listen: str | None, advertise: str | None, announce: Callable[[str], None]
 ) -> None:
-    """Runs one more server, until `KeyboardInterrupt`, `ClusterLost` or a clean stop of the first."""
+    """Runs one more server, and returns when the first `serve` has stopped the cluster cleanly."""
     endpoint = Endpoint(address, credentials)
     call_once(endpoint, control.GetStatus(), control.Status)  # a wrong address, token or certificate shows here
     host = split_address(listen)[0] if listen else None
     public = advertise or (host_towards(address) if host is None or is_wildcard(host) else host)
     credentials.check_certificate(split_address(advertised(public, 0))[0])  # once it has joined, its place is spent
     server = Server(endpoint, None, listen, public)
-    announce(server.address)
     try:
-        server.wait()
+        try:
+            announce(server.address)
+            server.membership.wait_for(lambda: False)
+        except (KeyboardInterrupt, SystemExit):
+            _leave(server)
     except ClusterLost as lost:
         if _STOPPED not in str(lost):
             raise
         _log.info("the cluster has stopped")
+    finally:
+        server.membership.close("the server was stopped")
 
 
-def _stop(driver: Driver, save: bool) -> None:
-    if save:
-        driver.call(control.EndRun(failed=True), control.Reached)  # so that no round closes without some workers
-        driver.call(control.EndRun(failed=False), control.Reached)  # which saves
+def _leave(server: Server) -> None:
+    """Keeps a signalled server in the cluster while the first `serve`, if it was signalled too, writes a checkpoint.
+
+    The first `serve` disconnects the workers before it saves, so a cluster that still has some is not stopping.
+    """
+    membership = server.membership
+    _log.info("waiting for the cluster to stop")
+    deadline = time.monotonic() + membership.config.timeout
+    while True:
+        membership.wait_for(lambda: False, signals.STOP_SECONDS)
+        status = membership.call(control.GetStatus(), control.Status)
+        if any(worker.alive for worker in status.workers) or time.monotonic() > deadline:
+            raise ClusterLost(
+                f"server {membership.joined.rank} has left a running cluster; to stop the cluster, with a last "
+                "checkpoint, signal the first `paramhub serve`"
+            )
+
+
+def _stop_servers(driver: Driver) -> None:
     _log.info("stopping")
     logging.getLogger("paramhub.coordinator").disabled = True  # it would warn of each server
     with contextlib.suppress(ClusterLost):
