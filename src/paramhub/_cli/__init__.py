@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import paramhub as ph
-from paramhub._cli import look, predict, run, serve, train
+from paramhub._cli import predict, run, serve, show, train
 from paramhub._cluster import signals
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,12 +38,12 @@ app.command()(train.train)
 app.command()(predict.predict)
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(serve.serve)
-app.command()(look.status)
-app.command()(look.inspect)
+app.command()(show.status)
+app.command()(show.inspect)
 
 
 def main() -> None:
-    """Run a command. A user's mistake is one message; Typer ends quietly on Ctrl-C and on a closed pipe."""
+    """Runs a command. A user's mistake gives one message and no traceback. Typer handles Ctrl-C and closed pipes."""
     try:
         with signals.raised_once():
             app(prog_name="paramhub")

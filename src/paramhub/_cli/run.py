@@ -14,8 +14,8 @@ Plugins = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="Import this module's rules and functions. May be repeated."),
 ]
-Replicas = Annotated[int, typer.Option(min=1, metavar="N", help="Copies of each shard.")]
-Every = Annotated[int, typer.Option(min=1, metavar="N", help="Rounds between two checkpoints.")]
+Replicas = Annotated[int, typer.Option(min=1, metavar="N", help="Replicas of each shard, counting the first.")]
+CheckpointEvery = Annotated[int, typer.Option(min=1, metavar="N", help="Rounds between two checkpoints.")]
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
     restarts: Annotated[int, typer.Option(min=0, metavar="N", help="How often a worker that dies is restarted.")] = 0,
     replicas: Replicas = 1,
     checkpoints: Checkpoints = None,
-    checkpoint_every: Every = 1000,
+    checkpoint_every: CheckpointEvery = 1000,
     plugin: Plugins = None,
 ) -> None:
     """Start a cluster, and run a script in each worker.
@@ -41,8 +41,8 @@ def run(
     """
     from paramhub._cluster.jobs import run_script
 
-    script.open("rb").close()  # a missing file is told once, and not by every worker
-    sys.path.insert(0, str(script.resolve().parent))  # as `python SCRIPT` has it; workers and servers take it over
+    script.open("rb").close()  # A missing file is reported once here, and not by every worker.
+    sys.path.insert(0, str(script.resolve().parent))  # As `python SCRIPT` does. Workers and servers inherit it.
     import_plugins(plugin)
     saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
     with ph.Cluster(

@@ -11,15 +11,15 @@ import typer
 
 import paramhub as ph
 from paramhub._cli.options import Checkpoints, Servers, Sync, Workers, parse_sync
-from paramhub._cli.run import Every, Plugins, Replicas, import_plugins
+from paramhub._cli.run import CheckpointEvery, Plugins, Replicas, import_plugins
 
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the cluster's token. [default: PARAMHUB_TOKEN is the token]")
 ]
-Authority = Annotated[
+TlsCa = Annotated[
     Path | None, typer.Option(metavar="FILE", envvar="PARAMHUB_TLS_CA", help="The TLS certificate to trust.")
 ]
-_FIRST_ONLY = (
+_CLUSTER_OPTIONS = (
     *("workers", "servers", "sync", "replicas", "seed", "timeout"),
     *("checkpoints", "checkpoint_every", "server_port", "metrics"),
 )
@@ -40,7 +40,7 @@ def serve(
     token_file: TokenFile = None,
     tls_certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, with this PEM file.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, unless it holds that too.")] = None,
-    tls_ca: Authority = None,
+    tls_ca: TlsCa = None,
     plugin: Plugins = None,
     log_level: Annotated[Literal["debug", "info", "warning"], typer.Option(help="Of standard error.")] = "info",
     workers: Workers = 2,
@@ -50,7 +50,7 @@ def serve(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the tables' initial rows.")] = 0,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silent process is waited for.")] = 60,
     checkpoints: Checkpoints = None,
-    checkpoint_every: Every = 1000,
+    checkpoint_every: CheckpointEvery = 1000,
     server_port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="PORT", help="Of the first server; 0 is a free one.")
     ] = 0,
@@ -70,7 +70,7 @@ def serve(
     from paramhub._settings import ClusterConfig
     from paramhub._wire.credentials import Credentials
 
-    for name in _FIRST_ONLY if join is not None else ():
+    for name in _CLUSTER_OPTIONS if join is not None else ():
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise ValueError(f"--{name.replace('_', '-')} is for the first `paramhub serve`, not for one with --join")
     if not tls_certificate and (tls_key or tls_ca):
@@ -84,11 +84,11 @@ def serve(
     credentials = Credentials(read_token(token_file), b"", *files)
     import_plugins(plugin)
     if join is not None:
-        standalone.serve_joined(join, credentials, listen, advertise, _announce)
+        standalone.serve_joined(join, credentials, listen, advertise, _print_address)
     else:
         saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
         addresses = standalone.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
-        standalone.serve_first(config, saving, credentials, addresses, _announce)
+        standalone.serve_first(config, saving, credentials, addresses, _print_address)
 
 
 def read_token(file: Path | None) -> str:
@@ -105,5 +105,5 @@ def _make_token(file: Path) -> None:
         logging.getLogger("paramhub").info("wrote a new token to %s", file)
 
 
-def _announce(address: str) -> None:
+def _print_address(address: str) -> None:
     print(address, flush=True)

@@ -1,4 +1,4 @@
-"""The public face of the driver."""
+"""`Cluster`, the driver's public interface."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from paramhub._settings import BSP, BalanceCheck, Checkpoints, ClusterConfig, Sy
 from paramhub._stats import Record, Stats
 from paramhub._wire.membership import call_once
 
-if TYPE_CHECKING:  # these load Numba, which a driver that only runs and saves does without
+if TYPE_CHECKING:  # These import Numba, which a driver that only runs and saves does not need.
     from paramhub._client.session import ClusterSession
     from paramhub._client.worker import Worker
 
@@ -32,7 +32,7 @@ class Cluster:
 
     `sync` is how workers wait for each other. `seed` decides the tables' initial rows. `transport="auto"` shares memory
     within a host; "tcp" never does. A process that is silent for `timeout` seconds counts as dead; one that only
-    computes for long is not silent. `replicas` counts all copies of a shard: losing fewer servers than that loses no
+    computes for long is not silent. `replicas` servers hold each shard: losing fewer than that loses no
     step. With `checkpoints`, the cluster saves as it goes and on Ctrl-C, resumes by itself, and allows one run.
 
     `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
@@ -136,26 +136,26 @@ class Cluster:
     def stats(self) -> Stats:
         """Where the time and the bytes of all runs went. It works after the cluster is closed or lost, too."""
         with contextlib.suppress(ClusterLost):
-            self._record = self._look(control.GetStats(), control.Recorded).record
+            self._record = self._query(control.GetStats(), control.Recorded).record
         return Stats(self._record)
 
     def status(self) -> control.Status:
         """`.round`, and `.servers` and `.workers`: lists whose entries have `host`, `pid` and `alive`."""
         with contextlib.suppress(ClusterLost):
             self._driver.membership.wait_for_servers()
-        return self._look(control.GetStatus(), control.Status)
+        return self._query(control.GetStatus(), control.Status)
 
     def close(self) -> None:
         """Ends every process that the cluster started. Leaving the `with` block does the same."""
         try:
             if isinstance(interrupt := sys.exception(), KeyboardInterrupt):
                 self._driver.save_last_checkpoint(interrupt)
-            with contextlib.suppress(ClusterLost):  # the last statistics are not worth a long wait for a frozen process
+            with contextlib.suppress(ClusterLost):  # The last statistics are not worth a long wait.
                 if self._finalizer.alive and not self._driver.membership.forked:
                     endpoint = replace(self._driver.endpoint, timeout=min(self._driver.config.timeout, 5.0))
                     self._record = call_once(endpoint, control.GetStats(), control.Recorded).record
         finally:
-            self._driver.membership.close("the cluster is closed")  # first, so that no worker is reported as gone
+            self._driver.membership.close("the cluster is closed")  # First, so that no worker is logged as dead.
             for worker in list(self._connected):
                 worker._session.membership.close("the cluster is closed")
             self._finalizer()
@@ -175,8 +175,8 @@ class Cluster:
         config = self._driver.config
         return f"<Cluster of {config.workers} workers and {config.servers} servers, {config.sync}, at {self.address}>"
 
-    def _look(self, command: control.GetStatus | control.GetStats, kind: type[_A]) -> _A:
-        """The coordinator still answers these when a shard is lost."""
+    def _query(self, command: control.GetStatus | control.GetStats, kind: type[_A]) -> _A:
+        """Falls back on a new connection, as the coordinator still answers these when a shard is lost."""
         try:
             return self._driver.call(command, kind)
         except ClusterLost as lost:

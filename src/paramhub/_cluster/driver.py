@@ -15,7 +15,7 @@ from paramhub import _code, _limits
 from paramhub._checkpoint import manifest
 from paramhub._cluster import jobs, signals
 from paramhub._engines import Engine, Process, Role
-from paramhub._engines.local import LocalProcess, Surroundings
+from paramhub._engines.local import LocalProcess, ProcessOptions
 from paramhub._errors import CheckpointError, ClusterLost
 from paramhub._messages import control
 from paramhub._settings import Checkpoints, ClusterConfig
@@ -31,7 +31,7 @@ def new_credentials() -> Credentials:
 
 
 class Driver:
-    """Starts `launched_servers` of the plan's servers, by default all. It does not wait for them.
+    """Starts the coordinator and `launched_servers` of the servers, by default all. It does not wait for them.
 
     If it starts only some, call `await_resume` once the others have joined.
     """
@@ -48,29 +48,29 @@ class Driver:
         self.config, self.engine = config, engine
         self._pid = os.getpid()
         self._processes: set[Process] = set()
-        self._published: dict[str, int] = {}  # the hash of what was last sent under each key
+        self._published: dict[str, int] = {}  # The hash of the code that was last sent under each key.
         self._lock = threading.RLock()
         self._closed = self._run_finished = False
-        _fill_standard_streams()
+        _open_standard_streams()
         try:
             checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
             self._checkpoints = checkpoints
-            resume = checkpoints and _newest(Path(checkpoints.path), config)
+            resume = checkpoints and _newest_checkpoint(Path(checkpoints.path), config)
             servers = config.servers if launched_servers is None else launched_servers
             with bind(listen or join_address(engine.host, 0)) as listener:
                 host, port = listener.getsockname()[:2]
                 address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
                 self.endpoint = Endpoint(address, credentials, max(config.timeout, _limits.STARTUP_SECONDS))
                 job = jobs.pack(jobs.coordinate, listener.fileno(), credentials, config, servers, checkpoints, resume)
-                given = Surroundings(inherit=(listener.fileno(),))
-                self._coordinator = LocalProcess("paramhub coordinator", job, surroundings=given)
+                options = ProcessOptions(pass_fds=(listener.fileno(),))
+                self._coordinator = LocalProcess("paramhub coordinator", job, options=options)
             started = [
                 self.start("server", index, jobs.pack(jobs.serve, self.endpoint, index)) for index in range(servers)
             ]
             self.membership = Membership(self.endpoint, control.JoinDriver())
             for index, process in enumerate(started):
                 process.outcome.add_done_callback(functools.partial(self._server_ended, index))
-            _code.watch(self._publish_quietly)
+            _code.watch(self._publish_if_open)
             self._resumes = bool(resume)
             if servers == config.servers:
                 self.await_resume()
@@ -131,7 +131,7 @@ class Driver:
             pickled, problem = pickling.dumps(definition), ""
             if len(pickled) > _limits.HEADER_BYTES // 2:
                 raise ValueError(f"with the values that it uses it has {len(pickled):,} bytes, past the limit")
-        except Exception as error:  # it matters only if it is used
+        except Exception as error:  # This is reported only if the definition is used.
             pickled, problem = b"", f"{type(error).__name__}: {error}"
         if self._published.get(definition.key) != hash((pickled, problem)):
             signature = self.endpoint.credentials.sign(definition.key.encode(), pickled, problem.encode())
@@ -143,7 +143,7 @@ class Driver:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
-        with contextlib.ExitStack() as stopping:  # in reverse, and each step even if another is interrupted
+        with contextlib.ExitStack() as stopping:  # The steps run in reverse, even if one is interrupted.
             stopping.callback(self.engine.close)
             for process in list(self._processes):
                 stopping.callback(process.stop)
@@ -152,38 +152,41 @@ class Driver:
             if hasattr(self, "membership"):
                 self.membership.close("the cluster is closed")
 
-    def _publish_quietly(self, definition: _code.Definition) -> None:
-        with contextlib.suppress(ClusterLost):  # defining a function must not fail for some cluster's sake
+    def _publish_if_open(self, definition: _code.Definition) -> None:
+        with contextlib.suppress(ClusterLost):  # A lost cluster must not make a function's definition fail.
             self.membership.check()
             self.publish(definition)
 
     def _server_ended(self, index: int, outcome: Future[bytes | str]) -> None:
-        """The coordinator sees a server's death by itself, unless that comes before it has joined."""
+        """Tells the coordinator, which cannot see the death of a server that has not joined yet."""
         cause = outcome.result()
         with contextlib.suppress(ClusterLost):
             self.call(control.ServerEnded(index, cause if isinstance(cause, str) else "it stopped"), control.Reached)
 
 
 def absolute(path: "str | os.PathLike[str]") -> str:
-    """Other processes have other working directories."""
+    """Paths are sent as absolute ones, as other processes may have other working directories."""
     if not os.fspath(path):
         raise ValueError("the path is empty")
     return str(Path(path).expanduser().resolve())
 
 
-def _fill_standard_streams() -> None:
-    """A daemon may have closed them. A socket would then take the number of one, and a child would lose that socket."""
+def _open_standard_streams() -> None:
+    """Opens /dev/null as each of descriptors 0 to 2 that is closed, as they may be in a daemon.
+
+    Otherwise a socket would get that number, and a child process would replace it with its own standard stream.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
-def _newest(folder: Path, config: ClusterConfig) -> tuple[Path, manifest.Model] | None:
+def _newest_checkpoint(folder: Path, config: ClusterConfig) -> tuple[Path, manifest.Model] | None:
     with manifest.naming(folder, "write checkpoints to"):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError("Permission denied")
-        if (folder / manifest.MANIFEST).exists():  # `ph.load` would open that, and not the newest checkpoint
+        if (folder / manifest.MANIFEST).exists():  # `ph.load` would open that model and not the newest checkpoint.
             raise CheckpointError(f"cannot write checkpoints to {folder}: it holds a saved model; give another folder")
         if not (found := manifest.checkpoints(folder)):
             return None

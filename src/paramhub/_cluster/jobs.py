@@ -1,4 +1,4 @@
-"""What the driver's processes run. Each job imports only its own part, as that decides how soon it starts."""
+"""What the driver's processes run. Each job imports only what it needs, so that its process starts quickly."""
 
 import contextlib
 import functools
@@ -20,8 +20,8 @@ def pack(job: Callable[..., bytes], *args: Any) -> bytes:
 
 
 @contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """What Numba's import makes lasts as long as the process, so looking for garbage in it only slows start and end."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing Numba creates many objects that never become garbage, and scanning them slows start-up and exit."""
     gc.disable()
     yield
     gc.freeze()
@@ -38,7 +38,7 @@ def coordinate(*args: Any) -> bytes:
 
 def serve(endpoint: Endpoint, index: int) -> bytes:
     signals.ignore()
-    with _importing():
+    with _without_garbage_collection():
         from paramhub._server.service import Server
 
     with contextlib.suppress(ClusterLost):
@@ -47,9 +47,12 @@ def serve(endpoint: Endpoint, index: int) -> bytes:
 
 
 def work(endpoint: Endpoint, rank: int, ticket: int, call: bytes) -> bytes:
-    """Returns the pickle of (result, None) or (None, error). It joins first, as unpickling may import for long."""
+    """Runs the user's function, and returns the pickle of (result, None) or (None, error).
+
+    The worker joins before it unpickles the function, whose imports may take longer than it is allowed for joining.
+    """
     signals.delay()
-    with _importing():
+    with _without_garbage_collection():
         from paramhub._client.adapter import WorkerAdapter
         from paramhub._client.worker import Worker
         from paramhub._cluster import pickling
@@ -65,7 +68,7 @@ def work(endpoint: Endpoint, rank: int, ticket: int, call: bytes) -> bytes:
             failure = WorkerFailed(rank, f"it called sys.exit({error.code!r})") if error.code else None
             return pickle.dumps((None, failure))
         if isinstance(error, Error) and not Failure.of(error).from_users_code:
-            with contextlib.suppress(Exception):  # a user's subclass may not survive the trip
+            with contextlib.suppress(Exception):  # A user's subclass of Error may fail to unpickle.
                 pickle.loads(outcome := pickling.dumps((None, error)))
                 return outcome
         text = "".join(traceback.format_exception(error))

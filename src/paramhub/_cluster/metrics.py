@@ -15,15 +15,15 @@ from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
 from paramhub._wire.membership import Endpoint, call_once
 from paramhub._wire.sockets import join_address, split_address
 
-_SCRAPE_SECONDS = 5.0  # half of what Prometheus waits by default
+_SCRAPE_SECONDS = 5.0  # Half of Prometheus's default timeout.
 
 
 @contextlib.contextmanager
-def served(address: str, endpoint: Endpoint) -> Iterator[str]:
-    """Yields the address that was bound."""
+def serving(address: str, endpoint: Endpoint) -> Iterator[str]:
+    """Serves the metrics over HTTP, and yields the address that was bound."""
     host, port = split_address(address)
     registry = CollectorRegistry()
-    registry.register(_Cluster(replace(endpoint, timeout=_SCRAPE_SECONDS)))
+    registry.register(_ClusterCollector(replace(endpoint, timeout=_SCRAPE_SECONDS)))
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
@@ -35,13 +35,13 @@ def served(address: str, endpoint: Endpoint) -> Iterator[str]:
             server.shutdown()
 
 
-class _Cluster(Collector):
+class _ClusterCollector(Collector):
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._record = endpoint, Record()
 
     def collect(self) -> Iterator[Metric]:
         status = call_once(self._endpoint, control.GetStatus(), control.Status)
-        with contextlib.suppress(ClusterLost):  # a frozen process holds the statistics up, but not the status
+        with contextlib.suppress(ClusterLost):  # A frozen process delays the statistics, so the last ones are kept.
             self._record = call_once(self._endpoint, control.GetStats(), control.Recorded).record
         yield GaugeMetricFamily("paramhub_round", "The model's round, with those before a resume.", status.round)
         alive = GaugeMetricFamily("paramhub_alive", "1 for a process that is in the cluster.", labels=["process"])

@@ -42,9 +42,9 @@ def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], res
 class _Workers:
     def __init__(self, driver: Driver, call: bytes) -> None:
         self._driver, self._call = driver, call
-        self._processes: dict[int, Process] = {}  # by ticket
-        self._news: queue.SimpleQueue[tuple[int, int] | control.Evicted | control.Lost] = queue.SimpleQueue()
-        driver.membership.on_event = self._news.put
+        self._processes: dict[int, Process] = {}  # By ticket number.
+        self._events: queue.SimpleQueue[tuple[int, int] | control.Evicted | control.Lost] = queue.SimpleQueue()
+        driver.membership.on_event = self._events.put
 
     def run(self) -> list[Any]:
         size = self._driver.config.workers
@@ -52,14 +52,14 @@ class _Workers:
         for rank in range(size):
             self._launch(rank, "its process could not be started")
         while len(results) < size:
-            news = self._news.get()
-            if isinstance(news, control.Lost):
-                raise ClusterLost(news.cause)
-            if isinstance(news, control.Evicted):
-                if process := self._processes.get(news.ticket):
+            event = self._events.get()
+            if isinstance(event, control.Lost):
+                raise ClusterLost(event.cause)
+            if isinstance(event, control.Evicted):
+                if process := self._processes.get(event.ticket):
                     process.stop()
                 continue
-            rank, ticket = news
+            rank, ticket = event
             outcome = self._processes[ticket].outcome.result()
             result, error = pickle.loads(outcome) if isinstance(outcome, bytes) else (None, outcome)
             if error is None:
@@ -83,4 +83,4 @@ class _Workers:
             raise WorkerFailed(rank, ticket.cause or failure)
         job = jobs.pack(jobs.work, self._driver.endpoint, rank, ticket.number, self._call)
         process = self._processes[ticket.number] = self._driver.start("worker", rank, job)
-        process.outcome.add_done_callback(lambda _: self._news.put((rank, ticket.number)))
+        process.outcome.add_done_callback(lambda _: self._events.put((rank, ticket.number)))

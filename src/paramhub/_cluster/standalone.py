@@ -1,4 +1,4 @@
-"""A cluster whose servers the user starts. They have no driver's key, and so accept no code."""
+"""The processes of `paramhub serve`. Their servers do not have the driver's key, and so accept no code."""
 
 import contextlib
 import logging
@@ -43,17 +43,18 @@ def serve_first(
     public = addresses.advertise or (socket.gethostname() if is_wildcard(host) else host)
     public_host = split_address(advertised(public, 0))[0]
     credentials.check_certificate(public_host)
-    credentials = replace(
-        credentials, tls_name=public_host
-    )  # this process calls the bound address, as the public one may be NAT
-    keyed = replace(credentials, driver_key=secrets.token_bytes(32))
+    # This process connects to the bound address, as the public one may be behind NAT. The certificate names the latter.
+    credentials = replace(credentials, tls_name=public_host)
+    privileged = replace(credentials, driver_key=secrets.token_bytes(32))
     with contextlib.ExitStack() as running:
-        driver = Driver(config, checkpoints, LocalEngine(config.workers), keyed, addresses.listen, launched_servers=0)
+        driver = Driver(
+            config, checkpoints, LocalEngine(config.workers), privileged, addresses.listen, launched_servers=0
+        )
         running.callback(driver.close)
         endpoint = replace(driver.endpoint, credentials=credentials)
         if addresses.metrics:
             _log.info(
-                "metrics are at http://%s/metrics", running.enter_context(metrics.served(addresses.metrics, endpoint))
+                "metrics are at http://%s/metrics", running.enter_context(metrics.serving(addresses.metrics, endpoint))
             )
         server = Server(endpoint, 0, join_address(host, addresses.server_port), public_host)
         try:
@@ -76,10 +77,11 @@ def serve_joined(
 ) -> None:
     """Runs one more server, and returns when the first `serve` has stopped the cluster cleanly."""
     endpoint = Endpoint(address, credentials)
-    call_once(endpoint, control.GetStatus(), control.Status)  # a wrong address, token or certificate shows here
+    call_once(endpoint, control.GetStatus(), control.Status)  # This fails for a wrong address, token or certificate.
     host = split_address(listen)[0] if listen else None
     public = advertise or (host_towards(address) if host is None or is_wildcard(host) else host)
-    credentials.check_certificate(split_address(advertised(public, 0))[0])  # once it has joined, its place is spent
+    # The certificate is checked first, as a server that joins and then fails cannot be replaced.
+    credentials.check_certificate(split_address(advertised(public, 0))[0])
     server = Server(endpoint, None, listen, public)
     try:
         try:
@@ -115,9 +117,9 @@ def _leave(server: Server) -> None:
 
 def _stop_servers(driver: Driver) -> None:
     _log.info("stopping")
-    logging.getLogger("paramhub.coordinator").disabled = True  # it would warn of each server
+    logging.getLogger("paramhub.coordinator").disabled = True  # It would warn that each server is lost.
     with contextlib.suppress(ClusterLost):
         for index in range(driver.config.servers):
             driver.call(control.ServerEnded(index, _STOPPED), control.Reached)
-    with contextlib.suppress(ClusterLost):  # an answer shows that the coordinator has told all, and may be killed
+    with contextlib.suppress(ClusterLost):  # Once it answers, the coordinator has told everyone and can be stopped.
         call_once(replace(driver.endpoint, timeout=driver.config.timeout), control.GetStatus(), control.Status)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from paramhub import _limits
-from paramhub._engines.local import Surroundings
+from paramhub._engines.local import ProcessOptions
 from paramhub._engines.task import Ended, Errand, Logged, Printed
 from paramhub._wire.channel import Channel, shut_down
 from paramhub._wire.credentials import Credentials
@@ -51,7 +51,7 @@ class Dispatcher:
         self, title: str, job: bytes, submit: Callable[[Errand], Task], directory: bool = True
     ) -> "RemoteProcess":
         """With `directory`, the process works in the driver's, if its machine has that."""
-        here = Surroundings(
+        here = ProcessOptions(
             path=[os.path.abspath(entry) for entry in sys.path],  # noqa: PTH100  (links may differ between machines)
             directory=os.getcwd() if directory else None,  # noqa: PTH109
         )

@@ -38,7 +38,7 @@ def _log_here(name: str, level: int, text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessOptions:
     """What a child takes over. By default it is this process's own."""
 
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
@@ -49,18 +49,18 @@ class Surroundings:
     stdin: int = subprocess.DEVNULL
     stdout: int | None = None
     stderr: int | None = None
-    inherit: tuple[int, ...] = ()
+    pass_fds: tuple[int, ...] = ()
 
 
 class LocalProcess:
     """A child that gets its job over a private socket, so that no secret shows in a process list."""
 
-    def __init__(self, title: str, job: bytes, threads: int = 1, surroundings: Surroundings | None = None) -> None:
+    def __init__(self, title: str, job: bytes, threads: int = 1, options: ProcessOptions | None = None) -> None:
         self.outcome: Future[bytes | str] = Future()
-        self._lock = threading.Lock()  # so that no signal goes to a pid that has been given up
+        self._lock = threading.Lock()  # so that no signal goes to a pid that has been options up
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
-        arguments = title, job, threads, surroundings or Surroundings(), started
+        arguments = title, job, threads, options or ProcessOptions(), started
         self._watcher = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._watcher.start()
         self._child = started.result()
@@ -77,18 +77,18 @@ class LocalProcess:
                 os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
 
     def _run(
-        self, title: str, job: bytes, threads: int, given: Surroundings, started: Future[subprocess.Popen[bytes]]
+        self, title: str, job: bytes, threads: int, options: ProcessOptions, started: Future[subprocess.Popen[bytes]]
     ) -> None:
         try:
             ours, theirs = map(close_in_forks, socket.socketpair())
             with theirs:
                 child = subprocess.Popen(
-                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *given.path],
-                    stdin=given.stdin,
-                    stdout=given.stdout,
-                    stderr=given.stderr,
-                    cwd=given.directory,
-                    pass_fds=(theirs.fileno(), *given.inherit),
+                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *options.path],
+                    stdin=options.stdin,
+                    stdout=options.stdout,
+                    stderr=options.stderr,
+                    cwd=options.directory,
+                    pass_fds=(theirs.fileno(), *options.pass_fds),
                     env=_environment(threads),
                     start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops its children
                 )
@@ -97,10 +97,10 @@ class LocalProcess:
             return
         started.set_result(child)
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), ours, ours.makefile("rb") as stream:
-            ours.sendall(pickle.dumps((given.argv, given.log_level, job)))
+            ours.sendall(pickle.dumps((options.argv, options.log_level, job)))
             del job
             while isinstance(message := pickle.load(stream), tuple):
-                given.log(*message)
+                options.log(*message)
             self.outcome.set_result(message)
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)

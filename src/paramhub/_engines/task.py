@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from paramhub._engines import EXIT_SECONDS
-from paramhub._engines.local import LocalProcess, Surroundings
+from paramhub._engines.local import LocalProcess, ProcessOptions
 from paramhub._errors import AuthenticationError
 from paramhub._wire.channel import Channel, shut_down
 from paramhub._wire.membership import Endpoint
@@ -46,7 +46,7 @@ class Errand:
     number: int
     title: str
     job: bytes = field(repr=False)
-    surroundings: Surroundings = field(repr=False)
+    options: ProcessOptions = field(repr=False)
 
 
 def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
@@ -76,10 +76,10 @@ def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
 def _run(
     errand: Errand, feed: Iterable[bytes], line: Channel, report: Callable[[Printed | Logged], None]
 ) -> bytes | str:
-    given = errand.surroundings
+    given = errand.options
     (stdin, feeding), (printed, stdout), (complained, stderr) = os.pipe(), os.pipe(), os.pipe()
     copiers = [_in_thread(_copy, printed, False, report), _in_thread(_copy, complained, True, report)]
-    surroundings = replace(
+    options = replace(
         given,
         path=list(dict.fromkeys([*map(os.path.abspath, sys.path), *given.path])),  # the scheduler's own come first
         directory=given.directory if given.directory and os.access(Path(given.directory), os.X_OK) else None,
@@ -89,7 +89,7 @@ def _run(
         stderr=stderr,
     )
     try:
-        child = LocalProcess(errand.title, errand.job, surroundings=surroundings)
+        child = LocalProcess(errand.title, errand.job, options=options)
     finally:
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)

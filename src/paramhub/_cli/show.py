@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from paramhub._cli.serve import Authority, TokenFile, read_token
+from paramhub._cli.serve import TlsCa, TokenFile, read_token
 from paramhub._models.progress import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -17,7 +17,7 @@ def status(
         str | None, typer.Argument(metavar="ADDRESS", help="HOST:PORT. [default: PARAMHUB_ADDRESS]")
     ] = None,
     token_file: TokenFile = None,
-    tls_ca: Authority = None,
+    tls_ca: TlsCa = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")] = 10,
     as_json: AsJson = False,
 ) -> None:
@@ -33,17 +33,19 @@ def status(
     from paramhub._wire.membership import Endpoint, call_once
 
     endpoint = Endpoint.given(address, read_token(token_file), tls_ca, timeout)
-    now = call_once(endpoint, control.GetStatus(), control.Status)
-    roles = {"server": now.servers, "worker": now.workers}
+    current = call_once(endpoint, control.GetStatus(), control.Status)
+    roles = {"server": current.servers, "worker": current.workers}
     if as_json:
-        print(json.dumps({"round": now.round} | {f"{role}s": [*map(structs.asdict, roles[role])] for role in roles}))
+        print(
+            json.dumps({"round": current.round} | {f"{role}s": [*map(structs.asdict, roles[role])] for role in roles})
+        )
         return
     rows = [
         (f"{role} {index}", "alive" if each.alive else "gone" if each.pid else "not joined", each.host, each.pid)
         for role, processes in roles.items()
         for index, each in enumerate(processes)
     ]
-    print(f"round {now.round:,}\n")
+    print(f"round {current.round:,}\n")
     _print_table(("process", "state", "host", "pid"), rows)
 
 
@@ -68,8 +70,8 @@ def inspect(
         size = sum(file.bytes for file in saved.files)
         parameters.append({"name": spec.name, "kind": kind, "shape": shape, "bytes": size, "rule": str(spec.rule)})
     if as_json:
-        whole = {"path": str(parts.parent), "round": model.round, "steps": model.steps, "parameters": parameters}
-        print(json.dumps(whole))
+        summary = {"path": str(parts.parent), "round": model.round, "steps": model.steps, "parameters": parameters}
+        print(json.dumps(summary))
         return
     print(f"{printable(parts.parent)}: round {model.round:,}, format version {manifest.VERSION}\n")
     for each in parameters:
@@ -77,8 +79,8 @@ def inspect(
     _print_table(("name", "kind", "shape", "bytes", "rule"), [tuple(each.values()) for each in parameters])
 
 
-def _print_table(heads: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
-    cells = [[printable("" if cell is None else cell) for cell in row] for row in (heads, *rows)]
+def _print_table(headings: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+    cells = [[printable("" if cell is None else cell) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
