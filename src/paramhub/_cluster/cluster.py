@@ -67,7 +67,7 @@ class Cluster:
     @property
     def address(self) -> str:
         """`HOST:PORT`, for `ph.connect` in another process."""
-        return self._driver.endpoint.address
+        return self._driver.public_endpoint.address
 
     @property
     def token(self) -> str:

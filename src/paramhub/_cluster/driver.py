@@ -6,6 +6,7 @@ import os
 import secrets
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -57,15 +58,18 @@ class Driver:
             self._checkpoints = checkpoints
             resume = checkpoints and _newest_checkpoint(Path(checkpoints.path), config)
             servers = config.servers if launched_servers is None else launched_servers
-            with bind(listen or join_address(engine.host, 0)) as listener:
+            with bind(listen or join_address(engine.bind_host, 0)) as listener:
                 host, port = listener.getsockname()[:2]
                 address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
                 self.endpoint = Endpoint(address, credentials, max(config.timeout, _limits.STARTUP_SECONDS))
+                # The driver uses `endpoint`, as it may be unable to reach itself at the address that others use.
+                self.public_endpoint = replace(self.endpoint, address=join_address(engine.host, port))
                 job = jobs.pack(jobs.coordinate, listener.fileno(), credentials, config, servers, checkpoints, resume)
                 options = ProcessOptions(pass_fds=(listener.fileno(),))
                 self._coordinator = LocalProcess("paramhub coordinator", job, options=options)
             started = [
-                self.start("server", index, jobs.pack(jobs.serve, self.endpoint, index)) for index in range(servers)
+                self.start("server", index, jobs.pack(jobs.serve, self.public_endpoint, index))
+                for index in range(servers)
             ]
             self.membership = Membership(self.endpoint, control.JoinDriver())
             for index, process in enumerate(started):

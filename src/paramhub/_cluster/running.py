@@ -81,6 +81,6 @@ class _Workers:
             if isinstance(failure, Exception):
                 raise failure
             raise WorkerFailed(rank, ticket.cause or failure)
-        job = jobs.pack(jobs.work, self._driver.endpoint, rank, ticket.number, self._call)
+        job = jobs.pack(jobs.work, self._driver.public_endpoint, rank, ticket.number, self._call)
         process = self._processes[ticket.number] = self._driver.start("worker", rank, job)
         process.outcome.add_done_callback(lambda _: self._events.put((rank, ticket.number)))

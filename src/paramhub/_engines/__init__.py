@@ -42,6 +42,10 @@ class Engine(Protocol):
     def host(self) -> str:
         """This machine's address, as the engine's processes reach it."""
 
+    @property
+    def bind_host(self) -> str:
+        """The address to listen on for them. It differs from `host` behind NAT."""
+
     def start(self, role: Role, index: int, job: bytes) -> Process:
         """Has a new process run `pickle.loads(job)()`, which returns bytes. The job holds secrets."""
 

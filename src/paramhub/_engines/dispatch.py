@@ -4,27 +4,19 @@ import contextlib
 import itertools
 import logging
 import os
-import secrets
-import socket
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
-import msgspec
-
 from paramhub import _limits
+from paramhub._engines import Engine
 from paramhub._engines.local import ProcessOptions
-from paramhub._engines.task import Ended, Errand, Logged, Printed
-from paramhub._wire.channel import Channel, shut_down
-from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint
-from paramhub._wire.sockets import Acceptor, bind, join_address
+from paramhub._engines.task import Ended, Errand, Logged, Message, Printed
+from paramhub._wire import rpc
 
 _ANSWER_SECONDS = 5.0  # for a task to confirm a stop; past it, its machine is taken to be gone
-_numbers = msgspec.msgpack.Decoder(int)
-_reports = msgspec.msgpack.Decoder(Printed | Logged | Ended)
 
 
 class Task(NamedTuple):
@@ -37,15 +29,12 @@ class Task(NamedTuple):
 class Dispatcher:
     """Hands errands to a scheduler, and answers the tasks when they call. `shortage` says why one may not start."""
 
-    def __init__(self, host: str, timeout: float, shortage: Callable[[], str]) -> None:
-        self._listener = bind(join_address(host, 0))
-        credentials = Credentials(secrets.token_hex(24))
-        self._endpoint = Endpoint(join_address(host, self._listener.getsockname()[1]), credentials)
+    def __init__(self, engine: Engine, timeout: float, shortage: Callable[[], str]) -> None:
         # A little less than the coordinator waits, as the scheduler knows the cause and the coordinator does not.
         self._patience, self._shortage = max(timeout, _limits.STARTUP_SECONDS) - 3, shortage
         self._numbers = itertools.count()
         self._unfinished: dict[int, RemoteProcess] = {}
-        Acceptor(credentials, self._answer).open(self._listener)
+        self._service = rpc.Service(engine.host, engine.bind_host, Message, self._serve)
 
     def start(
         self, title: str, job: bytes, submit: Callable[[Errand], Task], directory: bool = True
@@ -57,7 +46,7 @@ class Dispatcher:
         )
         number = next(self._numbers)
         process = self._unfinished[number] = RemoteProcess()
-        process.follow(submit(Errand(self._endpoint, number, title, job, here)), self._patience, self._shortage)
+        process.follow(submit(Errand(self._service.stub, number, title, job, here)), self._patience, self._shortage)
         process.freed.add_done_callback(lambda _: self._unfinished.pop(number))
         return process
 
@@ -65,16 +54,14 @@ class Dispatcher:
         """Waits until the scheduler has its slots back."""
         for process in list(self._unfinished.values()):
             process.free()
-        shut_down(self._listener)
-        self._listener.close()
+        self._service.close()
 
-    def _answer(self, line: Channel) -> None:
-        with contextlib.suppress(OSError), contextlib.closing(line):
-            process = self._unfinished.get(line.receive(_numbers))
-            if process and process.accept(line):
-                process.listen(line)
-            else:
-                line.send(False)
+    def _serve(self, line: rpc.Connection) -> None:
+        process = self._unfinished.get(line.receive().number)
+        if process and process.accept(line):
+            process.listen(line)
+        else:
+            line.reply(False)
 
 
 class RemoteProcess:
@@ -83,7 +70,7 @@ class RemoteProcess:
         self.freed: Future[None] = Future()  # the task has returned
         self.silent = False  # it did not confirm a stop
         self._task: Task | None = None
-        self._line: Channel | None = None
+        self._line: rpc.Connection | None = None
         self._decided, self._gone = threading.Event(), threading.Event()  # decided: no more calls are accepted
         self._lock = threading.Lock()
 
@@ -105,7 +92,7 @@ class RemoteProcess:
         for wait in (await_result, await_call):
             threading.Thread(target=wait, name="paramhub dispatcher", daemon=True).start()
 
-    def accept(self, line: Channel) -> bool:
+    def accept(self, line: rpc.Connection) -> bool:
         with self._lock:
             if self._decided.is_set():
                 return False
@@ -113,23 +100,22 @@ class RemoteProcess:
             self._decided.set()
         return True
 
-    def listen(self, line: Channel) -> None:
+    def listen(self, line: rpc.Connection) -> None:
         try:
-            line.send(True)
-            while not isinstance(report := line.receive(_reports), Ended):
+            line.reply(True)
+            while not isinstance(report := line.receive(), Ended):
                 _show(report)
-        except OSError:
+        except rpc.Disconnected:
             self._settle("its task was lost, with the process or machine that ran it")
         finally:
             self._gone.set()
 
     def stop(self, grace: float = 0) -> None:
         if not self._withdraw() and self._line and not self._gone.wait(grace):
-            with contextlib.suppress(OSError):
-                self._line.socket.shutdown(socket.SHUT_WR)
+            self._line.end_replies()
             if not self._gone.wait(_ANSWER_SECONDS) and self._task:
                 self.silent = True
-                shut_down(self._line.socket)
+                self._line.close()
                 self._task.cancel()
         self._settle("its process was stopped")
 

@@ -21,7 +21,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 
 class LocalEngine:
-    host = "127.0.0.1"
+    host = bind_host = "127.0.0.1"
 
     def __init__(self, workers: int) -> None:
         self._threads = max(len(os.sched_getaffinity(0)) // workers, 1)

@@ -53,6 +53,7 @@ class RayEngine:
             ours = taken.enter_context(_session.used(ray.is_initialized, lambda: _started(config, self._needs["CPU"])))
             alone = ours and not os.environ.get("RAY_ADDRESS")
             self.host: str = "127.0.0.1" if alone else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            self.bind_host = self.host
             self._require_room()
             servers, workers = (
                 self._reserve("server", config.servers, taken),
@@ -63,7 +64,7 @@ class RayEngine:
                 "worker": [_Slot(workers, bundle) for bundle in range(config.workers)],
             }
             self._spares = taken.enter_context(contextlib.ExitStack())
-            self._dispatcher = Dispatcher(self.host, config.timeout, self._shortage)
+            self._dispatcher = Dispatcher(self, config.timeout, self._shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 

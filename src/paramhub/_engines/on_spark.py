@@ -36,13 +36,13 @@ class SparkEngine:
             self.context = context = SparkContext.getOrCreate()
             master = str(context.master)
             self._in_process = master.partition("[")[0] == "local"
-            self.host: str = "127.0.0.1" if self._in_process else str(context.getConf().get("spark.driver.host"))
+            self.host, self.bind_host = ("127.0.0.1",) * 2 if self._in_process else _driver_hosts(context)
             if master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
                 # Spark would take the first python3 on the PATH, which need not have paramhub.
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable
             self._require_room()
-            self._dispatcher = Dispatcher(self.host, config.timeout, self._shortage)
+            self._dispatcher = Dispatcher(self, config.timeout, self._shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
@@ -93,6 +93,12 @@ class SparkEngine:
             f"workers={self._config.workers} and servers={self._config.servers} need {self._needed} task slots, "
             f"and Spark has {slots}, with {max(slots - self._busy_slots(), 0)} free"
         )
+
+
+def _driver_hosts(context: SparkContext) -> tuple[str, str]:
+    """The address that executors reach the driver by, and the one that it binds. Spark puts IPv6 ones in brackets."""
+    host = str(context.getConf().get("spark.driver.host"))
+    return host.strip("[]"), context.getConf().get("spark.driver.bindAddress", host).strip("[]")
 
 
 def _without_java_frames(error: Exception) -> str:

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from paramhub._engines import EXIT_SECONDS
 from paramhub._engines.local import LocalProcess, ProcessOptions
-from paramhub._errors import AuthenticationError
-from paramhub._wire.channel import Channel, shut_down
-from paramhub._wire.membership import Endpoint
-from paramhub._wire.sockets import dial
+from paramhub._wire import rpc
 
-_verdicts = msgspec.msgpack.Decoder(bool)
+
+class Started(Struct, tag=True, array_like=True):
+    """The task's first message. The reply says whether it may run its job."""
+
+    number: int
 
 
 class Printed(Struct, tag=True, array_like=True):
@@ -40,9 +40,12 @@ class Ended(Struct, tag=True, array_like=True):
     """The child is gone, and the task is about to return."""
 
 
+Message = Started | Printed | Logged | Ended
+
+
 @dataclass(frozen=True)
 class Errand:
-    driver: Endpoint
+    driver: rpc.Stub
     number: int
     title: str
     job: bytes = field(repr=False)
@@ -51,31 +54,24 @@ class Errand:
 
 def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
     """Returns the child's outcome. `feed` is written to its standard input."""
-    driver = errand.driver
     try:
-        line = dial(driver.address, driver.credentials, driver.timeout)
-        line.send(errand.number)
-        if not line.receive(_verdicts):  # it was stopped meanwhile, or this is the scheduler's own second attempt
+        driver = errand.driver.connect()
+        if not driver.call(Started(errand.number)):  # It was stopped meanwhile, or this is the scheduler's own retry.
             return "its task was lost"
-    except (OSError, AuthenticationError) as error:
-        return f"its task cannot reach the driver at {driver.address}: {error}"
-    sending = threading.Lock()
+    except rpc.Disconnected as error:
+        return f"its task failed: {error}"
 
-    def report(message: Printed | Logged | Ended) -> None:
-        with sending, contextlib.suppress(OSError):
-            line.send(message)
+    def report(message: Message) -> None:
+        with contextlib.suppress(rpc.Disconnected):
+            driver.send(message)
 
-    try:
-        outcome = _run(errand, feed, line, report)
+    with contextlib.closing(driver):
+        outcome = _run(errand, feed, driver, report)
         report(Ended())
-        return outcome
-    finally:
-        shut_down(line.socket)
+    return outcome
 
 
-def _run(
-    errand: Errand, feed: Iterable[bytes], line: Channel, report: Callable[[Printed | Logged], None]
-) -> bytes | str:
+def _run(errand: Errand, feed: Iterable[bytes], driver: rpc.Client, report: Callable[[Message], None]) -> bytes | str:
     given = errand.options
     (stdin, feeding), (printed, stdout), (complained, stderr) = os.pipe(), os.pipe(), os.pipe()
     copiers = [_in_thread(_copy, printed, False, report), _in_thread(_copy, complained, True, report)]
@@ -94,7 +90,7 @@ def _run(
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
     try:
-        _in_thread(_stop_when_told, line, child)
+        _in_thread(_stop_when_told, driver, child)
         with contextlib.suppress(BrokenPipeError), os.fdopen(feeding, "wb") as stream:
             stream.writelines(feed)
         outcome = child.outcome.result()
@@ -112,9 +108,8 @@ def _copy(pipe: int, to_stderr: bool, report: Callable[[Printed], None]) -> None
             report(Printed(to_stderr, text))
 
 
-def _stop_when_told(line: Channel, child: LocalProcess) -> None:
-    with contextlib.suppress(OSError):
-        line.socket.recv(1)  # the driver never writes again, so this ends when the driver hangs up
+def _stop_when_told(driver: rpc.Client, child: LocalProcess) -> None:
+    driver.wait_for_last_reply()
     child.stop()
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from paramhub import _limits
 from paramhub._client.adapter import pull_into, spec_of
+from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
 from paramhub._errors import Error
 from paramhub._fit import examples
@@ -99,9 +100,7 @@ def fit(
         Desk(cluster, parts, initial, stale, schedule_for, validate_latest) as desk,
     ):
         try:
-            cluster.run(
-                train, Job(desk.endpoint, parameters, gradients, load, scheme == "random", validate is not None)
-            )
+            cluster.run(train, Job(desk.stub, parameters, gradients, load, scheme == "random", validate is not None))
         except Error:
             if desk.failure is None:
                 raise
@@ -144,7 +143,7 @@ def _rule(layout: Layout, rule: object, aggregate: Aggregate | None) -> Rule:
 def _average(cluster: Cluster, average: object) -> Average:
     if not isinstance(average, bool | np.bool | str) or average not in (False, True, "state"):
         raise ValueError(f"average must be False, True or 'state', not {average!r:.80}")
-    if average and not isinstance(sync := cluster._driver.config.sync, BSP):
+    if average and not isinstance(sync := ClusterAdapter(cluster).config.sync, BSP):
         raise ValueError(f"average={average!r} needs a cluster with sync=ph.BSP(), not {sync}")
     return "state" if average == "state" else bool(average)
 
@@ -175,9 +174,10 @@ def _pull(cluster: Cluster, layout: Layout) -> list[Floats]:
 @contextlib.contextmanager
 def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Partition | None, Load | None]]:
     """Either the parts that the driver hands out, or what loads them on the workers."""
+    adapter = ClusterAdapter(cluster)
     is_frame = type(data).__module__.startswith("pyspark.sql")
     if not (is_frame or callable(data)):
-        arrays, config = examples.checked(data, "data"), cluster._driver.config
+        arrays, config = examples.checked(data, "data"), adapter.config
         if not examples.count(arrays):
             raise ValueError("the data has no examples")
         yield Partition(arrays, scheme, config.workers, config.seed), None
@@ -186,7 +186,7 @@ def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Parti
     elif is_frame:
         from paramhub._engines.spark_rows import loader
 
-        with loader(data, cluster._driver.engine, cluster._driver.config.workers) as load:
+        with loader(data, adapter.engine, adapter.config.workers) as load:
             yield None, load
     else:
         yield None, data

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from paramhub._fit.layout import Layout
 from paramhub._rule import Rule
 from paramhub._spec import TensorSpec
-from paramhub._wire.membership import Endpoint
+from paramhub._wire import rpc
 from paramhub.rules import Replace
 
 Gradients = Callable[..., Mapping[str, Any]]
@@ -47,7 +47,7 @@ class Parameters:
 class Job:
     """Without `load`, the driver sends each worker its part. With `shuffle`, a worker shuffles what it has loaded."""
 
-    driver: Endpoint
+    driver: rpc.Stub
     parameters: Parameters
     gradients: Gradients
     load: Load | None

@@ -12,9 +12,9 @@ from paramhub._fit import examples
 from paramhub._fit.examples import Examples
 from paramhub._fit.job import Job, Parameters
 from paramhub._fit.learner import Learner
-from paramhub._fit.line import Delivery, Done, EpochEnded, Hangup, Hello, Line, Ready, Start
+from paramhub._fit.line import Delivery, Done, EpochEnded, Hello, Ready, Start
 from paramhub._store.arrays import Floats
-from paramhub._wire.sockets import dial
+from paramhub._wire import rpc
 
 _SECONDS_BETWEEN_REPORTS = 0.2
 
@@ -24,19 +24,20 @@ def train(worker: Worker, job: Job) -> None:
         with WorkerAdapter(worker).outside_compute():
             training = _Training(worker, job)
         training.run()
-    except Hangup as error:
+    except rpc.Disconnected as error:
         WorkerAdapter(worker).check()
         raise ClusterLost(f"worker {worker.rank} lost its connection to fit's driver: {error}") from None
 
 
 class _Training:
     def __init__(self, worker: Worker, job: Job) -> None:
-        self._worker, self._job, self._line = worker, job, _call_driver(worker, job)
+        self._worker, self._job = worker, job
+        self._line = job.driver.connect(WorkerAdapter(worker).watch)
         self._to_skip = worker.steps
         self._unreported, self._reported_at = 0, time.monotonic()
-        delivery: Delivery = self._line.ask(Hello(worker.rank))
+        delivery: Delivery = self._line.call(Hello(worker.rank))
         self._part = delivery.part or _load(worker, job)
-        start: Start = self._line.ask(Ready(worker.rank, examples.count(self._part), worker.steps))
+        start: Start = self._line.call(Ready(worker.rank, examples.count(self._part), worker.steps))
         self._schedule = start.schedule
         if delivery.initial is not None:
             _declare(worker, job.parameters, delivery.initial, start.stale)
@@ -56,7 +57,7 @@ class _Training:
             if self._job.validates:
                 if worker.rank == 0:
                     with WorkerAdapter(worker).outside_compute():
-                        self._line.ask(EpochEnded())
+                        self._line.call(EpochEnded())
                 worker.barrier()
         self._report()
 
@@ -75,19 +76,8 @@ class _Training:
         return tuple(array[rows] for array in self._part)
 
     def _report(self) -> None:
-        self._line.tell(Done(self._unreported))
+        self._line.send(Done(self._unreported))
         self._unreported, self._reported_at = 0, time.monotonic()
-
-
-def _call_driver(worker: Worker, job: Job) -> Line:
-    driver = job.driver
-    try:
-        return Line(
-            dial(driver.address, driver.credentials, driver.timeout, watch=WorkerAdapter(worker).watch),
-            driver.credentials,
-        )
-    except OSError as error:
-        raise Hangup(f"cannot reach {driver.address}: {error}") from error
 
 
 def _load(worker: Worker, job: Job) -> Examples:

@@ -107,11 +107,13 @@ def _tune(sock: socket.socket) -> None:
 
 
 def bind(address: str) -> socket.socket:
-    """A listening socket. Port 0 is any free one."""
+    """A listening socket. Port 0 is any free one, and `[::]` takes IPv4 callers too."""
     host, port = split_address(address)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return close_in_forks(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
+        # A name with both kinds of address is bound as IPv4, which is the lower family.
+        family, _, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
+        listener = socket.create_server(target, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::")
+        return close_in_forks(listener)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise OSError(error.errno, f"cannot listen on {address}: {cause}") from None
