@@ -1,0 +1,90 @@
+"""What users of each release saved still opens, and what they wrote still runs. `make_fixtures.py` made the files."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from released_job import END, HALFWAY, contents, train
+
+import paramhub as ph
+
+ROOT = Path(__file__).parents[2]
+RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def expected(release, moment):
+    return json.loads((release / "expected.json").read_text())[moment]
+
+
+def assert_close(found, wanted):
+    for name, values in wanted.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+@each_release
+@pytest.mark.parametrize("folder", ["model", "checkpoints"])
+def test_saved_values_are_read_exactly(release, folder):
+    assert contents(ph.load(release / folder)) == expected(release, "halfway")
+
+
+@each_release
+def test_checkpoints_resume_as_if_never_stopped(release, tmp_path):
+    checkpoints = ph.Checkpoints(shutil.copytree(release / "checkpoints", tmp_path / "checkpoints"))
+    with ph.Cluster(workers=1, servers=2, seed=7, checkpoints=checkpoints) as cluster, cluster.connect() as worker:
+        assert worker.steps == HALFWAY
+        train(worker, range(worker.steps, END))
+    assert_close(contents(ph.load(checkpoints.path)), expected(release, "end"))
+
+
+@each_release
+def test_a_model_trains_on_with_another_number_of_servers(release):
+    with ph.Cluster(workers=1, servers=1) as cluster:
+        cluster.load(release / "model")
+        assert contents(cluster) == expected(release, "halfway")
+        with cluster.connect() as worker:
+            train(worker, range(HALFWAY, END))
+        # `max_rows` is split over the servers, so other servers evict other rows.
+        wanted = {
+            name: each for name, each in expected(release, "end").items() if not name.startswith(("bounded", "both"))
+        }
+        assert_close(contents(cluster), wanted)
+
+
+@each_release
+def test_a_trained_model_predicts_as_it_did(release):
+    printed = subprocess.check_output([sys.executable, "-m", "paramhub", "predict", "trained", "new.csv"], cwd=release)
+    np.testing.assert_allclose(np.array(printed.split(), float), np.loadtxt(release / "predictions.txt"), rtol=1e-5)
+
+
+def documented_today(script, page):
+    """Whether today's page still starts with this code. Then the tests of the docs run it, and once is enough."""
+    file = ROOT / ("README.md" if page == "README" else f"docs/{page}.md")
+    blocks = re.findall(r"^```python\n(.*?)^```", file.read_text() if file.exists() else "", re.MULTILINE | re.DOTALL)
+    return script.read_text() in blocks if page == "deployment" else "\n".join(blocks).startswith(script.read_text())
+
+
+SCRIPTS = [script for release in RELEASES for script in sorted(release.glob("examples/*.py"))]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [script for script in SCRIPTS if script.stem == "guide" or not documented_today(script, script.stem)],
+    ids=lambda script: f"{script.parents[1].name}-{script.stem}",
+)
+def test_documented_examples_run(script, tmp_path):
+    result = subprocess.run([sys.executable, shutil.copy(script, tmp_path)], cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+@each_release
+def test_the_deployment_examples_are_still_those_that_run_on_ray_and_spark(release):
+    scripts = sorted(release.glob("examples/deployment/*.py"))
+    assert scripts
+    changed = [script.name for script in scripts if not documented_today(script, "deployment")]
+    assert not changed, "tests/deploy runs only today's page; have it run these released files too"
