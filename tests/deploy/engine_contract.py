@@ -59,7 +59,7 @@ class Contract:
             assert all(self.scheduler in shown and cluster.token not in shown for _, shown in results)
             assert "rank 1 has trained\n" in capsys.readouterr().out
 
-            monkeypatch.setattr(f"paramhub._engines.on_{self.engine}._LEAST_PATIENCE", 0)
+            monkeypatch.setattr(f"paramhub._engines.on_{self.engine}._MIN_WAIT_SECONDS", 0)
             with pytest.raises(ValueError, match=r"need 4 .* has 4\b.* with [0-3]\b.*free"):
                 ph.Cluster(workers=3, servers=1, engine=self.engine, timeout=1)
 

@@ -9,7 +9,7 @@ import pytest
 from fit_support import NumpyAdam, ThreadCluster, assert_close, batches, gradients, loss, regression, start
 
 import paramhub as ph
-from paramhub._fit.line import Hello
+from paramhub._fit.messages import GetData
 from paramhub._wire import rpc
 from paramhub._wire.channel import Channel
 from paramhub._wire.credentials import Credentials
@@ -137,7 +137,7 @@ def test_a_worker_unpickles_only_what_its_driver_signed():
     driver, worker = map(Channel, socket.socketpair())
     rpc.Connection(driver, Credentials("token", b"another key"), None).reply(None)
     with pytest.raises(ph.AuthenticationError, match="altered"):
-        rpc.Client(worker, Credentials("token", b"the driver's key")).call(Hello(0))
+        rpc.Client(worker, Credentials("token", b"the driver's key")).call(GetData(0))
 
 
 def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):

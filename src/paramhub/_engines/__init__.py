@@ -9,7 +9,7 @@ from paramhub import _limits
 from paramhub._settings import ClusterConfig
 
 Role = Literal["coordinator", "server", "worker"]
-EXIT_SECONDS = 10.0  # for a process whose job has returned to flush its files, before it is killed
+EXIT_SECONDS = 10.0  # How long a process whose job has returned may take to flush its files, before it is killed.
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Ray:
     gpus: float = 0
 
     def __post_init__(self) -> None:
-        _limits.real("cpus", self.cpus, 0.0001)  # the least that Ray counts
+        _limits.real("cpus", self.cpus, 0.0001)  # Ray counts in steps of this size.
         if _limits.real("gpus", self.gpus, 0) > 1 and self.gpus % 1:
             raise ValueError(f"gpus must be a whole number if it is above 1, not {self.gpus}")
 
@@ -31,7 +31,7 @@ class Ray:
 class Process(Protocol):
     @property
     def outcome(self) -> Future[bytes | str]:
-        """What the job returned or, as text, how the process ended without that."""
+        """The bytes that the job returned or, if it did not return, a text that says how the process ended."""
 
     def stop(self, grace: float = 0) -> None:
         """Ends the process after at most `grace` seconds, and waits until it is gone."""
@@ -50,7 +50,7 @@ class Engine(Protocol):
         """Has a new process run `pickle.loads(job)()`, which returns bytes. The job holds secrets."""
 
     def close(self) -> None:
-        """Frees all that the engine took. Its processes have been stopped."""
+        """Frees the engine's resources. Call it after stopping its processes."""
 
 
 def open_engine(choice: object, config: ClusterConfig) -> Engine:

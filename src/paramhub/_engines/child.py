@@ -15,7 +15,7 @@ from paramhub._wire.channel import close_in_forks
 _PR_SET_PDEATHSIG = 1
 
 
-class _Parent(logging.Handler):
+class _ParentHandler(logging.Handler):
     """Passes paramhub's log records on, so that the driver's logging set-up holds for all its processes."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -23,7 +23,7 @@ class _Parent(logging.Handler):
         self._socket = sock
 
     def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError):  # a forked child has no socket
+        with contextlib.suppress(OSError):  # In a forked child the socket is closed.
             self.send((record.name, record.levelno, self.format(record)))
 
     def send(self, message: object) -> None:
@@ -35,15 +35,15 @@ class _Parent(logging.Handler):
 def main() -> None:
     descriptor, parent_pid = map(int, sys.argv[2:4])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:  # it died before that took effect
+    if os.getppid() != parent_pid:  # The parent died before the death signal was set.
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # a process that is stopped has no time to flush
+        sys.stdout.reconfigure(line_buffering=True)  # A process that is killed cannot flush.
     sock = close_in_forks(socket.socket(fileno=descriptor))
     sock.set_inheritable(False)
     with sock.makefile("rb") as stream:
         sys.argv, log_level, job = pickle.load(stream)
-    parent, logger = _Parent(sock), logging.getLogger("paramhub")
+    parent, logger = _ParentHandler(sock), logging.getLogger("paramhub")
     logger.setLevel(log_level)
     logger.addHandler(parent)
     logger.propagate = False

@@ -13,40 +13,42 @@ from typing import NamedTuple
 from paramhub import _limits
 from paramhub._engines import Engine
 from paramhub._engines.local import ProcessOptions
-from paramhub._engines.task import Ended, Errand, Logged, Message, Printed
+from paramhub._engines.task import Ended, Logged, Message, Printed, TaskSpec
 from paramhub._wire import rpc
 
-_ANSWER_SECONDS = 5.0  # for a task to confirm a stop; past it, its machine is taken to be gone
+_STOP_SECONDS = 5.0  # A task that takes longer to confirm a stop counts as lost with its machine.
 
 
-class Task(NamedTuple):
-    """A scheduler's task that runs `attend`. `result` waits, and gives the scheduler's own failure as text."""
+class TaskHandle(NamedTuple):
+    """A handle on a call of `run_task`. `result` waits for it, and returns a scheduler's failure as text."""
 
     result: Callable[[], bytes | str]
     cancel: Callable[[], None]
 
 
 class Dispatcher:
-    """Hands errands to a scheduler, and answers the tasks when they call. `shortage` says why one may not start."""
+    """Submits tasks to a scheduler, and serves their connections. `shortage` explains why a task did not start."""
 
     def __init__(self, engine: Engine, timeout: float, shortage: Callable[[], str]) -> None:
         # A little less than the coordinator waits, as the scheduler knows the cause and the coordinator does not.
-        self._patience, self._shortage = max(timeout, _limits.STARTUP_SECONDS) - 3, shortage
+        self._start_timeout, self._shortage = max(timeout, _limits.STARTUP_SECONDS) - 3, shortage
         self._numbers = itertools.count()
         self._unfinished: dict[int, RemoteProcess] = {}
         self._service = rpc.Service(engine.host, engine.bind_host, Message, self._serve)
 
     def start(
-        self, title: str, job: bytes, submit: Callable[[Errand], Task], directory: bool = True
+        self, title: str, job: bytes, submit: Callable[[TaskSpec], TaskHandle], directory: bool = True
     ) -> "RemoteProcess":
-        """With `directory`, the process works in the driver's, if its machine has that."""
-        here = ProcessOptions(
-            path=[os.path.abspath(entry) for entry in sys.path],  # noqa: PTH100  (links may differ between machines)
+        """With `directory`, the process uses the driver's working directory, if its machine has that path."""
+        options = ProcessOptions(
+            path=[os.path.abspath(entry) for entry in sys.path],  # noqa: PTH100  (Symbolic links may differ between machines.)
             directory=os.getcwd() if directory else None,  # noqa: PTH109
         )
         number = next(self._numbers)
         process = self._unfinished[number] = RemoteProcess()
-        process.follow(submit(Errand(self._service.stub, number, title, job, here)), self._patience, self._shortage)
+        process.watch(
+            submit(TaskSpec(self._service.stub, number, title, job, options)), self._start_timeout, self._shortage
+        )
         process.freed.add_done_callback(lambda _: self._unfinished.pop(number))
         return process
 
@@ -56,87 +58,90 @@ class Dispatcher:
             process.free()
         self._service.close()
 
-    def _serve(self, line: rpc.Connection) -> None:
-        process = self._unfinished.get(line.receive().number)
-        if process and process.accept(line):
-            process.listen(line)
+    def _serve(self, connection: rpc.Connection) -> None:
+        process = self._unfinished.get(connection.receive().number)
+        if process and process.accept(connection):
+            process.forward_output(connection)
         else:
-            line.reply(False)
+            connection.reply(False)
 
 
 class RemoteProcess:
+    """The driver's handle on the process that one task runs."""
+
     def __init__(self) -> None:
         self.outcome: Future[bytes | str] = Future()
-        self.freed: Future[None] = Future()  # the task has returned
-        self.silent = False  # it did not confirm a stop
-        self._task: Task | None = None
-        self._line: rpc.Connection | None = None
-        self._decided, self._gone = threading.Event(), threading.Event()  # decided: no more calls are accepted
+        self.freed: Future[None] = Future()  # Set when the task has returned, and its slot is free.
+        self.unresponsive = False  # Whether it failed to confirm a stop.
+        self._task: TaskHandle | None = None
+        self._connection: rpc.Connection | None = None
+        self._admission_closed = threading.Event()  # Set once the task has connected, or may no longer do so.
+        self._ended = threading.Event()
         self._lock = threading.Lock()
 
-    def follow(self, task: Task, patience: float, shortage: Callable[[], str]) -> None:
+    def watch(self, task: TaskHandle, start_timeout: float, shortage: Callable[[], str]) -> None:
         def await_result() -> None:
             try:
-                self._settle(task.result())
+                self._set_outcome(task.result())
             finally:
-                self._settle("its task was lost")
-                self._decided.set()
+                self._set_outcome("its task was lost")
+                self._admission_closed.set()
                 self.freed.set_result(None)
 
-        def await_call() -> None:
-            if not self._decided.wait(patience) and self._withdraw():
-                self._settle(f"its task did not start within {patience:g} s: {shortage()}")
+        def await_connection() -> None:
+            if not self._admission_closed.wait(start_timeout) and self._refuse_connection():
+                self._set_outcome(f"its task did not start within {start_timeout:g} s: {shortage()}")
                 task.cancel()
 
         self._task = task
-        for wait in (await_result, await_call):
+        for wait in (await_result, await_connection):
             threading.Thread(target=wait, name="paramhub dispatcher", daemon=True).start()
 
-    def accept(self, line: rpc.Connection) -> bool:
+    def accept(self, connection: rpc.Connection) -> bool:
         with self._lock:
-            if self._decided.is_set():
+            if self._admission_closed.is_set():
                 return False
-            self._line = line
-            self._decided.set()
+            self._connection = connection
+            self._admission_closed.set()
         return True
 
-    def listen(self, line: rpc.Connection) -> None:
+    def forward_output(self, connection: rpc.Connection) -> None:
         try:
-            line.reply(True)
-            while not isinstance(report := line.receive(), Ended):
+            connection.reply(True)
+            while not isinstance(report := connection.receive(), Ended):
                 _show(report)
         except rpc.Disconnected:
-            self._settle("its task was lost, with the process or machine that ran it")
+            self._set_outcome("its task was lost, with the process or machine that ran it")
         finally:
-            self._gone.set()
+            self._ended.set()
 
     def stop(self, grace: float = 0) -> None:
-        if not self._withdraw() and self._line and not self._gone.wait(grace):
-            self._line.end_replies()
-            if not self._gone.wait(_ANSWER_SECONDS) and self._task:
-                self.silent = True
-                self._line.close()
+        if not self._refuse_connection() and self._connection and not self._ended.wait(grace):
+            self._connection.end_replies()
+            if not self._ended.wait(_STOP_SECONDS) and self._task:
+                self.unresponsive = True
+                self._connection.close()
                 self._task.cancel()
-        self._settle("its process was stopped")
+        self._set_outcome("its process was stopped")
 
     def free(self) -> None:
-        if self._task and not (self._line and self._is_freed()):
+        if self._task and not (self._connection and self._wait_until_freed()):
             self._task.cancel()
-            self._is_freed()
+            self._wait_until_freed()
 
-    def _is_freed(self) -> bool:
+    def _wait_until_freed(self) -> bool:
         with contextlib.suppress(TimeoutError):
-            self.freed.result(_ANSWER_SECONDS)
+            self.freed.result(_STOP_SECONDS)
         return self.freed.done()
 
-    def _withdraw(self) -> bool:
-        """Turns the task away when it calls, unless it has called."""
+    def _refuse_connection(self) -> bool:
+        """Refuses any later connection from the task, and returns whether it has not connected yet."""
         with self._lock:
-            self._decided.set()
-            return self._line is None
+            self._admission_closed.set()
+            return self._connection is None
 
-    def _settle(self, outcome: bytes | str) -> None:
-        with contextlib.suppress(InvalidStateError):  # the first cause counts
+    def _set_outcome(self, outcome: bytes | str) -> None:
+        with contextlib.suppress(InvalidStateError):  # The first outcome is kept.
             self.outcome.set_result(outcome)
 
 
@@ -144,5 +149,5 @@ def _show(report: Printed | Logged) -> None:
     if isinstance(report, Logged):
         logging.getLogger(report.name).log(report.level, "%s", report.text)
         return
-    with contextlib.suppress(OSError, ValueError):  # a closed stream is no reason to end the job
+    with contextlib.suppress(OSError, ValueError):  # A closed stream must not end the job.
         print(report.text, end="", file=sys.stderr if report.to_stderr else sys.stdout, flush=True)

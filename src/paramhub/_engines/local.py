@@ -39,7 +39,7 @@ def _log_here(name: str, level: int, text: str) -> None:
 
 @dataclass(frozen=True)
 class ProcessOptions:
-    """What a child takes over. By default it is this process's own."""
+    """How to start a child. By default it has this process's arguments, path, log level and output."""
 
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
@@ -57,7 +57,7 @@ class LocalProcess:
 
     def __init__(self, title: str, job: bytes, threads: int = 1, options: ProcessOptions | None = None) -> None:
         self.outcome: Future[bytes | str] = Future()
-        self._lock = threading.Lock()  # so that no signal goes to a pid that has been options up
+        self._lock = threading.Lock()  # Keeps a signal from going to a pid that was reaped, and may be reused.
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
         arguments = title, job, threads, options or ProcessOptions(), started
@@ -74,7 +74,7 @@ class LocalProcess:
     def _kill(self, child: subprocess.Popen[bytes]) -> None:
         with self._lock, contextlib.suppress(ProcessLookupError):
             if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
+                os.killpg(child.pid, signal.SIGKILL)  # The group includes the processes that the child started.
 
     def _run(
         self, title: str, job: bytes, threads: int, options: ProcessOptions, started: Future[subprocess.Popen[bytes]]
@@ -90,7 +90,7 @@ class LocalProcess:
                     cwd=options.directory,
                     pass_fds=(theirs.fileno(), *options.pass_fds),
                     env=_environment(threads),
-                    start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops its children
+                    start_new_session=True,  # A terminal's Ctrl-C then reaches only the driver.
                 )
         except OSError as error:
             started.set_exception(error)

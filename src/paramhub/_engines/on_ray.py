@@ -15,22 +15,22 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from paramhub._engines import Process, Ray, Role
-from paramhub._engines.dispatch import Dispatcher, RemoteProcess, Task
-from paramhub._engines.sessions import OwnSession
-from paramhub._engines.task import Errand, attend
+from paramhub._engines.dispatch import Dispatcher, RemoteProcess, TaskHandle
+from paramhub._engines.sessions import SharedSession
+from paramhub._engines.task import TaskSpec, run_task
 from paramhub._errors import ClusterLost
 from paramhub._settings import ClusterConfig
 from paramhub._wire.sockets import split_address
 
 _log = logging.getLogger("paramhub.engine")
-_session = OwnSession()
-_LEAST_PATIENCE = 10.0  # seconds for Ray to place a group, however short the timeout
+_session = SharedSession()
+_MIN_WAIT_SECONDS = 10.0  # How long Ray gets to place a group, even if the timeout is shorter.
 _MOVE_SECONDS = 5
 
 
 @dataclass
 class _Slot:
-    """A bundle of a placement group, with the latest process in it and that one's node."""
+    """A bundle of a placement group, with the latest process that ran in it and that process's node."""
 
     group: PlacementGroup
     bundle: int
@@ -50,39 +50,41 @@ class RayEngine:
             "GPU": config.workers * each_worker.gpus,
         }
         with contextlib.ExitStack() as taken:
-            ours = taken.enter_context(_session.used(ray.is_initialized, lambda: _started(config, self._needs["CPU"])))
-            alone = ours and not os.environ.get("RAY_ADDRESS")
-            self.host: str = "127.0.0.1" if alone else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            ours = taken.enter_context(
+                _session.acquire(ray.is_initialized, lambda: _new_session(config, self._needs["CPU"]))
+            )
+            one_machine = ours and not os.environ.get("RAY_ADDRESS")
+            self.host: str = "127.0.0.1" if one_machine else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self.bind_host = self.host
-            self._require_room()
+            self._require_resources()
             servers, workers = (
                 self._reserve("server", config.servers, taken),
                 self._reserve("worker", config.workers, taken),
             )
             self._slots: dict[Role, list[_Slot]] = {
-                "server": [_Slot(servers, bundle) for bundle in self._in_turns(_nodes(servers))],
+                "server": [_Slot(servers, bundle) for bundle in self._interleave_nodes(_nodes(servers))],
                 "worker": [_Slot(workers, bundle) for bundle in range(config.workers)],
             }
             self._spares = taken.enter_context(contextlib.ExitStack())
-            self._dispatcher = Dispatcher(self, config.timeout, self._shortage)
+            self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, bundle = f"paramhub {role} {index}", self._bundles[role]
         slot = self._slots[role][index]
-        if slot.process and slot.process.silent:
+        if slot.process and slot.process.unresponsive:
             self._move(slot, bundle)
         remote = ray.remote(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
-            max_retries=2,  # if Ray's own process fails to start; a job that has begun is never run again
+            max_retries=2,  # For when Ray's own process fails to start. The driver never lets a job run twice.
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.group, slot.bundle),
-        )(_attend).options(name=title)
+        )(_run_task).options(name=title)
 
-        def submit(errand: Errand) -> Task:
-            reference = remote.remote(errand)
-            return Task(lambda: _result(reference), lambda: _cancel(reference))
+        def submit(spec: TaskSpec) -> TaskHandle:
+            reference = remote.remote(spec)
+            return TaskHandle(lambda: _result(reference), lambda: _cancel(reference))
 
         uploaded = ray.get_runtime_context().runtime_env.get("working_dir")
         slot.node = _nodes(slot.group).get(slot.bundle, "")
@@ -92,24 +94,24 @@ class RayEngine:
     def close(self) -> None:
         self._taken.close()
 
-    def _require_room(self) -> None:
+    def _require_resources(self) -> None:
         total = ray.cluster_resources()
         if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs.items()):
-            raise ValueError(self._shortage())
+            raise ValueError(self._describe_shortage())
 
     def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
         free = ray.available_resources()
         group: PlacementGroup = placement_group([self._bundles[role]] * count, strategy="SPREAD")
         taken.callback(_release, group)
-        if not group.wait(math.ceil(patience := max(self._config.timeout, _LEAST_PATIENCE))):
+        if not group.wait(math.ceil(seconds := max(self._config.timeout, _MIN_WAIT_SECONDS))):
             raise ValueError(
-                f"Ray found no room for the {role}s within {patience:g} s, each of which must fit on one node: "
-                + self._shortage(free)
+                f"Ray found no room for the {role}s within {seconds:g} s, each of which must fit on one node: "
+                + self._describe_shortage(free)
             )
         return group
 
     def _move(self, slot: _Slot, bundle: dict[str, float]) -> None:
-        """Finds room on another node. Ray takes a minute to give up a node that has vanished, and only then does so."""
+        """Moves a slot to another node. Ray would do that itself, but only a minute after its node has vanished."""
         if slot.node and slot.node == _nodes(slot.group).get(slot.bundle):
             spare = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": f"!{slot.node}"}])
             self._spares.callback(_release, spare)
@@ -118,8 +120,8 @@ class RayEngine:
             else:
                 _release(spare)
 
-    def _in_turns(self, nodes: dict[int, str]) -> list[int]:
-        """Each server's bundle. A shard's copies are on consecutive servers, so those take turns on the nodes."""
+    def _interleave_nodes(self, nodes: dict[int, str]) -> list[int]:
+        """Each server's bundle. A shard's replicas are on consecutive servers, so those go to different nodes."""
         by_node = collections.defaultdict(list)
         for bundle, node in sorted(nodes.items()):
             by_node[node].append(bundle)
@@ -129,10 +131,10 @@ class RayEngine:
         if self._config.replicas > 1 and machines > 1:
             for shard in range(self._config.shards):
                 if len({nodes[bundles[server]] for server in self._config.holders(0, shard)}) == 1:
-                    _log.warning("all copies of shard %d are on one Ray node, and are lost with it", shard)
+                    _log.warning("all replicas of shard %d are on one Ray node, and are lost with it", shard)
         return bundles
 
-    def _shortage(self, free: dict[str, float] | None = None) -> str:
+    def _describe_shortage(self, free: dict[str, float] | None = None) -> str:
         total, free = ray.cluster_resources(), ray.available_resources() if free is None else free
         kinds = [kind for kind, needed in self._needs.items() if needed]
 
@@ -146,12 +148,12 @@ class RayEngine:
 
 
 @contextlib.contextmanager
-def _started(config: ClusterConfig, cpus: float) -> Iterator[None]:
+def _new_session(config: ClusterConfig, cpus: float) -> Iterator[None]:
     try:
         if address := os.environ.get("RAY_ADDRESS"):
-            _require_answer(address, config.timeout)
+            _require_reachable(address, config.timeout)
             ray.init(logging_level=logging.WARNING)
-        else:  # as on the local engine, processes may outnumber the cores
+        else:  # As on the local engine, processes may outnumber the cores.
             slots = max(math.ceil(cpus), len(os.sched_getaffinity(0)))
             ray.init("local", num_cpus=slots, include_dashboard=False, logging_level=logging.WARNING)
         yield
@@ -159,10 +161,10 @@ def _started(config: ClusterConfig, cpus: float) -> Iterator[None]:
         ray.shutdown()
 
 
-def _require_answer(address: str, timeout: float) -> None:
-    """Ray itself would try a wrong address for minutes."""
+def _require_reachable(address: str, timeout: float) -> None:
+    """Fails at once, as Ray would retry a wrong address for minutes."""
     try:
-        with contextlib.suppress(ValueError):  # "auto", or a URL
+        with contextlib.suppress(ValueError):  # The address may also be "auto" or a URL.
             socket.create_connection(split_address(address), timeout).close()
     except OSError as error:
         raise ClusterLost(f"cannot reach Ray at RAY_ADDRESS={address}: {error.strerror or error}") from None
@@ -173,14 +175,14 @@ def _nodes(group: PlacementGroup) -> dict[int, str]:
     return dict(placement_group_table(group)["bundles_to_node_id"])
 
 
-def _attend(errand: Errand) -> bytes | str:
-    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # a job that calls Ray finds this cluster
-    return attend(errand)
+def _run_task(spec: TaskSpec) -> bytes | str:
+    os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address  # A job that calls Ray then joins this cluster.
+    return run_task(spec)
 
 
 def _result(reference: "ray.ObjectRef[bytes | str]") -> bytes | str:
     try:
-        outcome: bytes | str = reference.future().result()  # not ray.get, which would start Ray after a shutdown
+        outcome: bytes | str = reference.future().result()  # `ray.get` would restart Ray after a shutdown.
     except Exception as error:
         return f"its Ray task failed: {str(error) or type(error).__name__}"
     return outcome

@@ -14,25 +14,25 @@ from pyspark import RDD, SparkContext
 from pyspark.sql import SparkSession, is_remote
 
 from paramhub._engines import Process, Role
-from paramhub._engines.dispatch import Dispatcher, Task
-from paramhub._engines.sessions import OwnSession
-from paramhub._engines.task import Errand, attend
+from paramhub._engines.dispatch import Dispatcher, TaskHandle
+from paramhub._engines.sessions import SharedSession
+from paramhub._engines.task import TaskSpec, run_task
 from paramhub._settings import ClusterConfig
 
-_session = OwnSession()
-_LEAST_PATIENCE = 10.0  # seconds for executors to register, however short the timeout
+_session = SharedSession()
+_MIN_WAIT_SECONDS = 10.0  # How long executors get to register, even if the timeout is shorter.
 
 
 class SparkEngine:
-    """While `feeds` is set, its partition number `rank` is written to the standard input of that worker."""
+    """While `stdin_rdd` is set, its partition number `rank` is written to the standard input of that worker."""
 
     def __init__(self, config: ClusterConfig) -> None:
-        self.feeds: RDD[bytes] | None = None
+        self.stdin_rdd: RDD[bytes] | None = None
         self._config, self._needed = config, config.workers + config.servers
         if is_remote():
             raise ValueError("the spark engine needs a SparkContext, which a Spark Connect session does not have")
         with contextlib.ExitStack() as taken:
-            taken.enter_context(_session.used(_is_active, lambda: _started(self._needed)))
+            taken.enter_context(_session.acquire(_is_active, lambda: _new_session(self._needed)))
             self.context = context = SparkContext.getOrCreate()
             master = str(context.master)
             self._in_process = master.partition("[")[0] == "local"
@@ -41,28 +41,28 @@ class SparkEngine:
                 # Spark would take the first python3 on the PATH, which need not have paramhub.
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable
-            self._require_room()
-            self._dispatcher = Dispatcher(self, config.timeout, self._shortage)
+            self._require_resources()
+            self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
             self._taken = taken.pop_all()
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, group = f"paramhub {role} {index}", f"paramhub-{uuid.uuid4().hex}"
-        feeds = self.feeds if role == "worker" else None
+        stdin_rdd = self.stdin_rdd if role == "worker" else None
 
-        def run(errand: Errand) -> bytes | str:
+        def run(spec: TaskSpec) -> bytes | str:
             try:
-                self.context.setJobGroup(group, title, interruptOnCancel=True)  # for this thread alone
-                rdd, partition = (feeds, index) if feeds else (self.context.parallelize([], 1), 0)
-                return self.context.runJob(rdd, functools.partial(_attend, errand), [partition])[0]
+                self.context.setJobGroup(group, title, interruptOnCancel=True)  # The group applies to this thread only.
+                rdd, partition = (stdin_rdd, index) if stdin_rdd else (self.context.parallelize([], 1), 0)
+                return self.context.runJob(rdd, functools.partial(_run_task, spec), [partition])[0]
             except Exception as error:
                 return f"its Spark task failed: {_without_java_frames(error)}"
 
         def cancel() -> None:
-            with contextlib.suppress(Exception):  # the context may have been stopped, and the JVM be gone
+            with contextlib.suppress(Exception):  # The context may be stopped, and the JVM gone.
                 self._scala.cancelJobGroupAndFutureJobs(group)
 
-        return self._dispatcher.start(title, job, lambda errand: Task(lambda: run(errand), cancel))
+        return self._dispatcher.start(title, job, lambda spec: TaskHandle(lambda: run(spec), cancel))
 
     def close(self) -> None:
         self._taken.close()
@@ -71,23 +71,23 @@ class SparkEngine:
     def _scala(self) -> Any:
         return self.context._jsc.sc()
 
-    def _require_room(self) -> None:
+    def _require_resources(self) -> None:
         if str(self.context.getConf().get("spark.dynamicAllocation.enabled")).lower() == "true":
-            return  # executors come only once tasks wait for them
-        deadline = time.monotonic() + max(self._config.timeout, _LEAST_PATIENCE)
+            return  # Executors are started only once tasks wait for them.
+        deadline = time.monotonic() + max(self._config.timeout, _MIN_WAIT_SECONDS)
         while (slots := self._slots()) - self._busy_slots() < self._needed:
             if (self._in_process and slots < self._needed) or time.monotonic() > deadline:
-                raise ValueError(self._shortage())
+                raise ValueError(self._describe_shortage())
             time.sleep(0.1)
 
     def _slots(self) -> int:
         return int(self._scala.maxNumConcurrentTasks(self._scala.resourceProfileManager().defaultResourceProfile()))
 
     def _busy_slots(self) -> int:
-        running = self._scala.taskScheduler().runningTasksByExecutors()  # the status tracker lags by seconds
+        running = self._scala.taskScheduler().runningTasksByExecutors()  # The status tracker would lag by seconds.
         return sum(map(int, running.values().mkString(" ").split()))
 
-    def _shortage(self) -> str:
+    def _describe_shortage(self) -> str:
         slots = self._slots()
         return (
             f"workers={self._config.workers} and servers={self._config.servers} need {self._needed} task slots, "
@@ -103,11 +103,11 @@ def _driver_hosts(context: SparkContext) -> tuple[str, str]:
 
 def _without_java_frames(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
-    return "\n".join(dict.fromkeys(lines))  # Spark repeats the cause
+    return "\n".join(dict.fromkeys(lines))  # Spark repeats the cause.
 
 
-def _attend(errand: Errand, feed: Iterable[bytes]) -> list[bytes | str]:
-    return [attend(errand, feed)]
+def _run_task(spec: TaskSpec, stdin: Iterable[bytes]) -> list[bytes | str]:
+    return [run_task(spec, stdin)]
 
 
 def _is_active() -> bool:
@@ -115,8 +115,8 @@ def _is_active() -> bool:
 
 
 @contextlib.contextmanager
-def _started(slots: int) -> Iterator[None]:
-    if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has chosen the master
+def _new_session(slots: int) -> Iterator[None]:
+    if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has chosen the master.
         with SparkSession.builder.getOrCreate():
             yield
         return
@@ -127,7 +127,7 @@ def _started(slots: int) -> Iterator[None]:
         )
     builder = SparkSession.builder.config(
         map={
-            "spark.master": f"local[{max(slots, len(os.sched_getaffinity(0)))}]",  # processes may outnumber the cores
+            "spark.master": f"local[{max(slots, len(os.sched_getaffinity(0)))}]",
             "spark.app.name": "paramhub",
             "spark.driver.host": "127.0.0.1",
             "spark.ui.enabled": False,
@@ -142,7 +142,7 @@ def _started(slots: int) -> Iterator[None]:
 
 
 def _end_jvm() -> None:
-    """Stopping a session leaves its JVM running. That ends when its input does."""
+    """Stopping a session leaves its JVM running. The JVM exits when its standard input is closed."""
     if gateway := SparkContext._gateway:
         SparkContext._gateway = SparkContext._jvm = None
         gateway.shutdown()

@@ -6,20 +6,20 @@ import threading
 from collections.abc import Callable, Iterator
 
 
-class OwnSession:
+class SharedSession:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._users, self._ours = 0, False
-        self._ending = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def used(
+    def acquire(
         self, active: Callable[[], bool], start: Callable[[], contextlib.AbstractContextManager[object]]
     ) -> Iterator[bool]:
         """Enters `start()` unless a session is active, and yields whether it is ours. The user's is never ended."""
         with self._lock:
             if not active():
-                self._ending.enter_context(_keeping_signal_handlers(start))
+                self._cleanup.enter_context(_keeping_signal_handlers(start))
                 self._ours = True
             self._users += 1
         try:
@@ -29,7 +29,7 @@ class OwnSession:
                 self._users -= 1
                 if not self._users:
                     self._ours = False
-                    self._ending.close()
+                    self._cleanup.close()
 
 
 @contextlib.contextmanager

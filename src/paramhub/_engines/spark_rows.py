@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:  # a worker unpickles `load` from here, and should not pay for these
+if TYPE_CHECKING:  # Workers import this module to unpickle `load`, and these are slow to import.
     import pyarrow as pa
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import StructField
@@ -17,15 +17,15 @@ if TYPE_CHECKING:  # a worker unpickles `load` from here, and should not pay for
     from paramhub._engines import Engine
 
 Arrays = tuple[np.ndarray, ...]
-_Place = tuple[int, int]  # a partition, and a batch's number in it
+_BatchId = tuple[int, int]  # A partition, and a batch's number in it.
 
 
 class _Batch(NamedTuple):
     """What the driver learns of some consecutive rows."""
 
-    place: _Place
+    batch_id: _BatchId
     rows: int
-    no_rows: Arrays  # with the columns' types and widths
+    empty_columns: Arrays  # They show the columns' types and widths.
     problem: str
 
 
@@ -44,10 +44,10 @@ def loader(frame: "DataFrame", engine: "Engine", workers: int) -> Iterator[Calla
             'a Spark DataFrame needs Cluster(engine="spark"), so that its rows reach the workers without passing '
             "through the driver"
         )
-    plain = frame.toDF(*(f"c{number}" for number in range(len(frame.columns))))  # names may repeat, or hold dots
+    plain = frame.toDF(*(f"c{number}" for number in range(len(frame.columns))))  # Names may repeat or hold dots.
     plain = plain.select(*map(_as_numbers, plain.schema, frame.columns))
     packed = plain.mapInArrow(functools.partial(_pack, frame.columns), "batch binary, arrays binary").rdd
-    packed.persist(StorageLevel.MEMORY_AND_DISK)  # it is read twice, and the frame may differ each time
+    packed.persist(StorageLevel.MEMORY_AND_DISK)  # It is read twice, and a frame may differ each time.
     try:
         batches: list[_Batch] = packed.map(lambda row: pickle.loads(row[0])).collect()
         _check(batches, frame.columns)
@@ -55,14 +55,14 @@ def loader(frame: "DataFrame", engine: "Engine", workers: int) -> Iterator[Calla
         share, rest = divmod(starts[-1], workers)
         bounds = [rank * share + min(rank, rest) for rank in range(workers + 1)]
         cut = functools.partial(
-            _cut, {batch.place: start for batch, start in zip(batches, starts, strict=False)}, bounds
+            _cut, {batch.batch_id: start for batch, start in zip(batches, starts, strict=False)}, bounds
         )
-        feeds = packed.flatMap(cut).partitionBy(workers, int).values()
-        engine.context.runJob(feeds, lambda _: [], [0])  # shuffles now, while the workers' slots are free
-        engine.feeds = feeds
-        yield functools.partial(_load, bounds, batches[0].no_rows)
+        stdin_rdd = packed.flatMap(cut).partitionBy(workers, int).values()
+        engine.context.runJob(stdin_rdd, lambda _: [], [0])  # This shuffles now, while the workers' slots are free.
+        engine.stdin_rdd = stdin_rdd
+        yield functools.partial(_load, bounds, batches[0].empty_columns)
     finally:
-        engine.feeds = None
+        engine.stdin_rdd = None
         packed.unpersist()
 
 
@@ -71,7 +71,7 @@ def _as_numbers(field: "StructField", name: str) -> "Column":
     from pyspark.sql import functions, types
 
     column, kind = functions.col(field.name), field.dataType
-    if type(kind).__name__ == "VectorUDT":  # of pyspark.ml or pyspark.mllib
+    if type(kind).__name__ == "VectorUDT":  # Both pyspark.ml and pyspark.mllib have one.
         return functions.when(column.isNotNull(), vector_to_array(column)).alias(field.name)
     item = kind.elementType if isinstance(kind, types.ArrayType) else kind
     if isinstance(item, types.DecimalType):
@@ -93,7 +93,7 @@ def _pack(names: list[str], batches: Iterable["pa.RecordBatch"]) -> Iterator["pa
     for number, batch in enumerate(batch for batch in batches if batch.num_rows):
         try:
             arrays, problem = tuple(map(_to_numpy, batch.columns, names)), ""
-        except ValueError as error:  # raised here, it would fail the task four times and arrive as Java's
+        except ValueError as error:  # If raised here, Spark would retry the task and wrap it in a Java error.
             arrays, problem = (), str(error)
         summary = _Batch((task.partitionId(), number), batch.num_rows, tuple(array[:0] for array in arrays), problem)
         yield pa.record_batch({"batch": [pickle.dumps(summary)], "arrays": [pickle.dumps(arrays)]})
@@ -120,30 +120,30 @@ def _check(batches: list[_Batch], names: list[str]) -> None:
     for batch in batches:
         if batch.problem:
             raise ValueError(batch.problem)
-        for name, first, array in zip(names, batches[0].no_rows, batch.no_rows, strict=True):
+        for name, first, array in zip(names, batches[0].empty_columns, batch.empty_columns, strict=True):
             if first.shape != array.shape:
                 raise ValueError(_ragged(name, first.shape[1], array.shape[1]))
 
 
-def _cut(starts: dict[_Place, int], bounds: list[int], row: tuple[bytes, bytes]) -> Iterator[tuple[int, bytes]]:
+def _cut(starts: dict[_BatchId, int], bounds: list[int], row: tuple[bytes, bytes]) -> Iterator[tuple[int, bytes]]:
     """A batch's rows for each rank that gets some, with their position in that rank's part."""
     batch, arrays = map(pickle.loads, row)
-    start = starts[batch.place]
+    start = starts[batch.batch_id]
     for rank, (low, high) in enumerate(itertools.pairwise(bounds)):
         if (first := max(low, start)) < (last := min(high, start + batch.rows)):
             yield rank, pickle.dumps((first - low, [array[first - start : last - start] for array in arrays]))
 
 
-_loaded: list[Arrays] = []  # the input can be read only once
+_loaded: list[Arrays] = []  # Standard input can be read only once, so its rows are kept.
 
 
-def _load(bounds: list[int], no_rows: Arrays, rank: int, size: int) -> Arrays:
+def _load(bounds: list[int], empty_columns: Arrays, rank: int, size: int) -> Arrays:
     if not _loaded:
         missing = bounds[rank + 1] - bounds[rank]
-        columns = tuple(np.empty((missing, *empty.shape[1:]), empty.dtype) for empty in no_rows)
-        with open(0, "rb", closefd=False) as feed:
-            while feed.peek(1):
-                position, arrays = pickle.load(feed)
+        columns = tuple(np.empty((missing, *empty.shape[1:]), empty.dtype) for empty in empty_columns)
+        with open(0, "rb", closefd=False) as stdin:
+            while stdin.peek(1):
+                position, arrays = pickle.load(stdin)
                 for column, array in zip(columns, arrays, strict=True):
                     column[position : position + len(array)] = array
                 missing -= len(arrays[0])

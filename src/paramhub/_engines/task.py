@@ -1,7 +1,7 @@
-"""What a Ray or Spark task does: it runs one job in a child, which can really be killed, and reports to the driver.
+"""What a Ray or Spark task does: it runs one job in a child process, which can be killed, and reports to the driver.
 
-The job and its outcome travel by the scheduler. Beside that, the task holds a line to the driver, which carries the
-child's output. The child lives no longer than the line, so the driver can stop it at once, and takes it along in death.
+The scheduler carries the job and its outcome. The task also connects to the driver, to send the child's output. It
+kills the child when that connection ends, so the driver can stop the child at once, and no child outlives the driver.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -44,7 +43,9 @@ Message = Started | Printed | Logged | Ended
 
 
 @dataclass(frozen=True)
-class Errand:
+class TaskSpec:
+    """What a task is given. `number` identifies it to the driver."""
+
     driver: rpc.Stub
     number: int
     title: str
@@ -52,11 +53,11 @@ class Errand:
     options: ProcessOptions = field(repr=False)
 
 
-def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
-    """Returns the child's outcome. `feed` is written to its standard input."""
+def run_task(spec: TaskSpec, stdin_data: Iterable[bytes] = ()) -> bytes | str:
+    """Returns the child's outcome. `stdin_data` is written to its standard input."""
     try:
-        driver = errand.driver.connect()
-        if not driver.call(Started(errand.number)):  # It was stopped meanwhile, or this is the scheduler's own retry.
+        driver = spec.driver.connect()
+        if not driver.call(Started(spec.number)):  # It was stopped meanwhile, or this is the scheduler's own retry.
             return "its task was lost"
     except rpc.Disconnected as error:
         return f"its task failed: {error}"
@@ -66,43 +67,48 @@ def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
             driver.send(message)
 
     with contextlib.closing(driver):
-        outcome = _run(errand, feed, driver, report)
+        outcome = _run_child(spec, stdin_data, driver, report)
         report(Ended())
     return outcome
 
 
-def _run(errand: Errand, feed: Iterable[bytes], driver: rpc.Client, report: Callable[[Message], None]) -> bytes | str:
-    given = errand.options
-    (stdin, feeding), (printed, stdout), (complained, stderr) = os.pipe(), os.pipe(), os.pipe()
-    copiers = [_in_thread(_copy, printed, False, report), _in_thread(_copy, complained, True, report)]
+def _run_child(
+    spec: TaskSpec, stdin_data: Iterable[bytes], driver: rpc.Client, report: Callable[[Message], None]
+) -> bytes | str:
+    directory = spec.options.directory
+    (stdin, stdin_writer), (stdout_reader, stdout), (stderr_reader, stderr) = os.pipe(), os.pipe(), os.pipe()
+    forwarders = [
+        _in_thread(_forward_output, stdout_reader, False, report),
+        _in_thread(_forward_output, stderr_reader, True, report),
+    ]
     options = replace(
-        given,
-        path=list(dict.fromkeys([*map(os.path.abspath, sys.path), *given.path])),  # the scheduler's own come first
-        directory=given.directory if given.directory and os.access(Path(given.directory), os.X_OK) else None,
+        spec.options,
+        path=list(dict.fromkeys([*map(os.path.abspath, sys.path), *spec.options.path])),  # The scheduler's come first.
+        directory=directory if directory and os.access(directory, os.X_OK) else None,
         log=lambda *record: report(Logged(*record)),
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
     )
     try:
-        child = LocalProcess(errand.title, errand.job, options=options)
+        child = LocalProcess(spec.title, spec.job, options=options)
     finally:
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
     try:
         _in_thread(_stop_when_told, driver, child)
-        with contextlib.suppress(BrokenPipeError), os.fdopen(feeding, "wb") as stream:
-            stream.writelines(feed)
+        with contextlib.suppress(BrokenPipeError), os.fdopen(stdin_writer, "wb") as stream:
+            stream.writelines(stdin_data)
         outcome = child.outcome.result()
         child.stop(EXIT_SECONDS)
     finally:
         child.stop()
-    for copier in copiers:
-        copier.join(1.0)  # a daemon that the job started may keep the pipe open
+    for forwarder in forwarders:
+        forwarder.join(1.0)  # A daemon that the job started may keep the pipe open.
     return outcome
 
 
-def _copy(pipe: int, to_stderr: bool, report: Callable[[Printed], None]) -> None:
+def _forward_output(pipe: int, to_stderr: bool, report: Callable[[Printed], None]) -> None:
     with os.fdopen(pipe, errors="replace", newline="") as stream:
         while text := stream.readline(65536):
             report(Printed(to_stderr, text))

@@ -15,7 +15,7 @@ Scheme = Literal["contiguous", "round_robin", "random", "overlap"]
 def checked(data: object, what: str) -> Examples:
     """NumPy arrays or SciPy's CSR matrices, all of one length."""
     if isinstance(data, list) and all(getattr(each, "shape", ()) for each in data):
-        data = tuple(data)  # any other list may as well be the rows of one array
+        data = tuple(data)  # Any other list is ambiguous, as it may be the rows of one array.
     if not isinstance(data, tuple) or not data:
         raise TypeError(f"{what} must be a tuple of arrays, such as (x, y) or (x,), not {data!r:.80}")
     arrays = tuple(each.tocsr() if hasattr(each, "tocsr") else np.asarray(each) for each in data)

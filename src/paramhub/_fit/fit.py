@@ -1,4 +1,4 @@
-"""`fit`: it checks the arguments, and runs the workers' loop while the desk serves them."""
+"""`fit`: it checks the arguments, and runs the workers' loop while the driver serves them."""
 
 import contextlib
 import functools
@@ -15,11 +15,11 @@ from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
 from paramhub._errors import Error
 from paramhub._fit import examples
-from paramhub._fit.desk import Desk
 from paramhub._fit.examples import Partition, Scheme
 from paramhub._fit.job import Average, Gradients, Job, Load, Parameters
 from paramhub._fit.layout import Aggregate, Layout, Model
 from paramhub._fit.schedule import Balance, Schedule
+from paramhub._fit.service import FitService
 from paramhub._fit.training import train
 from paramhub._rule import Rule, checked_rule, require_room
 from paramhub._settings import BSP
@@ -52,19 +52,19 @@ def fit(
     warmup: int = 0,
     validate: Callable[[Model], Mapping[str, Any]] | None = None,
 ) -> Fitted:
-    """Trains a copy of `model`, a dict of arrays, in one run of the cluster. The result has `.model` and `.history`.
+    """Trains from `model`, a dict of arrays that it leaves as is, in one run. The result has `.model` and `.history`.
 
     `gradients(model, *batch)` returns a dict of the mean loss's gradients. The servers apply their mean, weighted by
     examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`.
 
-    `data` is a tuple of arrays, which `partition` deals out: "contiguous", "round_robin", "random", or "overlap", which
+    `data` is a tuple of arrays, which `partition` splits: "contiguous", "round_robin", "random", or "overlap", which
     gives every worker all of it in an order of its own. Or it is `load(rank, size)`, which returns a worker's tuple on
     that worker, or a Spark DataFrame; then "random" shuffles each part where it is. With `balance` "min", "mean" or
     "max", every worker runs that site's number of batches an epoch, cycling its data.
 
-    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its own copy, with an optimiser
-    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its copy, and the servers
-    average the copies; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
+    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its local model, with an optimiser
+    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its local model, and the
+    servers average those; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
 
     Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process.
 
@@ -97,16 +97,16 @@ def fit(
 
     with (
         _source(cluster, data, scheme) as (parts, load),
-        Desk(cluster, parts, initial, stale, schedule_for, validate_latest) as desk,
+        FitService(cluster, parts, initial, stale, schedule_for, validate_latest) as service,
     ):
         try:
-            cluster.run(train, Job(desk.stub, parameters, gradients, load, scheme == "random", validate is not None))
+            cluster.run(train, Job(service.stub, parameters, gradients, load, scheme == "random", validate is not None))
         except Error:
-            if desk.failure is None:
+            if service.failure is None:
                 raise
-    if desk.failure is not None:
-        raise desk.failure
-    return Fitted(layout.model(_pull(cluster, layout)), desk.history)
+    if service.failure is not None:
+        raise service.failure
+    return Fitted(layout.model(_pull(cluster, layout)), service.history)
 
 
 def _require_function(name: str, value: object) -> None:
@@ -149,7 +149,7 @@ def _average(cluster: Cluster, average: object) -> Average:
 
 
 def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> list[str]:
-    """The tensors to create anew: all that exist, unless they hold this very model."""
+    """The tensors to create again: all that exist, unless they already hold exactly the initial model."""
     shapes, wanted = parameters.shapes, parameters.server_rule._spec
     existing = [name for name in shapes if name in cluster]
     for name in existing:

@@ -29,7 +29,7 @@ class Parameters:
 
     @property
     def local_specs(self) -> list[TensorSpec]:
-        """The model's tensors, with the rule that a worker runs on its own copy."""
+        """The model's tensors, with the rule that a worker runs on its local model."""
         return [TensorSpec(name, shape, self.rule._spec, "mean") for name, shape in self.layout.tensors.items()]
 
     @property

@@ -1,4 +1,4 @@
-"""How a dict of arrays lies in the cluster's tensors."""
+"""How a model, a dict of arrays, is stored in the cluster's tensors."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ class Layout:
     def tensors(self) -> dict[str, Shape]:
         if not self.joined:
             return self.shapes
-        name = "+".join(sorted(self.shapes))[: _limits.NAME_LENGTH // 5]  # a character takes up to four bytes
+        name = "+".join(sorted(self.shapes))[: _limits.NAME_LENGTH // 5]  # A character takes up to four bytes.
         return {name: (sum(map(math.prod, self.shapes.values())),)}
 
     def flatten(self, arrays: object, what: str) -> list[Floats]:

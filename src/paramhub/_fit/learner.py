@@ -1,4 +1,4 @@
-"""A worker's own copy of the model, and one step of training on it."""
+"""A worker's local model, and one step of training on it."""
 
 import numpy as np
 
@@ -21,13 +21,15 @@ class Learner:
         self._tensors = [worker.tensor(name) for name in self._layout.tensors]
         self._state_tensors = [worker.tensor(name) for name in parameters.state_sizes]
         self._states = [np.empty(size, np.float32) for size in parameters.state_sizes.values()]
-        self._copies = [TensorShard(spec, 0, 1) for spec in parameters.local_specs]  # the servers' own arithmetic
-        self._values = [copy.values for copy in self._copies]
+        self._local_tensors = [
+            TensorShard(spec, 0, 1) for spec in parameters.local_specs
+        ]  # They update as the servers do.
+        self._values = [local.values for local in self._local_tensors]
         self._model = self._layout.model(self._values)
         if updates_locally:
             parameters.rule._kind.register()
-            for copy in self._copies:
-                copy.prepare()
+            for local in self._local_tensors:
+                local.prepare()
 
     def step(self, batches: list[Examples]) -> None:
         pull_into(self._tensors + self._state_tensors, self._values + self._states)
@@ -51,20 +53,20 @@ class Learner:
             tensor.push(values.reshape(tensor.shape))
 
     def _update(self, grads: list[Floats]) -> None:
-        grads = [grad.copy() for grad in grads]  # one may be a view of the model, and a user's rule may write to it
-        for copy, grad in zip(self._copies, grads, strict=True):
-            copy.t += 1
-            copy.update(NO_IDS.array, grad, 0)
+        grads = [grad.copy() for grad in grads]  # One may be a view of the model, and a rule may write to it.
+        for local, grad in zip(self._local_tensors, grads, strict=True):
+            local.t += 1
+            local.update(NO_IDS.array, grad, 0)
 
     def _start_optimiser(self) -> None:
         if self._average == "state":
-            for copy, state in zip(self._copies, self._states, strict=True):
-                copy._state[:], copy.t = state[:-1], round(float(state[-1]))
+            for local, state in zip(self._local_tensors, self._states, strict=True):
+                local._state[:], local.t = state[:-1], round(float(state[-1]))
         else:
-            for copy in self._copies:
-                copy._state[:], copy.t = 0, 0
+            for local in self._local_tensors:
+                local._state[:], local.t = 0, 0
 
     def _push_state(self) -> None:
-        for tensor, copy, state in zip(self._state_tensors, self._copies, self._states, strict=True):
-            state[:-1], state[-1] = copy._state, copy.t
+        for tensor, local, state in zip(self._state_tensors, self._local_tensors, self._states, strict=True):
+            state[:-1], state[-1] = local._state, local.t
             tensor.push(state)

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-class Bar:
+class ProgressBar:
     """Redrawn on a terminal. A log or a notebook gets a line now and then, and one at the end."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ Balance = Literal["min", "mean", "max"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """`sizes` has the examples of each rank. A step is a range of batch numbers, which go round the rank's part."""
+    """`sizes` has the examples of each rank. A step is a range of batch numbers, which wrap around the rank's part."""
 
     sizes: tuple[int, ...]
     epochs: int
@@ -31,11 +31,11 @@ class Schedule:
     def batches_per_epoch(self, rank: int) -> int:
         if not (self.balance and self.sizes[rank]):
             return self._batches(self.sizes[rank])
-        sites = [size for size in self.sizes if size]  # an empty one would make "min" train nothing
+        sites = [size for size in self.sizes if size]  # An empty part would make "min" train nothing.
         return self._batches({"min": min(sites), "mean": sum(sites) // len(sites), "max": max(sites)}[self.balance])
 
     def warmup_steps(self, rank: int, averaging: bool) -> Iterator[range]:
-        """Cut so that they do what one process would: an averaged step would start the local optimiser afresh."""
+        """The warm-up must match one process. With averaging it is one step, as a step resets the local optimiser."""
         batches = range(self.warmup if rank == 0 else 0)
         return _cut(batches, len(batches) if averaging else 1)
 

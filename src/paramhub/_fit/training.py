@@ -12,7 +12,7 @@ from paramhub._fit import examples
 from paramhub._fit.examples import Examples
 from paramhub._fit.job import Job, Parameters
 from paramhub._fit.learner import Learner
-from paramhub._fit.line import Delivery, Done, EpochEnded, Hello, Ready, Start
+from paramhub._fit.messages import BatchesDone, EpochEnded, GetData, Ready, Start, WorkerData
 from paramhub._store.arrays import Floats
 from paramhub._wire import rpc
 
@@ -32,15 +32,15 @@ def train(worker: Worker, job: Job) -> None:
 class _Training:
     def __init__(self, worker: Worker, job: Job) -> None:
         self._worker, self._job = worker, job
-        self._line = job.driver.connect(WorkerAdapter(worker).watch)
+        self._driver = job.driver.connect(WorkerAdapter(worker).watch)
         self._to_skip = worker.steps
         self._unreported, self._reported_at = 0, time.monotonic()
-        delivery: Delivery = self._line.call(Hello(worker.rank))
-        self._part = delivery.part or _load(worker, job)
-        start: Start = self._line.call(Ready(worker.rank, examples.count(self._part), worker.steps))
+        data: WorkerData = self._driver.call(GetData(worker.rank))
+        self._part = data.part or _load(worker, job)
+        start: Start = self._driver.call(Ready(worker.rank, examples.count(self._part), worker.steps))
         self._schedule = start.schedule
-        if delivery.initial is not None:
-            _declare(worker, job.parameters, delivery.initial, start.stale)
+        if data.initial is not None:
+            _declare(worker, job.parameters, data.initial, start.stale)
         worker.barrier()
         updates_locally = bool(job.parameters.average) or self._schedule.local_steps != 1
         self._learner = Learner(worker, job.parameters, job.gradients, updates_locally)
@@ -48,20 +48,20 @@ class _Training:
     def run(self) -> None:
         worker, schedule, config = self._worker, self._schedule, WorkerAdapter(self._worker).config
         in_lockstep = config.group_size >= config.workers and config.max_lag is None
-        self._take(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
+        self._run_steps(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
         worker.barrier()
         for epoch in range(schedule.epochs):
-            self._take(schedule.steps(worker.rank, epoch))
-            if in_lockstep or self._job.validates:  # or a short part's next epoch would run into this one
+            self._run_steps(schedule.steps(worker.rank, epoch))
+            if in_lockstep or self._job.validates:  # Otherwise a worker with a short part starts its next epoch early.
                 worker.barrier()
             if self._job.validates:
                 if worker.rank == 0:
                     with WorkerAdapter(worker).outside_compute():
-                        self._line.call(EpochEnded())
+                        self._driver.call(EpochEnded())
                 worker.barrier()
         self._report()
 
-    def _take(self, steps: Iterator[range]) -> None:
+    def _run_steps(self, steps: Iterator[range]) -> None:
         for batches in steps:
             if self._to_skip:
                 self._to_skip -= 1
@@ -76,7 +76,7 @@ class _Training:
         return tuple(array[rows] for array in self._part)
 
     def _report(self) -> None:
-        self._line.send(Done(self._unreported))
+        self._driver.send(BatchesDone(self._unreported))
         self._unreported, self._reported_at = 0, time.monotonic()
 
 
@@ -90,5 +90,5 @@ def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stal
     states = [np.zeros(size, np.float32) for size in parameters.state_sizes.values()]
     for (name, shape), flat in zip(parameters.shapes.items(), initial + states, strict=True):
         tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule)
-        if name in stale:  # `assign` would keep the optimiser's state and its count of rounds
+        if name in stale:  # `assign` would keep the optimiser's state and its count of rounds.
             WorkerAdapter(worker).recreate(tensor, values)

@@ -6,16 +6,19 @@ from typing import Any, Self
 
 from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
+from paramhub._fit.messages import BatchesDone, EpochEnded, GetData, Message, Ready, Start, WorkerData
 from paramhub._fit.examples import Partition
-from paramhub._fit.line import Delivery, Done, EpochEnded, Hello, Message, Ready, Start
-from paramhub._fit.progress import Bar
+from paramhub._fit.progress import ProgressBar
 from paramhub._fit.schedule import Schedule
 from paramhub._store.arrays import Floats
 from paramhub._wire import rpc
 
 
-class Desk:
-    """Serves each worker in a thread. If that raises, it keeps the `failure` and hangs up, which ends the run."""
+class FitService:
+    """Serves each worker in a thread.
+
+    An exception there is kept in `failure`, and disconnects that worker to end the run.
+    """
 
     def __init__(
         self,
@@ -34,8 +37,8 @@ class Desk:
         self._first_round = 0
         self._ready: dict[int, Ready] = {}
         self._all_ready = threading.Barrier(self._adapter.config.workers)
-        self._delivering = threading.Lock()  # so that one part at a time is in memory
-        self._bar = Bar()
+        self._sending_data = threading.Lock()  # Only one worker's part is in memory at a time.
+        self._bar = ProgressBar()
         self._service = rpc.Service(self._adapter.engine.host, self._adapter.engine.bind_host, Message, self._serve)
         self.stub = self._service.stub
 
@@ -47,32 +50,32 @@ class Desk:
         self._service.close()
         self._bar.stop()
 
-    def _serve(self, line: rpc.Connection) -> None:
+    def _serve(self, connection: rpc.Connection) -> None:
         try:
             while True:
-                match line.receive():
-                    case Hello(rank):
-                        self._deliver(line, rank)
+                match connection.receive():
+                    case GetData(rank):
+                        self._send_data(connection, rank)
                     case Ready() as ready:
-                        line.reply(self._start(ready))
-                    case Done(batches):
+                        connection.reply(self._start(ready))
+                    case BatchesDone(batches):
                         self._bar.advance(batches)
                     case EpochEnded():
                         self._end_epoch()
-                        line.reply(None)
+                        connection.reply(None)
         except (rpc.Disconnected, threading.BrokenBarrierError):
-            pass  # the worker has returned, or the run says what became of it
+            pass  # The worker has returned, or the run will report its failure.
         except BaseException as error:
             self.failure = self.failure or error
 
-    def _deliver(self, line: rpc.Connection, rank: int) -> None:
-        with self._delivering:
+    def _send_data(self, connection: rpc.Connection, rank: int) -> None:
+        with self._sending_data:
             part = None
             if self._partition:
                 with self._adapter.timing("driver.split"):
                     part = self._partition.part(rank)
             with self._adapter.timing("driver.broadcast"):
-                line.reply(Delivery(part, self._initial if rank == 0 else None))
+                connection.reply(WorkerData(part, self._initial if rank == 0 else None))
 
     def _start(self, ready: Ready) -> Start:
         self._ready[ready.rank] = ready
@@ -80,14 +83,14 @@ class Desk:
         everyone = [self._ready[rank] for rank in sorted(self._ready)]
         schedule = self._schedule_for(tuple(each.examples for each in everyone))
         schedule.check()
-        if ready.rank == 0:  # the others wait for its tensors, so no progress comes before this
+        if ready.rank == 0:  # The others wait for rank 0's tensors, so no progress arrives before this.
             self._first_round = self._cluster.status().round
             self._bar.start(schedule.total_batches)
         return Start(schedule, [] if any(each.steps for each in everyone) else self._stale)
 
     def _end_epoch(self) -> None:
         if self._cluster.status().round == self._first_round:
-            return  # this epoch had ended before the fit was resumed, and its model is gone
+            return  # This epoch ended before the fit was resumed, so its model can no longer be validated.
         with self._adapter.timing("driver.validate"):
             metrics = self._validate()
         if not isinstance(metrics, Mapping):
