@@ -1,6 +1,6 @@
 """The checks of deployment that are too slow for the tests. Name some, or run all:
 
-    python benchmarks/multi_host.py [by-hand] [ray-node] [spark-executors] [own-sessions] [packaging]
+    python benchmarks/multi_host.py [by-hand] [ray-node] [spark-executors] [spark-gpus] [own-sessions] [packaging]
 
 All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network namespaces with no route out. That takes
 `unshare` and iproute2, and every process ends with the check. Scripts and commands come from docs/deployment.md.
@@ -117,15 +117,19 @@ def ray_node():
     assert not ray.is_initialized()
 
 
-def spark_executors():
-    """Executors in JVMs of their own. A DataFrame trains as its arrays do, and a job outlives an executor."""
+def spark_builder(master, host):
     import pyspark
     from pyspark.sql import SparkSession
 
     home = Path("spark").absolute()  # executors write there
     shell(f"mkdir {home}; ln -s {pyspark.__path__[0]}/* {home}")
-    os.environ |= {"SPARK_LOCAL_IP": HOSTS[0], "SPARK_HOME": str(home), "SPARK_SCALA_VERSION": "2.13"}
-    builder = SparkSession.builder.master("local-cluster[4,1,1024]").config("spark.ui.showConsoleProgress", False)
+    os.environ |= {"SPARK_LOCAL_IP": host, "SPARK_HOME": str(home), "SPARK_SCALA_VERSION": "2.13"}
+    return SparkSession.builder.master(master).config("spark.ui.showConsoleProgress", False)
+
+
+def spark_executors():
+    """Executors in JVMs of their own. A DataFrame trains as its arrays do, and a job outlives an executor."""
+    builder = spark_builder("local-cluster[4,1,1024]", HOSTS[0])
 
     def executor_of(process):
         return next(parent for parent in psutil.Process(process.pid).parents() if parent.name() == "java")
@@ -145,6 +149,30 @@ def spark_executors():
         ids = np.arange(50_000)
         assert fit(frame).tobytes() == fit((np.stack([ids % 7 / 8, ids % 3 / 4], axis=1), ids % 5 / 2)).tobytes()
         count_through(lose_an_executor, cluster, steps=2000)
+
+
+def spark_gpus():
+    """Two workers get a made-up GPU each, and the server none. The driver binds `::`, and is called at an IPv6 host."""
+    shell("ip address add fd00::1/64 dev eth0 nodad")
+    Path("gpus.sh").write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["3", "5"]}'\n""")
+    Path("gpus.sh").chmod(0o755)
+    os.environ["JAVA_TOOL_OPTIONS"] = "-Djava.net.preferIPv6Addresses=true -XX:TieredStopAtLevel=1"
+    os.environ["SPARK_PREFER_IPV6"] = "true"
+    settings = {
+        "spark.driver.host": "[fd00::1]",
+        "spark.driver.bindAddress": "[::]",
+        "spark.worker.resource.gpu.discoveryScript": str(Path("gpus.sh").absolute()),
+        "spark.worker.resource.gpu.amount": 2,
+        "spark.executor.resource.gpu.amount": 2,
+        "spark.task.resource.gpu.amount": 1,
+    }
+    builder = spark_builder("local-cluster[1,3,1024]", "[fd00::1]").config(map=settings)
+    with builder.getOrCreate(), ph.Cluster(workers=2, servers=1, engine="spark", timeout=120) as cluster:
+        assert cluster.address.startswith("[fd00::1]:")
+        shell(f"PARAMHUB_TOKEN={cluster.token} paramhub status {HOSTS[0]}:{cluster.address.rpartition(':')[2]}")
+        assert sorted(cluster.run(lambda worker: worker.barrier() or os.environ["CUDA_VISIBLE_DEVICES"])) == ["3", "5"]
+        fitted = ph.fit(cluster, {"w": 0.0}, lambda model, x: {"w": x.mean()}, (np.ones(2),), rule=ph.rules.SGD(lr=1))
+        assert fitted.model["w"] == -1
 
 
 def own_sessions():
@@ -182,7 +210,8 @@ def packaging():
 
 
 CHECKS = {
-    each.__name__.replace("_", "-"): each for each in (by_hand, ray_node, spark_executors, own_sessions, packaging)
+    each.__name__.replace("_", "-"): each
+    for each in (by_hand, ray_node, spark_executors, spark_gpus, own_sessions, packaging)
 }
 
 

@@ -1,8 +1,17 @@
 """Hosts and builds of Python that lack something. Each lack holds for every process of the cluster."""
 
 import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+
+import paramhub as ph
+from paramhub import _cpus
+from paramhub._engines import gpus
+from paramhub._wire.sockets import bind
 
 TRAINING = """
 import pathlib, paramhub as ph
@@ -58,3 +67,59 @@ def test_a_daemon_with_closed_streams_trains(tmp_path):
 def test_a_disabled_compiler_is_named(tmp_path):
     result = run(tmp_path, "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'")
     assert result.stderr.endswith("unset NUMBA_DISABLE_JIT\n")
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        ("4,5,6,7,0", [["4", "5"], ["6", "7"]]),
+        ("GPU-a, GPU-b,", [["GPU-a"], ["GPU-b"], ["GPU-a"]]),
+        ("2,-1,3", [["2"], ["2"]]),
+    ],
+)
+def test_gpus_are_split_by_rank_only_on_request(monkeypatch, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.delenv("PARAMHUB_SPLIT_GPUS", raising=False)
+    assert gpus.for_worker(0, 2) is None
+    monkeypatch.setenv("PARAMHUB_SPLIT_GPUS", "1")
+    assert [gpus.for_worker(rank, len(expected)) for rank in range(len(expected))] == expected
+
+
+def test_local_workers_are_told_their_gpus_and_their_share_of_the_cores(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PARAMHUB_SPLIT_GPUS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(_cpus, "_quota_cores", lambda _: (6,))
+    with ph.Cluster(workers=2) as cluster:
+        told = cluster.run(lambda _: (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"]))
+        assert told == [("3", "3"), ("1", "3")]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        with pytest.raises(ValueError, match="no GPU is visible"):
+            cluster.run(print)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, {2}),
+        ("0::/pod/job", {"pod/job/cpu.max": "max 100000", "pod/cpu.max": "50000 100000"}, {1}),
+        ("3:cpu,cpuacct:/docker/a:b", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, {3}),
+        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, set()),
+    ],
+)
+def test_quotas_of_both_versions_of_cgroups_are_read(tmp_path, groups, files, cores):
+    files = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Path(tmp_path, name).write_text(f"{text}\n")
+    assert set(_cpus._quota_cores(tmp_path)) == cores
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this host has no IPv6")
+def test_the_ipv6_wildcard_takes_ipv4_callers():
+    with bind("[::]:0") as listener, socket.create_connection(("127.0.0.1", listener.getsockname()[1])):
+        connection, (caller, *_) = listener.accept()
+        connection.close()
+    assert caller == "::ffff:127.0.0.1"

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from paramhub._engines import Role
+from paramhub._cpus import usable_cores
+from paramhub._engines import Role, gpus
 from paramhub._wire.channel import close_in_forks
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from paramhub._engines.child import main; main()"
@@ -24,10 +25,14 @@ class LocalEngine:
     host = bind_host = "127.0.0.1"
 
     def __init__(self, workers: int) -> None:
-        self._threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+        self._workers = workers
 
     def start(self, role: Role, index: int, job: bytes) -> "LocalProcess":
-        return LocalProcess(f"paramhub {role} {index}", job, self._threads if role == "worker" else 1)
+        options = ProcessOptions()
+        if role == "worker":
+            threads = max(usable_cores() // self._workers, 1)
+            options = ProcessOptions(threads=threads, gpus=gpus.for_worker(index, self._workers))
+        return LocalProcess(f"paramhub {role} {index}", job, options)
 
     def close(self) -> None:
         pass
@@ -50,17 +55,19 @@ class ProcessOptions:
     stdout: int | None = None
     stderr: int | None = None
     pass_fds: tuple[int, ...] = ()
+    threads: int = 1  # For BLAS and OpenMP, unless the user has set their variables.
+    gpus: list[str] | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is.
 
 
 class LocalProcess:
     """A child that gets its job over a private socket, so that no secret shows in a process list."""
 
-    def __init__(self, title: str, job: bytes, threads: int = 1, options: ProcessOptions | None = None) -> None:
+    def __init__(self, title: str, job: bytes, options: ProcessOptions | None = None) -> None:
         self.outcome: Future[bytes | str] = Future()
         self._lock = threading.Lock()  # Keeps a signal from going to a pid that was reaped, and may be reused.
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
-        arguments = title, job, threads, options or ProcessOptions(), started
+        arguments = title, job, options or ProcessOptions(), started
         self._watcher = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._watcher.start()
         self._child = started.result()
@@ -76,9 +83,7 @@ class LocalProcess:
             if child.returncode is None:
                 os.killpg(child.pid, signal.SIGKILL)  # The group includes the processes that the child started.
 
-    def _run(
-        self, title: str, job: bytes, threads: int, options: ProcessOptions, started: Future[subprocess.Popen[bytes]]
-    ) -> None:
+    def _run(self, title: str, job: bytes, options: ProcessOptions, started: Future[subprocess.Popen[bytes]]) -> None:
         try:
             ours, theirs = map(close_in_forks, socket.socketpair())
             with theirs:
@@ -89,7 +94,7 @@ class LocalProcess:
                     stderr=options.stderr,
                     cwd=options.directory,
                     pass_fds=(theirs.fileno(), *options.pass_fds),
-                    env=_environment(threads),
+                    env=_environment(options),
                     start_new_session=True,  # A terminal's Ctrl-C then reaches only the driver.
                 )
         except OSError as error:
@@ -112,7 +117,10 @@ class LocalProcess:
             self.outcome.set_result(f"its process {how}")
 
 
-def _environment(threads: int) -> dict[str, str]:
-    if any(name in os.environ for name in _THREAD_VARIABLES):
-        return dict(os.environ)
-    return os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+def _environment(options: ProcessOptions) -> dict[str, str]:
+    environment = dict(os.environ)
+    if not any(name in environment for name in _THREAD_VARIABLES):
+        environment |= dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
+    if options.gpus is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(options.gpus)
+    return environment

@@ -14,6 +14,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from paramhub._cpus import usable_cores
 from paramhub._engines import Process, Ray, Role
 from paramhub._engines.dispatch import Dispatcher, RemoteProcess, TaskHandle
 from paramhub._engines.sessions import SharedSession
@@ -154,7 +155,7 @@ def _new_session(config: ClusterConfig, cpus: float) -> Iterator[None]:
             _require_reachable(address, config.timeout)
             ray.init(logging_level=logging.WARNING)
         else:  # As on the local engine, processes may outnumber the cores.
-            slots = max(math.ceil(cpus), len(os.sched_getaffinity(0)))
+            slots = max(math.ceil(cpus), usable_cores())
             ray.init("local", num_cpus=slots, include_dashboard=False, logging_level=logging.WARNING)
         yield
     finally:

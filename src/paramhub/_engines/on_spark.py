@@ -8,11 +8,14 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from pyspark import RDD, SparkContext
+from pyspark import RDD, SparkContext, TaskContext
+from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession, is_remote
 
+from paramhub._cpus import usable_cores
 from paramhub._engines import Process, Role
 from paramhub._engines.dispatch import Dispatcher, TaskHandle
 from paramhub._engines.sessions import SharedSession
@@ -41,6 +44,9 @@ class SparkEngine:
                 # Spark would take the first python3 on the PATH, which need not have paramhub.
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable
+            self._server_profile = None if self._in_process else _profile_without_gpus(context)
+            if self._server_profile:  # Spark then counts only the slots with a GPU, which only the workers need.
+                self._needed = config.workers
             self._require_resources()
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
@@ -54,6 +60,8 @@ class SparkEngine:
             try:
                 self.context.setJobGroup(group, title, interruptOnCancel=True)  # The group applies to this thread only.
                 rdd, partition = (stdin_rdd, index) if stdin_rdd else (self.context.parallelize([], 1), 0)
+                if role == "server" and self._server_profile:
+                    rdd = rdd.withResources(self._server_profile)
                 return self.context.runJob(rdd, functools.partial(_run_task, spec), [partition])[0]
             except Exception as error:
                 return f"its Spark task failed: {_without_java_frames(error)}"
@@ -72,7 +80,7 @@ class SparkEngine:
         return self.context._jsc.sc()
 
     def _require_resources(self) -> None:
-        if str(self.context.getConf().get("spark.dynamicAllocation.enabled")).lower() == "true":
+        if _allocates_dynamically(self.context):
             return  # Executors are started only once tasks wait for them.
         deadline = time.monotonic() + max(self._config.timeout, _MIN_WAIT_SECONDS)
         while (slots := self._slots()) - self._busy_slots() < self._needed:
@@ -101,12 +109,30 @@ def _driver_hosts(context: SparkContext) -> tuple[str, str]:
     return host.strip("[]"), context.getConf().get("spark.driver.bindAddress", host).strip("[]")
 
 
+def _profile_without_gpus(context: SparkContext) -> ResourceProfile | None:
+    """If tasks take a GPU by default, the profile for the servers' tasks, which take only a core.
+
+    With dynamic allocation, Spark would start further executors for it, so the servers keep the default there.
+    """
+    if not context.getConf().get("spark.task.resource.gpu.amount") or _allocates_dynamically(context):
+        return None
+    return ResourceProfileBuilder().require(TaskResourceRequests().cpus(1)).build
+
+
+def _allocates_dynamically(context: SparkContext) -> bool:
+    return str(context.getConf().get("spark.dynamicAllocation.enabled")).lower() == "true"
+
+
 def _without_java_frames(error: Exception) -> str:
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
     return "\n".join(dict.fromkeys(lines))  # Spark repeats the cause.
 
 
 def _run_task(spec: TaskSpec, stdin: Iterable[bytes]) -> list[bytes | str]:
+    task = TaskContext.get()
+    assert task
+    if assigned := task.resources().get("gpu"):  # Spark only lists a task's GPUs, and does not hide the others.
+        spec = replace(spec, options=replace(spec.options, gpus=list(assigned.addresses)))
     return [run_task(spec, stdin)]
 
 
@@ -127,7 +153,7 @@ def _new_session(slots: int) -> Iterator[None]:
         )
     builder = SparkSession.builder.config(
         map={
-            "spark.master": f"local[{max(slots, len(os.sched_getaffinity(0)))}]",
+            "spark.master": f"local[{max(slots, usable_cores())}]",
             "spark.app.name": "paramhub",
             "spark.driver.host": "127.0.0.1",
             "spark.ui.enabled": False,
