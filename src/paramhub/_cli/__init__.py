@@ -1,13 +1,13 @@
 """The command line. Commands import what is slow to load inside their functions, so that `--help` is quick."""
 
-import signal
 import sys
 from typing import Annotated
 
 import typer
 
 import paramhub as ph
-from paramhub._cli import look, predict, run, serve, train
+from paramhub._cli import predict, run, serve, show, train
+from paramhub._cluster import signals
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,15 +38,15 @@ app.command()(train.train)
 app.command()(predict.predict)
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(serve.serve)
-app.command()(look.status)
-app.command()(look.inspect)
+app.command()(show.status)
+app.command()(show.inspect)
 
 
 def main() -> None:
-    """Run a command. A user's mistake is one message; Typer ends quietly on Ctrl-C and on a closed pipe."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that `with` blocks clean up
+    """Runs a command. A user's mistake gives one message and no traceback. Typer handles Ctrl-C and closed pipes."""
     try:
-        app(prog_name="paramhub")
+        with signals.raised_once():
+            app(prog_name="paramhub")
     except (ValueError, OSError, ModuleNotFoundError, ph.Error) as error:
         sys.exit(f"Error: {_cause(error)}")
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,15 +11,15 @@ import typer
 
 import paramhub as ph
 from paramhub._cli.options import Checkpoints, Servers, Sync, Workers, parse_sync
-from paramhub._cli.run import Every, Plugins, Replicas, import_plugins
+from paramhub._cli.run import CheckpointEvery, Plugins, Replicas, import_plugins
 
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the cluster's token. [default: PARAMHUB_TOKEN is the token]")
 ]
-Authority = Annotated[
+TlsCa = Annotated[
     Path | None, typer.Option(metavar="FILE", envvar="PARAMHUB_TLS_CA", help="The TLS certificate to trust.")
 ]
-_FIRST_ONLY = (
+_CLUSTER_OPTIONS = (
     *("workers", "servers", "sync", "replicas", "seed", "timeout"),
     *("checkpoints", "checkpoint_every", "server_port", "metrics"),
 )
@@ -41,7 +40,7 @@ def serve(
     token_file: TokenFile = None,
     tls_certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, with this PEM file.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, unless it holds that too.")] = None,
-    tls_ca: Authority = None,
+    tls_ca: TlsCa = None,
     plugin: Plugins = None,
     log_level: Annotated[Literal["debug", "info", "warning"], typer.Option(help="Of standard error.")] = "info",
     workers: Workers = 2,
@@ -51,7 +50,7 @@ def serve(
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the tables' initial rows.")] = 0,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silent process is waited for.")] = 60,
     checkpoints: Checkpoints = None,
-    checkpoint_every: Every = 1000,
+    checkpoint_every: CheckpointEvery = 1000,
     server_port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="PORT", help="Of the first server; 0 is a free one.")
     ] = 0,
@@ -67,11 +66,11 @@ def serve(
       paramhub serve --listen 10.0.0.1:7400 --servers 2 --workers 4 --token-file token
       paramhub serve --join 10.0.0.1:7400 --token-file token
     """
-    from paramhub._cluster import by_hand
+    from paramhub._cluster import standalone
     from paramhub._settings import ClusterConfig
     from paramhub._wire.credentials import Credentials
 
-    for name in _FIRST_ONLY if join is not None else ():
+    for name in _CLUSTER_OPTIONS if join is not None else ():
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
             raise ValueError(f"--{name.replace('_', '-')} is for the first `paramhub serve`, not for one with --join")
     if not tls_certificate and (tls_key or tls_ca):
@@ -83,15 +82,13 @@ def serve(
         _make_token(token_file)
     files = (str(path) if path else None for path in (tls_ca or tls_certificate, tls_certificate, tls_key))
     credentials = Credentials(read_token(token_file), b"", *files)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is how a server normally ends
-    with contextlib.suppress(KeyboardInterrupt):
-        import_plugins(plugin)
-        if join is not None:
-            by_hand.join(join, credentials, listen, advertise, _announce)
-        else:
-            saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
-            addresses = by_hand.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
-            by_hand.lead(config, saving, credentials, addresses, _announce)
+    import_plugins(plugin)
+    if join is not None:
+        standalone.serve_joined(join, credentials, listen, advertise, _print_address)
+    else:
+        saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
+        addresses = standalone.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
+        standalone.serve_first(config, saving, credentials, addresses, _print_address)
 
 
 def read_token(file: Path | None) -> str:
@@ -108,5 +105,5 @@ def _make_token(file: Path) -> None:
         logging.getLogger("paramhub").info("wrote a new token to %s", file)
 
 
-def _announce(address: str) -> None:
+def _print_address(address: str) -> None:
     print(address, flush=True)

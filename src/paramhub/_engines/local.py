@@ -13,7 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from paramhub._engines import Role
+from paramhub._cpus import usable_cores
+from paramhub._engines import Role, gpus
 from paramhub._wire.channel import close_in_forks
 
 _START = "import sys; sys.path[:] = sys.argv[4:]; from paramhub._engines.child import main; main()"
@@ -21,13 +22,17 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 
 class LocalEngine:
-    host = "127.0.0.1"
+    host = bind_host = "127.0.0.1"
 
     def __init__(self, workers: int) -> None:
-        self._threads = max(len(os.sched_getaffinity(0)) // workers, 1)
+        self._workers = workers
 
     def start(self, role: Role, index: int, job: bytes) -> "LocalProcess":
-        return LocalProcess(f"paramhub {role} {index}", job, self._threads if role == "worker" else 1)
+        options = ProcessOptions()
+        if role == "worker":
+            threads = max(usable_cores() // self._workers, 1)
+            options = ProcessOptions(threads=threads, gpus=gpus.for_worker(index, self._workers))
+        return LocalProcess(f"paramhub {role} {index}", job, options)
 
     def close(self) -> None:
         pass
@@ -38,8 +43,8 @@ def _log_here(name: str, level: int, text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """What a child takes over. By default it is this process's own."""
+class ProcessOptions:
+    """How to start a child. By default it has this process's arguments, path, log level and output."""
 
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
@@ -49,18 +54,20 @@ class Surroundings:
     stdin: int = subprocess.DEVNULL
     stdout: int | None = None
     stderr: int | None = None
-    inherit: tuple[int, ...] = ()
+    pass_fds: tuple[int, ...] = ()
+    threads: int = 1  # For BLAS and OpenMP, unless the user has set their variables.
+    gpus: list[str] | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is.
 
 
 class LocalProcess:
     """A child that gets its job over a private socket, so that no secret shows in a process list."""
 
-    def __init__(self, title: str, job: bytes, threads: int = 1, surroundings: Surroundings | None = None) -> None:
+    def __init__(self, title: str, job: bytes, options: ProcessOptions | None = None) -> None:
         self.outcome: Future[bytes | str] = Future()
-        self._lock = threading.Lock()  # so that no signal goes to a pid that has been given up
+        self._lock = threading.Lock()  # Keeps a signal from going to a pid that was reaped, and may be reused.
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so that thread stays for the child's life.
-        arguments = title, job, threads, surroundings or Surroundings(), started
+        arguments = title, job, options or ProcessOptions(), started
         self._watcher = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._watcher.start()
         self._child = started.result()
@@ -74,33 +81,31 @@ class LocalProcess:
     def _kill(self, child: subprocess.Popen[bytes]) -> None:
         with self._lock, contextlib.suppress(ProcessLookupError):
             if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
+                os.killpg(child.pid, signal.SIGKILL)  # The group includes the processes that the child started.
 
-    def _run(
-        self, title: str, job: bytes, threads: int, given: Surroundings, started: Future[subprocess.Popen[bytes]]
-    ) -> None:
+    def _run(self, title: str, job: bytes, options: ProcessOptions, started: Future[subprocess.Popen[bytes]]) -> None:
         try:
             ours, theirs = map(close_in_forks, socket.socketpair())
             with theirs:
                 child = subprocess.Popen(
-                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *given.path],
-                    stdin=given.stdin,
-                    stdout=given.stdout,
-                    stderr=given.stderr,
-                    cwd=given.directory,
-                    pass_fds=(theirs.fileno(), *given.inherit),
-                    env=_environment(threads),
-                    start_new_session=True,  # Ctrl-C goes to the driver alone, which then stops its children
+                    [sys.executable, "-c", _START, title, str(theirs.fileno()), str(os.getpid()), *options.path],
+                    stdin=options.stdin,
+                    stdout=options.stdout,
+                    stderr=options.stderr,
+                    cwd=options.directory,
+                    pass_fds=(theirs.fileno(), *options.pass_fds),
+                    env=_environment(options),
+                    start_new_session=True,  # A terminal's Ctrl-C then reaches only the driver.
                 )
         except OSError as error:
             started.set_exception(error)
             return
         started.set_result(child)
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), ours, ours.makefile("rb") as stream:
-            ours.sendall(pickle.dumps((given.argv, given.log_level, job)))
+            ours.sendall(pickle.dumps((options.argv, options.log_level, job)))
             del job
             while isinstance(message := pickle.load(stream), tuple):
-                given.log(*message)
+                options.log(*message)
             self.outcome.set_result(message)
         with contextlib.suppress(ChildProcessError):
             os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
@@ -112,7 +117,10 @@ class LocalProcess:
             self.outcome.set_result(f"its process {how}")
 
 
-def _environment(threads: int) -> dict[str, str]:
-    if any(name in os.environ for name in _THREAD_VARIABLES):
-        return dict(os.environ)
-    return os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+def _environment(options: ProcessOptions) -> dict[str, str]:
+    environment = dict(os.environ)
+    if not any(name in environment for name in _THREAD_VARIABLES):
+        environment |= dict.fromkeys(_THREAD_VARIABLES, str(options.threads))
+    if options.gpus is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(options.gpus)
+    return environment

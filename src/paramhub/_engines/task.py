@@ -1,7 +1,7 @@
-"""What a Ray or Spark task does: it runs one job in a child, which can really be killed, and reports to the driver.
+"""What a Ray or Spark task does: it runs one job in a child process, which can be killed, and reports to the driver.
 
-The job and its outcome travel by the scheduler. Beside that, the task holds a line to the driver, which carries the
-child's output. The child lives no longer than the line, so the driver can stop it at once, and takes it along in death.
+The scheduler carries the job and its outcome. The task also connects to the driver, to send the child's output. It
+kills the child when that connection ends, so the driver can stop the child at once, and no child outlives the driver.
 """
 
 import contextlib
@@ -10,19 +10,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from paramhub._engines import EXIT_SECONDS
-from paramhub._engines.local import LocalProcess, Surroundings
-from paramhub._errors import AuthenticationError
-from paramhub._wire.channel import Channel, shut_down
-from paramhub._wire.membership import Endpoint
-from paramhub._wire.sockets import dial
+from paramhub._engines.local import LocalProcess, ProcessOptions
+from paramhub._wire import rpc
 
-_verdicts = msgspec.msgpack.Decoder(bool)
+
+class Started(Struct, tag=True, array_like=True):
+    """The task's first message. The reply says whether it may run its job."""
+
+    number: int
 
 
 class Printed(Struct, tag=True, array_like=True):
@@ -40,81 +39,83 @@ class Ended(Struct, tag=True, array_like=True):
     """The child is gone, and the task is about to return."""
 
 
+Message = Started | Printed | Logged | Ended
+
+
 @dataclass(frozen=True)
-class Errand:
-    driver: Endpoint
+class TaskSpec:
+    """What a task is given. `number` identifies it to the driver."""
+
+    driver: rpc.Stub
     number: int
     title: str
     job: bytes = field(repr=False)
-    surroundings: Surroundings = field(repr=False)
+    options: ProcessOptions = field(repr=False)
 
 
-def attend(errand: Errand, feed: Iterable[bytes] = ()) -> bytes | str:
-    """Returns the child's outcome. `feed` is written to its standard input."""
-    driver = errand.driver
+def run_task(spec: TaskSpec, stdin_data: Iterable[bytes] = ()) -> bytes | str:
+    """Returns the child's outcome. `stdin_data` is written to its standard input."""
     try:
-        line = dial(driver.address, driver.credentials, driver.timeout)
-        line.send(errand.number)
-        if not line.receive(_verdicts):  # it was stopped meanwhile, or this is the scheduler's own second attempt
+        driver = spec.driver.connect()
+        if not driver.call(Started(spec.number)):  # It was stopped meanwhile, or this is the scheduler's own retry.
             return "its task was lost"
-    except (OSError, AuthenticationError) as error:
-        return f"its task cannot reach the driver at {driver.address}: {error}"
-    sending = threading.Lock()
+    except rpc.Disconnected as error:
+        return f"its task failed: {error}"
 
-    def report(message: Printed | Logged | Ended) -> None:
-        with sending, contextlib.suppress(OSError):
-            line.send(message)
+    def report(message: Message) -> None:
+        with contextlib.suppress(rpc.Disconnected):
+            driver.send(message)
 
-    try:
-        outcome = _run(errand, feed, line, report)
+    with contextlib.closing(driver):
+        outcome = _run_child(spec, stdin_data, driver, report)
         report(Ended())
-        return outcome
-    finally:
-        shut_down(line.socket)
+    return outcome
 
 
-def _run(
-    errand: Errand, feed: Iterable[bytes], line: Channel, report: Callable[[Printed | Logged], None]
+def _run_child(
+    spec: TaskSpec, stdin_data: Iterable[bytes], driver: rpc.Client, report: Callable[[Message], None]
 ) -> bytes | str:
-    given = errand.surroundings
-    (stdin, feeding), (printed, stdout), (complained, stderr) = os.pipe(), os.pipe(), os.pipe()
-    copiers = [_in_thread(_copy, printed, False, report), _in_thread(_copy, complained, True, report)]
-    surroundings = replace(
-        given,
-        path=list(dict.fromkeys([*map(os.path.abspath, sys.path), *given.path])),  # the scheduler's own come first
-        directory=given.directory if given.directory and os.access(Path(given.directory), os.X_OK) else None,
+    directory = spec.options.directory
+    (stdin, stdin_writer), (stdout_reader, stdout), (stderr_reader, stderr) = os.pipe(), os.pipe(), os.pipe()
+    forwarders = [
+        _in_thread(_forward_output, stdout_reader, False, report),
+        _in_thread(_forward_output, stderr_reader, True, report),
+    ]
+    options = replace(
+        spec.options,
+        path=list(dict.fromkeys([*map(os.path.abspath, sys.path), *spec.options.path])),  # The scheduler's come first.
+        directory=directory if directory and os.access(directory, os.X_OK) else None,
         log=lambda *record: report(Logged(*record)),
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
     )
     try:
-        child = LocalProcess(errand.title, errand.job, surroundings=surroundings)
+        child = LocalProcess(spec.title, spec.job, options=options)
     finally:
         for descriptor in (stdin, stdout, stderr):
             os.close(descriptor)
     try:
-        _in_thread(_stop_when_told, line, child)
-        with contextlib.suppress(BrokenPipeError), os.fdopen(feeding, "wb") as stream:
-            stream.writelines(feed)
+        _in_thread(_stop_when_told, driver, child)
+        with contextlib.suppress(BrokenPipeError), os.fdopen(stdin_writer, "wb") as stream:
+            stream.writelines(stdin_data)
         outcome = child.outcome.result()
         child.stop(EXIT_SECONDS)
     finally:
         child.stop()
-    for copier in copiers:
-        copier.join(1.0)  # a daemon that the job started may keep the pipe open
+    for forwarder in forwarders:
+        forwarder.join(1.0)  # A daemon that the job started may keep the pipe open.
     return outcome
 
 
-def _copy(pipe: int, to_stderr: bool, report: Callable[[Printed], None]) -> None:
+def _forward_output(pipe: int, to_stderr: bool, report: Callable[[Printed], None]) -> None:
     with os.fdopen(pipe, errors="replace", newline="") as stream:
         while text := stream.readline(65536):
             report(Printed(to_stderr, text))
 
 
-def _stop_when_told(line: Channel, child: LocalProcess) -> None:
-    with contextlib.suppress(OSError):
-        line.socket.recv(1)  # the driver never writes again, so this ends when the driver hangs up
+def _stop_when_told(driver: rpc.Client, child: LocalProcess) -> None:
+    driver.wait_for_last_reply()
     child.stop()
 
 

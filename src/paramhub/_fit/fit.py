@@ -1,4 +1,4 @@
-"""`fit`: it checks the arguments, and runs the workers' loop while the desk serves them."""
+"""`fit`: it checks the arguments, and runs the workers' loop while the driver serves them."""
 
 import contextlib
 import functools
@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from paramhub import _limits
 from paramhub._client.adapter import pull_into, spec_of
+from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
 from paramhub._errors import Error
 from paramhub._fit import examples
-from paramhub._fit.desk import Desk
 from paramhub._fit.examples import Partition, Scheme
 from paramhub._fit.job import Average, Gradients, Job, Load, Parameters
 from paramhub._fit.layout import Aggregate, Layout, Model
 from paramhub._fit.schedule import Balance, Schedule
+from paramhub._fit.service import FitService
 from paramhub._fit.training import train
 from paramhub._rule import Rule, checked_rule, require_room
 from paramhub._settings import BSP
@@ -51,19 +52,19 @@ def fit(
     warmup: int = 0,
     validate: Callable[[Model], Mapping[str, Any]] | None = None,
 ) -> Fitted:
-    """Trains a copy of `model`, a dict of arrays, in one run of the cluster. The result has `.model` and `.history`.
+    """Trains from `model`, a dict of arrays that it leaves as is, in one run. The result has `.model` and `.history`.
 
     `gradients(model, *batch)` returns a dict of the mean loss's gradients. The servers apply their mean, weighted by
     examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`.
 
-    `data` is a tuple of arrays, which `partition` deals out: "contiguous", "round_robin", "random", or "overlap", which
+    `data` is a tuple of arrays, which `partition` splits: "contiguous", "round_robin", "random", or "overlap", which
     gives every worker all of it in an order of its own. Or it is `load(rank, size)`, which returns a worker's tuple on
     that worker, or a Spark DataFrame; then "random" shuffles each part where it is. With `balance` "min", "mean" or
     "max", every worker runs that site's number of batches an epoch, cycling its data.
 
-    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its own copy, with an optimiser
-    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its copy, and the servers
-    average the copies; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
+    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its local model, with an optimiser
+    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its local model, and the
+    servers average those; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
 
     Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process.
 
@@ -96,18 +97,16 @@ def fit(
 
     with (
         _source(cluster, data, scheme) as (parts, load),
-        Desk(cluster, parts, initial, stale, schedule_for, validate_latest) as desk,
+        FitService(cluster, parts, initial, stale, schedule_for, validate_latest) as service,
     ):
         try:
-            cluster.run(
-                train, Job(desk.endpoint, parameters, gradients, load, scheme == "random", validate is not None)
-            )
+            cluster.run(train, Job(service.stub, parameters, gradients, load, scheme == "random", validate is not None))
         except Error:
-            if desk.failure is None:
+            if service.failure is None:
                 raise
-    if desk.failure is not None:
-        raise desk.failure
-    return Fitted(layout.model(_pull(cluster, layout)), desk.history)
+    if service.failure is not None:
+        raise service.failure
+    return Fitted(layout.model(_pull(cluster, layout)), service.history)
 
 
 def _require_function(name: str, value: object) -> None:
@@ -144,13 +143,13 @@ def _rule(layout: Layout, rule: object, aggregate: Aggregate | None) -> Rule:
 def _average(cluster: Cluster, average: object) -> Average:
     if not isinstance(average, bool | np.bool | str) or average not in (False, True, "state"):
         raise ValueError(f"average must be False, True or 'state', not {average!r:.80}")
-    if average and not isinstance(sync := cluster._driver.config.sync, BSP):
+    if average and not isinstance(sync := ClusterAdapter(cluster).config.sync, BSP):
         raise ValueError(f"average={average!r} needs a cluster with sync=ph.BSP(), not {sync}")
     return "state" if average == "state" else bool(average)
 
 
 def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> list[str]:
-    """The tensors to create anew: all that exist, unless they hold this very model."""
+    """The tensors to create again: all that exist, unless they already hold exactly the initial model."""
     shapes, wanted = parameters.shapes, parameters.server_rule._spec
     existing = [name for name in shapes if name in cluster]
     for name in existing:
@@ -175,9 +174,10 @@ def _pull(cluster: Cluster, layout: Layout) -> list[Floats]:
 @contextlib.contextmanager
 def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Partition | None, Load | None]]:
     """Either the parts that the driver hands out, or what loads them on the workers."""
+    adapter = ClusterAdapter(cluster)
     is_frame = type(data).__module__.startswith("pyspark.sql")
     if not (is_frame or callable(data)):
-        arrays, config = examples.checked(data, "data"), cluster._driver.config
+        arrays, config = examples.checked(data, "data"), adapter.config
         if not examples.count(arrays):
             raise ValueError("the data has no examples")
         yield Partition(arrays, scheme, config.workers, config.seed), None
@@ -186,7 +186,7 @@ def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Parti
     elif is_frame:
         from paramhub._engines.spark_rows import loader
 
-        with loader(data, cluster._driver.engine, cluster._driver.config.workers) as load:
+        with loader(data, adapter.engine, adapter.config.workers) as load:
             yield None, load
     else:
         yield None, data
