@@ -1,96 +1,171 @@
-"""The files of a shard: safetensors of bounded size, so that saving and loading need little memory."""
+"""Writes shards as files of bounded size and reads them back, so that saving and loading need little memory."""
 
 import collections
-import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import TypeVar
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
-import xxhash
+from msgspec import structs
 
-from paramhub._checkpoint.manifest import naming, write_durably
-from paramhub._messages.control import File, SavedParameter
+from paramhub._checkpoint import reading, tensor_files
+from paramhub._checkpoint.manifest import MANIFEST
+from paramhub._checkpoint.storage import join, naming, shown
+from paramhub._checkpoint.threads import overlapped
+from paramhub._errors import CheckpointError
+from paramhub._messages.saved import File, SavedParameter, Source
 from paramhub._spec import Spec, TableSpec
-from paramhub._store.arrays import Bytes
-from paramhub._store.shard import Part
+from paramhub._store.arrays import zeros
+from paramhub._store.shards import AnyShard, new_shard
 from paramhub._store.table import TableShard
-from paramhub._store.tensor import TensorShard
 
-AnyShard = TableShard | TensorShard
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-_TYPES = {"F32": "<f4", "I64": "<i8"}
-_AT_ONCE = 3  # files in flight, so that the disk and the processor work at the same time
+Part = dict[str, np.ndarray]
+_LARGE = 2**20  # A buffer of this many bytes is mapped, since malloc would keep it from the system after its use.
 
 
-def new_shard(spec: Spec, shard: int, shards: int) -> AnyShard:
-    return TableShard(spec, shard, shards) if isinstance(spec, TableSpec) else TensorShard(spec, shard, shards)
+def write(
+    parts_folder: str, shard: int, parameters: list[SavedParameter], parts: Iterator[tuple[int, Part]]
+) -> list[SavedParameter]:
+    """Writes each part, which comes with its parameter's number. Returns the parameters with `files` and `finite`."""
+    counts: collections.Counter[int] = collections.Counter()
+
+    def named() -> Iterator[tuple[int, str, Part]]:
+        for number, part in parts:
+            yield number, f"{number}-{shard}-{counts[number]}.safetensors", part
+            counts[number] += 1
+
+    def write_part(job: tuple[int, str, Part]) -> tuple[int, File, bool]:
+        number, name, part = job
+        with naming(path := join(parts_folder, name), "write"):
+            size, checksum = tensor_files.write(path, part)
+        file = File(name, size, checksum, shard, len(part.get("ids", ())))
+        return number, file, _is_finite(part, parameters[number].spec)
+
+    files: list[list[File]] = [[] for _ in parameters]
+    finite = [True] * len(parameters)
+    for number, file, is_finite in overlapped(write_part, named()):
+        files[number].append(file)
+        finite[number] &= is_finite
+    return [structs.replace(each, files=files[i], finite=finite[i]) for i, each in enumerate(parameters)]
 
 
-def write(folder: Path, held: list[AnyShard], shard: int, now: int) -> list[SavedParameter]:
-    def write_part(job: tuple[int, int, Part]) -> tuple[int, File]:
-        parameter, number, part = job
-        name, data = f"{parameter}-{shard}-{number}.safetensors", safetensors.numpy.save(part)
-        rows = len(part.get("ids", ()))
-        part.clear()  # a view that outlives the save would keep its table from growing
-        with naming(folder / name, "write"):
-            write_durably(folder / name, data)
-        return parameter, File(name, len(data), xxhash.xxh3_64_hexdigest(data), shard, rows)
-
-    saved = [SavedParameter(each.spec, each.t, []) for each in held]
-    jobs = ((index, number, part) for index, each in enumerate(held) for number, part in enumerate(each.parts(now)))
-    for parameter, file in _overlapped(write_part, jobs):
-        saved[parameter].files.append(file)
-    return saved
+def read(source: Source, shard: int, shards: int) -> list[AnyShard]:
+    """One of `shards` shards of each parameter, from a checkpoint and its deltas that any number of shards wrote."""
+    held: dict[str, AnyShard] = {}
+    for save in reading.chain(source):
+        held = _restore(plan := _plan(source, save, held, shard, shards), _read_parts(plan))
+    return list(held.values())
 
 
-def read(folder: Path, saved: SavedParameter, saved_shards: int, shard: int, shards: int, now: int) -> AnyShard:
-    """One of `shards` shards, from the files that `saved_shards` wrote."""
+class Delta:
+    """A delta that has been read and verified, so that applying it is quick and needs no file.
 
-    def read_part(file: File) -> tuple[File, Part]:
-        with naming(folder / file.name, "read"):
-            data = np.fromfile(folder / file.name, np.uint8)
-            if xxhash.xxh3_64_hexdigest(data.data) != file.xxh3:
-                raise ValueError("its checksum does not match")
-            try:
-                return file, _views(folder / file.name, data)
-            except safetensors.SafetensorError as error:
-                raise ValueError(error) from None
+    Parameters that come whole are built aside at once, and only the changes to the others wait in memory.
+    """
 
-    restored = new_shard(saved.spec, shard, shards)
-    restored.t = saved.rounds
-    files = [file for file in saved.files if saved_shards != shards or file.shard == shard]
-    if isinstance(restored, TableShard):
-        restored.expect(sum(file.rows for file in files) // (1 if saved_shards == shards else shards))
-    for file, part in _overlapped(read_part, files):
-        with naming(folder / file.name, "read"):
-            restored.restore(part, now)
-    return restored
+    def __init__(self, source: Source, save: reading.Save, held: dict[str, AnyShard]) -> None:
+        plan = _plan(source, save, held, 0, 1)
+        whole = [item for item in plan if not item.loaded.partial]
+        _restore(whole, _read_parts(whole))
+        self._plan = plan
+        self._parts = list(_read_parts([item for item in plan if item.loaded.partial], compact=not source.state))
+
+    def apply(self) -> dict[str, AnyShard]:
+        """Changes the shards in place, and returns all those of the new state."""
+        return _restore(self._plan, self._parts)
 
 
-def _views(path: Path, data: Bytes) -> Part:
-    """The arrays of a file, within its bytes. The library's copies of them would take as long as all the rest."""
-    part, end = {}, len(data)
-    with safetensors.safe_open(path, "numpy") as layout:  # it checks that the arrays fill the file's end
-        for key in reversed(layout.offset_keys()):
-            entry = layout.get_slice(key)
-            shape, dtype = entry.get_shape(), np.dtype(_TYPES[entry.get_dtype()])
-            start = end - math.prod(shape) * dtype.itemsize
-            part[key], end = data[start:end].view(dtype).reshape(shape), start
-    return part
+class _Item(NamedTuple):
+    """What one save holds for one shard."""
+
+    saved: Spec
+    loaded: SavedParameter
+    folder: str
+    files: list[File]
+    target: AnyShard
 
 
-def _overlapped(work: Callable[[_In], _Out], jobs: Iterable[_In]) -> Iterator[_Out]:
-    """Like `map` in threads, but only a few jobs ahead of the reader."""
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        running: collections.deque[Future[_Out]] = collections.deque()
-        for job in jobs:
-            running.append(threads.submit(work, job))
-            if len(running) == _AT_ONCE:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+def _plan(source: Source, save: reading.Save, held: dict[str, AnyShard], shard: int, shards: int) -> list[_Item]:
+    plan = []
+    for saved, loaded in reading.chosen(source, save.model):
+        spec = loaded.spec
+        # A tensor's blocks are placed by its name and its rule, so with either changed they lie on other shards.
+        placed_alike = save.model.shards == shards and (isinstance(spec, TableSpec) or spec == saved.spec)
+        files = [file for file in saved.files if not placed_alike or file.shard == shard]
+        if not saved.partial:
+            target = new_shard(spec, shard, shards)
+            if isinstance(target, TableShard):
+                target.expect(sum(file.rows for file in files) // (1 if placed_alike else shards))
+        elif spec.name in held and _extent(held[spec.name].spec) == _extent(spec):
+            target = held[spec.name]
+        else:
+            raise CheckpointError(
+                f"{shown(join(save.path, MANIFEST))} is damaged: it has changes to {saved.spec.name!r}, and nothing "
+                "before it holds such a parameter"
+            )
+        plan.append(_Item(saved.spec, loaded, join(save.path, save.model.parts), files, target))
+    return plan
+
+
+def _restore(plan: list[_Item], parts: Iterable[tuple[_Item, str, Part]]) -> dict[str, AnyShard]:
+    for item in plan:
+        if item.target.spec != item.loaded.spec:
+            item.target.respecify(item.loaded.spec)  # type: ignore[arg-type]
+        item.target.t = item.loaded.rounds
+    for item, path, part in parts:
+        with naming(path, "read"):
+            item.target.restore(part, fresh=not item.loaded.partial)
+    return {item.loaded.spec.name: item.target for item in plan}
+
+
+def _read_parts(plan: list[_Item], compact: bool = False) -> Iterator[tuple[_Item, str, Part]]:
+    return overlapped(functools.partial(_read_part, compact), ((item, file) for item in plan for file in item.files))
+
+
+def _read_part(compact: bool, job: tuple[_Item, File]) -> tuple[_Item, str, Part]:
+    item, file = job
+    with naming(path := join(item.folder, file.name), "read"):
+        part = tensor_files.read(path, file, _buffer(file.bytes))
+        if not _fits(part, item.saved):
+            raise ValueError(f"its arrays do not fit {item.saved}")
+    if compact and isinstance(item.saved, TableSpec) and "rows" in part and item.saved.rule.slots:
+        rows = _buffer(4 * len(part["ids"]) * item.saved.dim).view(np.float32).reshape(-1, item.saved.dim)
+        rows[:] = part["rows"][:, : item.saved.dim]
+        part = {"ids": part["ids"].copy(), "rows": rows}
+    return item, path, part
+
+
+def _buffer(size: int) -> np.ndarray:
+    return zeros(size, np.uint8) if size >= _LARGE else np.empty(size, np.uint8)
+
+
+def _fits(part: Part, spec: Spec) -> bool:
+    """Whether the arrays are those of some part of this parameter. A follower must know before it changes anything."""
+    found = {key: (array.dtype.name, array.shape) for key, array in part.items()}
+    if not isinstance(spec, TableSpec):
+        key, total = ("values", spec.size) if "values" in part else ("state", spec.state_before(spec.size))
+        size = part[key].size if key in part else 0
+        return found == {"start": ("int64", (1,)), key: ("float32", (size,))} and 0 <= part["start"][0] <= total - size
+    for prefix, width in (("", spec.dim + spec.rule.state_width(spec.dim)), ("waiting_", 1)):
+        if (key := prefix + "deleted") in part:
+            return found == {key: ("int64", (part[key].size,))}
+        if (key := prefix + "ids") in part:
+            ids = ("int64", (part[key].size,))
+            rows = {key: ids, prefix + "rows": ("float32", (part[key].size, width))}
+            return found in (rows, rows | {prefix + "ages": ids})
+    return False
+
+
+def _extent(spec: Spec) -> int | tuple[int, ...]:
+    return spec.dim if isinstance(spec, TableSpec) else spec.shape
+
+
+def _is_finite(part: Part, spec: Spec) -> bool:
+    """Only values count, since a rule may keep infinities in its state on purpose."""
+    if isinstance(spec, TableSpec):  # Whole rows are much quicker to scan than some of their columns.
+        return "rows" not in part or _all_finite(part["rows"]) or _all_finite(part["rows"][:, : spec.dim])
+    return "values" not in part or _all_finite(part["values"])
+
+
+def _all_finite(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array.min(initial=0)) and np.isfinite(array.max(initial=0)))

@@ -1,0 +1,26 @@
+"""Works on several files at once, so that the disk or the network and the processor are busy at the same time."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from paramhub._errors import CheckpointError
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+def overlapped(work: Callable[[_In], _Out], jobs: Iterable[_In], at_once: int = 3) -> Iterator[_Out]:
+    """Like `map` in threads, but only a few jobs ahead of the reader, which bounds the memory."""
+    with ThreadPoolExecutor(at_once, "paramhub files") as threads:
+        running: collections.deque[Future[_Out]] = collections.deque()
+        for job in jobs:
+            try:
+                running.append(threads.submit(work, job))
+            except RuntimeError as error:
+                raise CheckpointError(f"no thread to read or write files with: {error}") from None
+            if len(running) == at_once:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
