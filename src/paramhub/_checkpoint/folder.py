@@ -3,7 +3,7 @@
 from paramhub._checkpoint.claim import Claim
 from paramhub._checkpoint.layout import checkpoint_path, delta_path
 from paramhub._checkpoint.reading import Names, read
-from paramhub._checkpoint.storage import absolute, shown
+from paramhub._checkpoint.storage import absolute, is_url, shown
 from paramhub._checkpoint.writing import abandon, begin, finish, prune
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "checkpoint_path",
     "delta_path",
     "finish",
+    "is_url",
     "prune",
     "read",
     "shown",

@@ -19,6 +19,10 @@ _Result = TypeVar("_Result")
 _ATTEMPTS = 50
 
 
+class BrokenChain(CheckpointError):
+    """A delta begins at a state that the saves before it do not reach."""
+
+
 class Save(NamedTuple):
     """A saved model, a checkpoint or a delta."""
 
@@ -28,22 +32,22 @@ class Save(NamedTuple):
 
 def read(path: str, names: Names = None, state: bool = True) -> tuple[Source, Model]:
     """What to read for the newest state at `path`, and that state's manifest, with its parameters as they will be."""
-    renames = _renames(names)
-    return retrying(path, lambda: _read(path, renames, state))
+    return retrying(path, functools.partial(_read, path, renames(names), state))
 
 
-def _read(path: str, renames: dict[str, str] | None, state: bool) -> tuple[Source, Model]:
+def _read(path: str, names: dict[str, str] | None, state: bool) -> tuple[Source, Model]:
     if not (first := newest(path)):
         with naming(path, "read"):
             cause = f"it has no {MANIFEST}" if storage.at(path).exists(path) else "it does not exist"
         raise CheckpointError(f"{shown(path)} is no saved model: {cause}")
-    source = Source(first.path, first.model.parts, names=renames, state=state)
+    source = Source(first.path, first.model.parts, names=names, state=state)
     if first.path != path and first.model.lineage:
-        source = structs.replace(source, root=path, last_delta=max(_last_delta(path), first.model.lineage.deltas))
+        number, parts = _last_delta(path, after=first.model.lineage.deltas)
+        source = structs.replace(source, root=path, last_delta=number, last_parts=parts)
     for save in chain(source):
         manifest.check_files(save.path, model := save.model)
     saved = [parameter.spec.name for parameter in model.parameters]
-    for name in (renames or {}).keys() - set(saved):
+    for name in (names or {}).keys() - set(saved):
         raise KeyError(f"the saved model has no parameter {name!r}; it has {saved!r:.400}")
     lineage = model.lineage
     if lineage and source.root:
@@ -79,6 +83,8 @@ def chain(source: Source) -> Iterator[Save]:
                 f"{shown(join(layout.delta_path(source.root, number), MANIFEST))} is missing; to go on from the state "
                 "before it, remove that delta and all later ones"
             )
+        if number == source.last_delta and delta.model.parts != source.last_parts:
+            raise CheckpointError(f"{shown(delta.path)} was replaced while it was read")
         if applies(delta, state):
             assert delta.model.lineage
             state = delta.model.lineage
@@ -112,7 +118,7 @@ def applies(delta: Save, state: Lineage) -> bool:
         return False
     elif step.since == state.position:
         return True
-    raise CheckpointError(
+    raise BrokenChain(
         f"{shown(delta.path)} does not go on from the checkpoint and the deltas before it; to go on from those, remove "
         "that delta and all later ones"
     )
@@ -146,13 +152,17 @@ def _identity(path: str) -> str | None:
     return found.model.parts if found else None
 
 
-def _last_delta(root: str) -> int:
-    """Deltas are written one at a time, so only the last can be unfinished."""
+def _last_delta(root: str, after: int) -> tuple[int, str]:
+    """The number and the parts of the last finished delta. They are written one at a time, so only one can follow."""
     last = max(layout.delta_numbers(root), default=0)
-    return last if not last or layout.is_finished(layout.delta_path(root, last)) else last - 1
+    if last > after and not layout.is_finished(layout.delta_path(root, last)):
+        last -= 1
+    delta = read_delta(root, last) if last > after else None
+    return max(last, after), delta.model.parts if delta else ""
 
 
-def _renames(names: Names) -> dict[str, str] | None:
+def renames(names: Names) -> dict[str, str] | None:
+    """A user's `names`, checked, as a dict from saved name to new name."""
     if names is None:
         return None
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
@@ -163,7 +173,7 @@ def _renames(names: Names) -> dict[str, str] | None:
             raise TypeError(f"a parameter's name must be a string, not {name!r:.80}")
         if not 1 <= len(name) <= _limits.NAME_LENGTH:
             raise ValueError(f"a parameter's name must have 1 to {_limits.NAME_LENGTH:,} characters, not {len(name):,}")
-    renames = {str(old): str(new) for old, new in pairs}
-    if len(set(renames.values())) < len(renames):
-        raise ValueError(f"names gives two parameters the same new name: {renames!r:.400}")
-    return renames
+    new_names = {str(old): str(new) for old, new in pairs}
+    if len(set(new_names.values())) < len(new_names):
+        raise ValueError(f"names gives two parameters the same new name: {new_names!r:.400}")
+    return new_names

@@ -68,5 +68,6 @@ class Source(Struct, frozen=True):
     parts: str  # Its parts folder, which is another one once the path has been saved again.
     root: str = ""  # The folder of checkpoints, if deltas are to be applied.
     last_delta: Count = 0
+    last_parts: str = ""  # The parts folder of that delta, unless the checkpoint already includes it.
     names: dict[Name, Name] | None = None  # From saved name to new name. None stands for all, as they are.
     state: bool = True

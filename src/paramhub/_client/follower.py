@@ -1,0 +1,192 @@
+"""`follow`: the values in a folder of checkpoints, kept up to date in this process."""
+
+import logging
+import os
+import threading
+import time
+from typing import Self
+
+from paramhub import _limits
+from paramhub._checkpoint import folder, parts, reading
+from paramhub._client.local import LocalSession
+from paramhub._client.models import ReadOnlyModel
+from paramhub._client.saved import read_whole
+from paramhub._client.shared_lock import SharedLock
+from paramhub._errors import CheckpointError
+from paramhub._messages.saved import Lineage, Source
+from paramhub._store.shards import AnyShard
+
+_log = logging.getLogger("paramhub.follower")
+_POLL_SECONDS = 0.05  # between two looks for the next delta
+_REMOTE_POLL_SECONDS = 0.2  # Object storage charges for each request.
+_POLLS_PER_SURVEY = 5  # The look at the checkpoints costs more, and is less urgent.
+_LONGEST_PAUSE = 5.0  # seconds, after failures
+_VALUES = Source("", "", state=False)
+
+
+def follow(path: "str | os.PathLike[str]") -> "Follower":
+    """Keeps the values of a folder of checkpoints in this process, and applies its deltas as they are written.
+
+    `path` is a local path or a URL. It needs no cluster and no token. Use it in a `with` block, or call `close`:
+
+        with ph.follow("checkpoints") as follower, follower.read() as model:
+            rows = model["items"].pull(ids)
+    """
+    return Follower(folder.absolute(path))
+
+
+class Follower:
+    """What `ph.follow` returns. It serves its last round for as long as the folder is unreachable or damaged."""
+
+    def __init__(self, root: str) -> None:
+        self._root, self._pid = root, os.getpid()
+        self._lock, self._closed = SharedLock(), threading.Event()
+        self._shards: dict[str, AnyShard] = {}
+        self._session = LocalSession(self._shards)
+        self._model = ReadOnlyModel(self._session)
+        self._whole = False  # Whether the shards hold one round.
+        self._problem: Exception | None = None
+        self._news = threading.Condition()  # Notified when `_whole`, `_problem` or `_closed` may have changed.
+        # Where the shards stand in the folder. Only the background thread uses these.
+        self._state: Lineage | None = None
+        self._passed: dict[str, int] = {}  # The last position reached in each history since the last full load.
+        self._checkpoint = ""  # The parts folder of the newest checkpoint that the shards are known to include.
+        self._last_number, self._last_parts = 0, ""  # Of the last delta that was applied or passed over.
+        self._thread = threading.Thread(target=self._keep_up, name="paramhub follower", daemon=True)
+        self._thread.start()
+
+    def read(self, timeout: float | None = None) -> "_Read":
+        """For a `with` block, which gets a mapping like that of `ph.load`, with every parameter at `model.round`.
+
+        It waits for the folder's first checkpoint, and raises `TimeoutError` after `timeout` seconds of that. Many
+        threads may read at once. No delta is applied while one is in its block, so keep blocks short.
+        """
+        return _Read(self, None if timeout is None else _limits.real("timeout", timeout, 0, threading.TIMEOUT_MAX))
+
+    def close(self) -> None:
+        """Stops following. Blocks that are open finish with their round."""
+        if self._pid == os.getpid():
+            self._closed.set()
+            self._lock.wake()
+            self._announce()
+            self._thread.join(_LONGEST_PAUSE)  # A read from a stalled store must not keep the process from ending.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        at = f"at round {self._session.round:,}" if self._whole else "waiting for a checkpoint"
+        return f"<follower of {folder.shown(self._root)}, {'closed' if self._closed.is_set() else at}>"
+
+    def _enter(self, key: object, timeout: float | None) -> ReadOnlyModel:
+        if self._pid != os.getpid():
+            raise RuntimeError("a follower's thread does not survive a fork; call ph.follow in each process")
+        while not self._closed.is_set():
+            self._lock.enter(key)
+            if self._whole:
+                return self._model
+            self._lock.leave(key)
+            with self._news:
+                if not self._news.wait_for(lambda: self._whole or self._problem or self._closed.is_set(), timeout):
+                    raise TimeoutError(f"no checkpoint of {folder.shown(self._root)} was loaded within {timeout:g} s")
+                if (problem := self._problem) and not self._whole:
+                    raise CheckpointError(str(problem) or repr(problem))
+        raise ValueError("the follower is closed")
+
+    def _announce(self) -> None:
+        with self._news:
+            self._news.notify_all()
+
+    def _keep_up(self) -> None:
+        interval = _REMOTE_POLL_SECONDS if folder.is_url(self._root) else _POLL_SECONDS
+        pause, next_survey = 0.0, 0.0
+        while not self._closed.wait(pause):
+            started = time.monotonic()
+            try:
+                if started >= next_survey or self._problem or not self._whole:
+                    next_survey = started + _POLLS_PER_SURVEY * interval
+                    self._survey()
+                else:
+                    self._apply_deltas()
+                self._problem, pause = None, interval
+            except Exception as error:
+                if str(error) != str(self._problem):
+                    _log.warning("%r cannot keep up, and will try again: %s", self, error)
+                self._problem = CheckpointError(str(error) or repr(error))  # A traceback would keep half a model alive.
+                pause = max(min(2 * pause, _LONGEST_PAUSE), interval, time.monotonic() - started)
+            self._announce()
+
+    def _survey(self) -> None:
+        """Catches up, and loads the folder anew if its deltas do not lead to what a resume would start from."""
+        if not (newest := reading.newest(self._root)):
+            return
+        if self._whole and self._last_delta_stands(newest):
+            try:
+                self._apply_deltas()
+            except reading.BrokenChain:
+                self._reload()
+                return
+            except CheckpointError:
+                if self._includes(newest):  # A new load would meet the same damaged delta.
+                    raise
+            if self._includes(newest):
+                return
+        self._reload()
+
+    def _includes(self, checkpoint: reading.Save) -> bool:
+        lineage = checkpoint.model.lineage
+        if lineage and self._passed.get(lineage.history, -1) >= lineage.position:
+            self._checkpoint = checkpoint.model.parts
+        return self._checkpoint == checkpoint.model.parts
+
+    def _last_delta_stands(self, checkpoint: reading.Save) -> bool:
+        """False if a resume has gone back behind the last delta that this follower saw."""
+        lineage = checkpoint.model.lineage
+        if not (lineage and self._last_parts) or self._last_number <= lineage.deltas:  # It may have been pruned.
+            return True
+        delta = reading.read_delta(self._root, self._last_number)
+        return delta is not None and delta.model.parts == self._last_parts
+
+    def _apply_deltas(self) -> None:
+        while self._state and not self._closed.is_set():
+            if not (save := reading.read_delta(self._root, self._last_number + 1)):
+                return
+            if reading.applies(save, self._state):
+                delta = parts.Delta(_VALUES, save, self._shards)
+                with self._lock.writing(self._closed.is_set) as allowed:
+                    if allowed:
+                        self._whole = False  # It stays so if memory runs out half-way, until a new load.
+                        self._install(delta.apply(), save.model.round, save.model.lineage)
+                del delta
+            self._last_number, self._last_parts = self._last_number + 1, save.model.parts
+
+    def _reload(self) -> None:
+        source, model, shards = read_whole(self._root, None, state=False)
+        with self._lock.writing(self._closed.is_set) as allowed:
+            if allowed:
+                self._passed.clear()
+                self._install(shards, model.round, model.lineage if source.root else None)
+        self._checkpoint, self._last_number, self._last_parts = source.parts, source.last_delta, source.last_parts
+
+    def _install(self, shards: dict[str, AnyShard], round: int, state: Lineage | None) -> None:
+        self._shards.clear()
+        self._shards.update(shards)
+        self._session.round, self._state, self._whole = round, state, True
+        if state:
+            self._passed[state.history] = state.position
+
+
+class _Read:
+    """A context manager, written as a class since a generator would cost a tenth of a small read."""
+
+    def __init__(self, follower: Follower, timeout: float | None) -> None:
+        self._follower, self._timeout = follower, timeout
+
+    def __enter__(self) -> ReadOnlyModel:
+        return self._follower._enter(self, self._timeout)
+
+    def __exit__(self, *_: object) -> None:
+        self._follower._lock.leave(self)
