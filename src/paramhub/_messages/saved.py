@@ -57,7 +57,7 @@ class Model(Struct, frozen=True, omit_defaults=True):
     shards: Annotated[int, Meta(ge=1)]
     parts: Annotated[str, Meta(pattern=rf"\A{PARTS_PATTERN}\Z")]
     parameters: list[SavedParameter]
-    tasks: dict[str, TaskProgress] = {}  # noqa: RUF012 - msgspec makes a new one for each instance
+    tasks: dict[str, TaskProgress] = {}
     lineage: Lineage | None = None
 
 
