@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from paramhub._errors import CheckpointError
 
@@ -195,11 +195,13 @@ def _locate(url: str) -> tuple[Any, str]:
     """The file system of a URL, and the path within it."""
     location, mark, options = url.partition("?")
     scheme, _, rest = location.partition("://")
-    pieces = rest.split("/")
+    host, *pieces = rest.split("/")
+    pieces = [*map(unquote, pieces)]
     # Opening a file system may cost a request, so it is kept. It holds sockets, and the settings of the environment.
     settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    system, base = _file_system(f"{scheme}://{'/'.join(pieces[:2])}{mark}{options}", os.getpid(), settings)
-    return system, "/".join([base, *map(unquote, pieces[2:])])
+    top = "/".join([host, *map(quote, pieces[:1])])  # On Azure, the first piece may be the container.
+    system, base = _file_system(f"{scheme}://{top}{mark}{options}", os.getpid(), settings)
+    return system, "/".join([base, *pieces[1:]])
 
 
 @functools.lru_cache(64)
