@@ -16,10 +16,10 @@ from paramhub._errors import CheckpointError
 from paramhub._messages.saved import File, SavedParameter, Source
 from paramhub._spec import Spec, TableSpec
 from paramhub._store.arrays import zeros
+from paramhub._store.shard import Part
 from paramhub._store.shards import AnyShard, new_shard
 from paramhub._store.table import TableShard
 
-Part = dict[str, np.ndarray]
 _LARGE = 2**20  # A buffer of this many bytes is mapped, since malloc would keep it from the system after its use.
 
 

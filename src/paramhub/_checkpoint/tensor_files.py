@@ -14,7 +14,7 @@ from paramhub._checkpoint import storage
 from paramhub._messages.saved import File
 from paramhub._spec import Count
 
-_TYPES = {"I64": np.dtype("<i8"), "F32": np.dtype("<f4")}
+_TYPES: dict[str, np.dtype] = {"I64": np.dtype("<i8"), "F32": np.dtype("<f4")}
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
