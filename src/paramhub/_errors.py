@@ -39,6 +39,10 @@ class UnbalancedError(Error):
     """A table's pushes load some servers far more than others. See `BalanceCheck`."""
 
 
+class RankTaken(ValueError):
+    """The rank that a worker asks for has a process, which may be a frozen one."""
+
+
 class _CodeError(Error):
     """An exception in a user's rule or function on a server. It is also of the original's built-in type."""
 
@@ -67,7 +71,7 @@ _PLAIN_BUILTINS: dict[str, type[Exception]] = {
     and not issubclass(kind, (OSError, StopIteration, ExceptionGroup, SyntaxError))  # these mean something to a caller
     and UnicodeError not in kind.__bases__  # these take more than a text
 }
-_PASSED_ON = (ClusterLost, AuthenticationError, CheckpointError, KeyError, TypeError, ValueError, MemoryError)
+_PASSED_ON = (ClusterLost, AuthenticationError, CheckpointError, KeyError, TypeError, RankTaken, ValueError, MemoryError)
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -21,6 +21,7 @@ CONNECTIONS = 16384  # to one process
 UNPROVEN_CONNECTIONS = 256  # past it, the oldest is closed
 HANDSHAKE_SECONDS = 30.0
 STARTUP_SECONDS = 60.0  # the least time that a new process gets to join, however short the timeout
+RESTARTS, RESTART_SECONDS = 10, 600.0  # a coordinator or server that dies this often in this time ends the job
 WORKERS = 4096
 SERVERS = 1024
 

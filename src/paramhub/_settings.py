@@ -46,7 +46,7 @@ class ASP(Struct, frozen=True, tag=True):
 class Groups(Struct, frozen=True, tag=True):
     """Workers of consecutive ranks form groups of `group_size`: synchronous within, asynchronous between.
 
-    With `server_groups` above 1 the servers hold that many full copies. Each adds its change to the master copy, and
+    With `server_groups` above 1 the servers train that many models. Each adds its change to the master model, and
     takes the result, every `reconcile_every` of its rounds.
     """
 
@@ -85,17 +85,21 @@ class BalanceCheck(Struct, frozen=True):
 class Checkpoints(Struct, frozen=True):
     """Saves into the folder `path` every `every` rounds and at the end of the run, and keeps the newest `keep`.
 
-    A cluster resumes from the newest by itself, with each worker's `steps`.
+    A cluster resumes from the newest by itself, with each worker's `steps`. `path` may be a URL such as `s3://...`.
+    With `delta_seconds`, what has changed is written that often too, for `ph.follow` and for a later resume.
     """
 
     path: "str | os.PathLike[str]"
     every: int = 1000
     keep: int = 2
+    delta_seconds: float | None = None
 
     def __post_init__(self) -> None:
         os.fspath(self.path)
         _set_whole(self, "every", 1)
         _set_whole(self, "keep", 1)
+        if self.delta_seconds is not None:
+            structs.force_setattr(self, "delta_seconds", _limits.real("delta_seconds", self.delta_seconds, 0.001, 1e9))
 
 
 class ClusterConfig(Struct, frozen=True):
@@ -126,9 +130,9 @@ class ClusterConfig(Struct, frozen=True):
             raise ValueError(f"replicas={self.replicas} needs as many servers, but servers={self.servers}")
         if isinstance(self.sync, BSP) and self.sync.backups >= self.workers:
             raise ValueError(f"backups={self.sync.backups} must be fewer than workers={self.workers}")
-        if self.servers % self.copies:
-            raise ValueError(f"servers={self.servers} cannot be divided into server_groups={self.copies}")
-        if self.copies > 1 and self.replicas > 1:
+        if self.servers % self.server_groups:
+            raise ValueError(f"servers={self.servers} cannot be divided into server_groups={self.server_groups}")
+        if self.server_groups > 1 and self.replicas > 1:
             raise ValueError("server_groups above 1 cannot be combined with replicas")
 
     @property
@@ -146,23 +150,17 @@ class ClusterConfig(Struct, frozen=True):
         return self.sync.max_lag if isinstance(self.sync, ASP) else None
 
     @property
-    def copies(self) -> int:
-        """Copies of the model that are trained apart. Above 1, there is also a master copy."""
+    def server_groups(self) -> int:
         return self.sync.server_groups if isinstance(self.sync, Groups) else 1
 
     @property
-    def master(self) -> int:
-        """The copy that the driver sees."""
-        return self.copies if self.copies > 1 else 0
-
-    @property
-    def shards(self) -> int:
-        """The parts that each copy is cut into."""
-        return self.servers // self.copies
+    def in_lockstep(self) -> bool:
+        """Whether every round has one step of every live worker, so that results repeat to the bit."""
+        return self.group_size >= self.workers and self.max_lag is None
 
     @property
     def tick(self) -> float:
-        """Seconds between two signs of life."""
+        """Seconds between two heartbeats."""
         return min(self.timeout / 10, 2.0)
 
     @property
@@ -170,16 +168,11 @@ class ClusterConfig(Struct, frozen=True):
         """Ticks of silence that mean death. Counting ticks, not seconds, lets a suspended machine wake unharmed."""
         return round(self.timeout / self.tick) - 2
 
-    def copy_of(self, rank: int) -> int:
+    @property
+    def startup_ticks(self) -> int:
+        """Ticks that a new process gets to join."""
+        return round(max(self.timeout, _limits.STARTUP_SECONDS) / self.tick)
+
+    def server_group_of(self, rank: int) -> int:
         groups = -(-self.workers // self.group_size)
-        return rank // self.group_size * self.copies // groups
-
-    def holders(self, copy: int, shard: int) -> list[int]:
-        """The servers that hold a shard, in the order in which they answer reads. The first group hosts the master."""
-        first = copy % self.copies * self.shards
-        return [first + (shard + replica) % self.shards for replica in range(self.replicas)]
-
-    def held_by(self, server: int) -> list[tuple[int, int]]:
-        """The copy and number of each shard on a server."""
-        every = ((copy, shard) for copy in range(self.master + 1) for shard in range(self.shards))
-        return [place for place in every if server in self.holders(*place)]
+        return rank // self.group_size * self.server_groups // groups

@@ -1,26 +1,45 @@
 """The parameters that exist, with their current settings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from msgspec import structs
+import msgspec
+from msgspec import Struct, structs
 
+from paramhub._builtins import is_additive
 from paramhub._coordinator.log import Log
-from paramhub._messages import control
-from paramhub._settings import ClusterConfig
-from paramhub._spec import Change, Spec, TableSpec
+from paramhub._declaration import Standing
+from paramhub._messages import entries
+from paramhub._settings import BSP, ClusterConfig
+from paramhub._spec import Change, Setting, Spec, TableSpec
+
+_Settings = dict[str, Setting]
+
+
+class CatalogState(Struct):
+    specs: dict[str, Spec] = {}
+    unclaimed: list[str] = []  # loaded, and not opened by a worker since
+    # The rest is about this run's declarations.
+    first: dict[str, tuple[_Settings, set[int]]] = {}  # the first of each name, and the ranks that have declared it
+    lowest: dict[str, dict[int, tuple[int, int, _Settings]]] = {}  # by group of workers: a round, a rank, its settings
+    configured: set[str] = set()
+    contests: dict[str, tuple[int, int]] = {}  # a round, and the lowest rank that acted in it
 
 
 class Catalog:
-    def __init__(self, config: ClusterConfig, log: Log) -> None:
-        self.specs: dict[str, Spec] = {}
-        self.on_added: Callable[[str], None] = lambda name: None
-        self._config, self._log = config, log
-        self.begin_run()
+    def __init__(self, state: CatalogState, config: ClusterConfig, log: Log) -> None:
+        self._state, self._config, self._log = state, config, log
+        self.specs = state.specs
 
     def begin_run(self) -> None:
-        self._first_declared: dict[str, tuple[Change, set[int]]] = {}  # and the ranks that have declared it
-        self._lowest: dict[tuple[str, int], tuple[int, int, Change]] = {}  # by group: a round, a rank, its settings
-        self._configured: set[str] = set()
+        self._state.first, self._state.configured = {}, set()
+        self.pass_barrier()
+
+    def pass_barrier(self) -> None:
+        self._state.lowest, self._state.contests = {}, {}
+
+    def names(self, unclaimed: bool) -> list[str]:
+        return list(self._state.unclaimed if unclaimed else self.specs)
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:
@@ -29,48 +48,86 @@ class Catalog:
                 raise KeyError(f"there is no parameter {name!r}; the cluster has {known or 'none yet'}")
 
     def check(self, spec: Spec) -> None:
-        """Raises unless this parameter may be created, or take the place of the one with its name."""
-        bounded = isinstance(spec, TableSpec) and (spec.min_count > 1 or spec.max_rows is not None)
-        if self._config.copies > 1 and (
-            bounded or spec.rule.replaces or spec.rule.code.startswith("paramhub.rules.FTRL")
-        ):
-            what = "min_count or max_rows" if bounded else spec.rule.name
+        """Raises unless this parameter can work in this cluster."""
+        limited = isinstance(spec, TableSpec) and spec.limits != (1, None, None)
+        if self._config.server_groups > 1 and (limited or not is_additive(spec.rule)):
+            what = "min_count, max_rows or expire_after" if limited else spec.rule.name
             raise ValueError(f"{spec.name!r} cannot use {what} with server_groups above 1: its changes do not add up")
+        if spec.bits < 8 and not isinstance(self._config.sync, BSP):
+            raise ValueError(
+                f"{spec.name!r} cannot have bits={spec.bits} under {self._config.sync}: below 8 bits a worker must get "
+                "the change of every round, as it does under BSP"
+            )
+        if spec.bits < 8 and spec.rule.replaces:
+            raise ValueError(
+                f"{spec.name!r} cannot have bits={spec.bits} with {spec.rule.name}: below 8 bits only changes survive, "
+                "and this rule is pushed the values themselves"
+            )
+
+    def check_loaded(self, spec: Spec) -> None:
+        """Raises unless a saved parameter may also take the place of the one with its name."""
+        self.check(spec)
         existing = self.specs.get(spec.name, spec)
         if _layout(existing) != _layout(spec):
             placed = " with another placement" if str(existing) == str(spec) else ""
             raise ValueError(f"{spec.name!r} is {existing} in this cluster, but {spec}{placed} in the saved model")
 
-    def add(self, spec: Spec) -> None:
+    def add(self, spec: Spec, loaded: bool = False) -> None:
         self.specs[spec.name] = spec
-        self.on_added(spec.name)
+        if loaded and spec.name not in self._state.unclaimed:
+            self._state.unclaimed.append(spec.name)
 
-    def is_news(self, name: str, rank: int, declared: Change) -> bool:
-        """Whether a declaration changes the settings, whichever worker was quicker.
+    def claim(self, name: str) -> None:
+        if name in self._state.unclaimed:
+            self._state.unclaimed.remove(name)
 
-        Of those in one round the lowest rank's holds, and a slow worker's first undoes no schedule under way.
-        """
-        first, ranks = self._first_declared.setdefault(name, (declared, set()))
-        late = rank not in ranks and declared == first and name in self._configured
+    def drop(self, name: str) -> None:
+        self.require([name])
+        self.claim(name)
+        del self.specs[name]
+        self._state.first.pop(name, None)
+        self._state.lowest.pop(name, None)
+
+    def with_options(self, name: str, options: Mapping[Any, int | None]) -> Spec:
+        self.require([name])
+        try:
+            spec = msgspec.convert(msgspec.to_builtins(self.specs[name]) | dict(options), type(self.specs[name]))
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{name!r} cannot have these options: {error}") from None
+        if not spec.rule.code:
+            raise ValueError(f"{name!r} was loaded with state=False; declare it with a rule and its options")
+        self.check(spec)
+        self.specs[name] = spec
+        return spec
+
+    def standing(self, name: str, rank: int, declared: _Settings) -> Standing:
+        """Notes a declaration, so that the outcome does not depend on which worker was quicker."""
+        state, round = self._state, self._log.state.round
+        first, ranks = state.first.setdefault(name, (declared, set()))
+        late = rank not in ranks and declared == first and name in state.configured
         ranks.add(rank)
-        group = name, rank // self._config.group_size
-        round, lowest, theirs = self._lowest.get(group, (-1, 0, declared))
-        if round == self._log.round and lowest < rank:
+        by_group, group = state.lowest.setdefault(name, {}), rank // self._config.group_size
+        then, lowest, theirs = by_group.get(group, (-1, 0, declared))
+        if then == round and lowest < rank:
+            return "outranked"
+        by_group[group] = round, rank, declared
+        return "overrides" if then == round and theirs != declared else "late" if late else "plain"
+
+    def wins(self, contest: str, rank: int) -> bool:
+        """Whether no lower rank has entered this contest in this round."""
+        then, lowest = self._state.contests.get(contest, (-1, 0))
+        if then == self._log.state.round and lowest < rank:
             return False
-        self._lowest[group] = self._log.round, rank, declared
-        rule = self.specs[name].rule
-        return (round == self._log.round and theirs != declared) or (not late and rule.changed(declared) != rule)
+        self._state.contests[contest] = self._log.state.round, rank
+        return True
 
-    def pass_barrier(self) -> None:
-        self._lowest.clear()
-
-    def configure(self, changes: dict[str, Change]) -> None:
-        if not changes:
-            return
-        for name, change in changes.items():
-            self.specs[name] = structs.replace(self.specs[name], rule=self.specs[name].rule.changed(change))
-        self._configured.update(changes)
-        self._log.append(control.Configure(changes))
+    def configure(self, changes: Mapping[str, Change]) -> None:
+        """A change may have waited in a step, so its parameter may have been dropped or replaced by one with no rule."""
+        if changes := {name: each for name, each in changes.items() if name in self.specs and self.specs[name].rule.code}:
+            for name, change in changes.items():
+                self.specs[name] = structs.replace(self.specs[name], rule=self.specs[name].rule.changed(change))
+            self._state.configured.update(changes)
+            self._log.append(entries.Configure(changes))
 
 
 def _layout(spec: Spec) -> tuple[object, ...]:

@@ -48,7 +48,7 @@ class Peer:
                 self._selector.modify(self._socket, selectors.EVENT_READ | selectors.EVENT_WRITE, self._ready)
 
     def stop_reading(self) -> None:
-        """From now on the peer sends only signs of life, for `has_beaten` to look at."""
+        """From now on the peer sends only heartbeats, for `has_beaten` to look at."""
         self._watched = False
         self._selector.unregister(self._socket)
 
@@ -107,15 +107,16 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._posted: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._selector.register(self._ear, selectors.EVENT_READ, self._run_posted)
+        self._timers: list[tuple[float, float, Callable[[], None]]] = []  # the next one due first
+        self._wake_writer, self._wake_reader = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ, self._run_posted)
 
     def post(self, action: Callable[[], None]) -> None:
         """Has the loop run this. Any thread may call."""
         self._posted.put(action)
         with contextlib.suppress(BlockingIOError):
-            self._bell.send(b"!")
+            self._wake_writer.send(b"!")
 
     def adopt(self, channel: Channel, on_message: Callable[[Peer, control.ToCoordinator], None]) -> None:
         """Any thread may call."""
@@ -125,17 +126,22 @@ class Loop:
 
         self.post(start)
 
-    def run(self, tick: float, on_tick: Callable[[], None]) -> None:
-        """Runs for ever. Ticks that were missed are not made up for."""
-        due = time.monotonic() + tick
+    def every(self, seconds: float, action: Callable[[], None]) -> None:
+        """Has the loop run this at intervals. Those that were missed are not made up for."""
+        self._timers.append((time.monotonic() + seconds, seconds, action))
+        self._timers.sort(key=lambda timer: timer[0])
+
+    def run(self) -> None:
+        """Runs for ever. It needs a timer."""
         while True:
-            for key, events in self._selector.select(due - time.monotonic()):
+            for key, events in self._selector.select(self._timers[0][0] - time.monotonic()):
                 key.data(events)
-            if time.monotonic() >= due:
-                due = time.monotonic() + tick
-                on_tick()
+            if time.monotonic() >= self._timers[0][0]:
+                _, seconds, action = self._timers.pop(0)
+                self.every(seconds, action)
+                action()
 
     def _run_posted(self, _: int) -> None:
-        self._ear.recv(65536)
+        self._wake_reader.recv(65536)
         while not self._posted.empty():
             self._posted.get()()

@@ -1,115 +1,140 @@
-"""The processes that have joined: their signs of life and their statistics."""
+"""The processes that have joined, and the answers to their calls."""
 
-import functools
-import itertools
-import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
-from paramhub import _limits
-from paramhub._coordinator.loop import Peer
-from paramhub._errors import ClusterLost
+from msgspec import Struct
+
+from paramhub._coordinator.outbox import Outbox
+from paramhub._errors import ClusterLost, Failure
 from paramhub._messages import control
-from paramhub._settings import ClusterConfig
-from paramhub._stats import Record
+from paramhub._messages.control import Answer, CallId
+
+_REMEMBERED = 2**13  # members that have gone
 
 
-def startup_ticks(config: ClusterConfig) -> int:
-    return round(max(config.timeout, _limits.STARTUP_SECONDS) / config.tick)
-
-
-@dataclass(eq=False)
-class Member:
+class Member(Struct):
     number: int
-    name: str  # "driver", "worker 3" or "server 0"
-    rank: int
-    events: Peer
-    on_death: Callable[["Member", str, bool], None]  # with the cause, and whether the process may linger
-    heartbeat: Peer | None = None
-    silent: int = 0
-    owed: set[int] = field(default_factory=set)  # the pings that it has yet to answer
+    role: control.Role
+    joined: control.Joined
+    calls: dict[int, tuple[int, Answer | None]] = {}  # by lane: the latest call's number, and its answer once it has one
+    prefetches: bool = False
+    verdict: str = "this process has left the cluster"
+
+    @property
+    def rank(self) -> int:
+        return self.joined.rank
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {self.rank}" if self.role in ("worker", "server") else self.role
+
+
+class Poll(Struct):
+    """A ping that some members must answer before a call is answered."""
+
+    ping: control.Ping
+    waiting: set[int]
+    call: CallId
+    answer: Answer | None
+
+
+class MembersState(Struct):
+    alive: dict[int, Member] = {}
+    gone: dict[int, Member] = {}
+    polls: dict[int, Poll] = {}
+    last_poll: int = 0
+    lost: str | None = None  # why the cluster cannot go on
 
 
 class Members:
-    def __init__(self, config: ClusterConfig) -> None:
-        self.alive: dict[int, Member] = {}
-        self._config = config
-        self._numbers = itertools.count(1)
-        self._declared_dead: dict[int, str] = {}  # what each is told if it wakes
-        self._records: dict[str, Record] = {}
-        self._collections: dict[int, tuple[set[Member], Callable[[], None]]] = {}
-
-    def add(self, name: str, rank: int, events: Peer, on_death: Callable[[Member, str, bool], None]) -> Member:
-        member = Member(next(self._numbers), name, rank, events, on_death)
-        self.alive[member.number] = member
-        events.on_message = lambda _, message: self._recorded(member, message)
-        events.on_close = lambda: self.bury(member, "its connection was closed")
-        return member
-
-    def living(self, number: int) -> Member:
-        if number not in self.alive:
-            raise ClusterLost(self._declared_dead.get(number, "this process has left the cluster"))
-        return self.alive[number]
-
-    def bury(self, member: Member, cause: str, lingers: bool = False) -> None:
-        """Declares a member dead. If it wakes, it reads why, and can change nothing."""
-        if member.number in self.alive:
-            verdict = self._declared_dead[member.number] = f"{member.name} was declared dead: {cause}"
-            member.events.send(control.Lost(verdict))
-            self.remove(member)
-            member.events.close()
-            member.on_death(member, cause, lingers)
-
-    def remove(self, member: Member) -> None:
-        self.alive.pop(member.number, None)
-        if member.heartbeat:
-            member.heartbeat.close()
-        for serial in list(member.owed):
-            self._answered(member, serial)
+    def __init__(self, state: MembersState, outbox: Outbox) -> None:
+        self._state, self._outbox = state, outbox
+        self.alive = state.alive
+        self.on_death: Callable[[Member, str, bool], None]  # with the cause, and whether the process may linger
+        self.on_polled: Callable[[CallId, Answer | None], None]
 
     @property
-    def drivers(self) -> list[Member]:
-        """One, until the cluster closes."""
-        return [member for member in self.alive.values() if member.events.privileged]
+    def lost(self) -> str | None:
+        return self._state.lost
 
-    def broadcast(self, event: control.Event) -> None:
-        for member in self.alive.values():
-            member.events.send(event)
+    def lose_cluster(self, cause: str) -> None:
+        if not self._state.lost:
+            self._state.lost = cause
+            self.broadcast(control.Lost(cause))
 
-    def tick(self) -> None:
-        for member in list(self.alive.values()):
-            if member.events.idle:
-                member.events.send(control.Ping(0))
-            if member.events.privileged:
-                continue  # the driver's death ends this process
-            member.silent = 0 if member.heartbeat and member.heartbeat.has_beaten() else member.silent + 1
-            if member.silent > self._config.patience:
-                self.bury(member, f"it was silent for {self._config.timeout:g} s", lingers=True)
+    def add(self, join: control.Join, joined: control.Joined) -> Member:
+        member = self.alive[join.member] = Member(join.member, join.role, joined)
+        return member
 
-    def collect(self, members: Iterable[Member], then: Callable[[], None]) -> None:
-        """Calls `then` once each has sent its latest statistics, or is gone."""
-        serial, asked = next(self._numbers), set(members)
-        if not asked:
-            then()
+    def find(self, number: int) -> Member | None:
+        return self.alive.get(number) or self._state.gone.get(number)
+
+    def living(self, number: int) -> Member:
+        if self._state.lost:
+            raise ClusterLost(self._state.lost)
+        if number not in self.alive:
+            gone = self._state.gone.get(number)
+            raise ClusterLost(gone.verdict if gone else "the coordinator does not know this process")
+        return self.alive[number]
+
+    def is_new(self, call: CallId) -> bool:
+        """Notes a call. One that came before is answered as it was, or will be when it has its answer."""
+        if not (member := self.find(call[0])):
+            return True
+        number, answer = member.calls.get(call[1], (-1, None))
+        if call[2] > number:
+            member.calls[call[1]] = call[2], None
+        elif call[2] == number and answer:
+            self._outbox.answers.append((call, answer))
+        return call[2] > number
+
+    def answer(self, call: CallId, answer: Answer) -> None:
+        if (member := self.find(call[0])) and member.calls[call[1]][0] == call[2]:
+            member.calls[call[1]] = call[2], answer
+        self._outbox.answers.append((call, answer))
+
+    def fail(self, call: CallId, error: Exception) -> None:
+        self.answer(call, Failure.of(error))
+
+    def send(self, member: int, event: control.Event) -> None:
+        self._outbox.events.append((member, event))
+
+    def broadcast(self, event: control.Event, role: control.Role | None = None) -> None:
+        self._outbox.events += [(number, event) for number, each in self.alive.items() if role in (None, each.role)]
+
+    def expel(self, number: int, cause: str, lingers: bool = False, verdict: str = "") -> None:
+        """Declares a member dead. If it wakes, it reads why, and can change nothing."""
+        if member := self.alive.get(number):
+            member.verdict = verdict or f"{member.name} was declared dead: {cause}"
+            self.send(number, control.Lost(member.verdict))
+            self._outbox.expelled.append(number)
+            self.remove(member)
+            self.on_death(member, cause, lingers)
+
+    def remove(self, member: Member) -> None:
+        if self.alive.pop(member.number, None):
+            self._state.gone[member.number] = member
+            if len(self._state.gone) > _REMEMBERED:
+                del self._state.gone[next(iter(self._state.gone))]
+            for serial in list(self._state.polls):
+                self.answered(member.number, serial)
+
+    def poll(self, members: Iterable[Member], call: CallId, answer: Answer | None, invalid_before: int = 0) -> None:
+        """Pings members, and calls `on_polled` once each has answered or is gone."""
+        if not (waiting := {member.number for member in members}):
+            self.on_polled(call, answer)
             return
-        self._collections[serial] = asked, then
-        for member in asked:
-            member.owed.add(serial)
-            member.events.send(control.Ping(serial))
+        self._state.last_poll += 1
+        ping = control.Ping(self._state.last_poll, invalid_before)
+        self._state.polls[ping.serial] = Poll(ping, waiting, call, answer)
+        self._outbox.events += [(number, ping) for number in sorted(waiting)]
 
-    def record(self) -> Record:
-        return functools.reduce(operator.add, self._records.values(), Record())
+    def answered(self, member: int, serial: int) -> None:
+        if poll := self._state.polls.get(serial):
+            poll.waiting.discard(member)
+            if not poll.waiting:
+                del self._state.polls[serial]
+                self.on_polled(poll.call, poll.answer)
 
-    def _recorded(self, member: Member, message: control.ToCoordinator) -> None:
-        if isinstance(message, control.Recorded):
-            self._records[member.name] = self._records.get(member.name, Record()) + message.record
-            self._answered(member, message.serial)
-
-    def _answered(self, member: Member, serial: int) -> None:
-        if serial in member.owed:
-            member.owed.remove(serial)
-            asked, then = self._collections[serial]
-            asked.remove(member)
-            if not asked:
-                del self._collections[serial]
-                then()
+    def repeat_pings(self, member: int) -> None:
+        self._outbox.events += [(member, poll.ping) for poll in self._state.polls.values() if member in poll.waiting]

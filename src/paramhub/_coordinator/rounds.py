@@ -5,143 +5,168 @@ group; SSP and ASP are groups of one. `max_lag` drops late steps, and `staleness
 Each call takes constant time for each step that it settles or releases, however many ranks there are.
 """
 
-import collections
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from paramhub._settings import BSP, SSP, ClusterConfig
 
 Step = TypeVar("Step")  # whatever the caller wants back
 
 
-@dataclass
-class Outcome(Generic[Step]):
+class Outcome(Struct, Generic[Step]):
     """In this order: rounds to apply (each in the order of ranks), late steps, steps whose rank may go on."""
 
-    rounds: list[list[Step]] = field(default_factory=list)
-    dropped: list[Step] = field(default_factory=list)
-    released: list[Step] = field(default_factory=list)
-    past_barrier: list[int] = field(default_factory=list)
+    rounds: list[list[Step]] = []
+    dropped: list[Step] = []
+    released: list[Step] = []
+    past_barrier: list[int] = []
 
 
-class _Offer(NamedTuple, Generic[Step]):
-    step: Step
-    began: int  # the rounds that had closed
+class _Group(Struct, Generic[Step]):
+    members: set[int] = set()  # active ranks, and those that left a step behind
+    steps: dict[int, tuple[Step, int]] = {}  # each with the rounds that had closed when it began
 
 
-@dataclass
-class _Group(Generic[Step]):
-    members: set[int] = field(default_factory=set)  # active ranks, and those that left a step behind
-    steps: dict[int, Step] = field(default_factory=dict)
+class RoundsState(Struct, Generic[Step]):
+    groups: list[_Group[Step]] = []
+    closed: int = 0
+    began: dict[int, int] = {}
+    queued: dict[int, list[tuple[Step, int]]] = {}  # behind a step from before a restart
+    at_barrier: set[int] = set()
+    suspended: set[int] = set()  # out of the rounds, but a barrier waits for them
+    clocks: dict[int, int] = {}  # of the active ranks: live, and neither suspended nor at the barrier
+    at_clock: dict[int, int] = {}
+    slowest: int = 0
+    leading: dict[int, Step] = {}  # held back; all are at the same clock
 
 
 class Rounds(Generic[Step]):
-    """Every rank is live at first."""
+    """With a new state, every rank is live."""
 
-    def __init__(self, config: ClusterConfig) -> None:
+    def __init__(self, config: ClusterConfig, state: RoundsState[Step] | None = None) -> None:
         self._group_size, self._max_lag = config.group_size, config.max_lag
         self._backups = config.sync.backups if isinstance(config.sync, BSP) else 0
         self._staleness = config.sync.staleness if isinstance(config.sync, SSP) else None
-        self._groups: collections.defaultdict[int, _Group[Step]] = collections.defaultdict(_Group)
-        self._closed = 0
-        self._began: dict[int, int] = {}
-        self._queued: dict[int, collections.deque[_Offer[Step]]] = {}  # behind a step from before a restart
-        self._at_barrier: set[int] = set()
-        self._clocks: dict[int, int] = {}  # of the active ranks: live, and not at the barrier
-        self._at_clock: collections.Counter[int] = collections.Counter()
-        self._slowest = 0
-        self._leading: dict[int, Step] = {}  # held back; all are at the same clock
-        for rank in range(config.workers):
-            self.enter(rank)
+        self._state = state or RoundsState()
+        if not self._state.groups:
+            self._state.groups = [_Group() for _ in range(0, config.workers, self._group_size)]
+            for rank in range(config.workers):
+                self.enter(rank)
+
+    @property
+    def active(self) -> list[int]:
+        return list(self._state.clocks)
 
     def enter(self, rank: int) -> None:
-        """Makes a rank live, level with the slowest."""
-        if rank not in self._clocks:
-            self._clocks[rank] = self._slowest
-            self._at_clock[self._slowest] += 1
+        """Makes a rank active, level with the slowest."""
+        state = self._state
+        state.suspended.discard(rank)
+        if rank not in state.clocks:
+            self._set_clock(rank, state.slowest)
             self._group(rank).members.add(rank)
 
     def begin(self, rank: int) -> None:
-        self._began[rank] = self._closed
+        self._state.began[rank] = self._state.closed
 
     def commit(self, rank: int, step: Step) -> Outcome[Step]:
         outcome: Outcome[Step] = Outcome()
-        self._offer(rank, _Offer(step, self._began.pop(rank, self._closed)), outcome)
+        self._offer(rank, (step, self._state.began.pop(rank, self._state.closed)), outcome)
         self._close_if_full(self._group(rank), outcome)
         return outcome
 
-    def leave(self, rank: int) -> Outcome[Step]:
-        """A rank returned or died. A step that it committed still counts."""
-        self._at_barrier.discard(rank)
-        self._began.pop(rank, None)
+    def leave(self, rank: int, returns: bool = False) -> Outcome[Step]:
+        """A rank returned or died. A step that it committed still counts. If it `returns`, a barrier waits for it."""
+        self._state.at_barrier.discard(rank)
+        self._state.began.pop(rank, None)
+        self._state.suspended.discard(rank)
+        return self.suspend(rank) if returns else self._deactivate(rank)
+
+    def suspend(self, rank: int) -> Outcome[Step]:
+        self._state.suspended.add(rank)
         return self._deactivate(rank)
 
     def barrier(self, rank: int) -> Outcome[Step]:
-        self._at_barrier.add(rank)
+        self._state.at_barrier.add(rank)
         return self._deactivate(rank)
 
     def unsettled(self) -> list[Step]:
-        waiting = [step for group in self._groups.values() for step in group.steps.values()]
-        return waiting + [offer.step for offers in self._queued.values() for offer in offers]
+        waiting = [step for group in self._state.groups for step, _ in group.steps.values()]
+        return waiting + [step for offers in self._state.queued.values() for step, _ in offers]
+
+    def withdraw(self) -> list[Step]:
+        """Takes back all unsettled steps, as if they were not committed yet. All their ranks must be active."""
+        steps = self.unsettled()
+        for group in self._state.groups:
+            self._state.began |= {rank: began for rank, (_, began) in group.steps.items()}
+            group.steps = {}
+        return steps
 
     def _group(self, rank: int) -> _Group[Step]:
-        return self._groups[rank // self._group_size]
+        return self._state.groups[rank // self._group_size]
 
-    def _offer(self, rank: int, offer: _Offer[Step], outcome: Outcome[Step]) -> None:
-        if rank in self._group(rank).steps:
-            self._queued.setdefault(rank, collections.deque()).append(offer)
-        elif self._max_lag is not None and self._closed - offer.began > self._max_lag:
-            outcome.dropped.append(offer.step)
+    def _set_clock(self, rank: int, clock: int) -> None:
+        self._state.clocks[rank] = clock
+        self._state.at_clock[clock] = self._state.at_clock.get(clock, 0) + 1
+
+    def _offer(self, rank: int, offer: tuple[Step, int], outcome: Outcome[Step]) -> None:
+        group, (step, began) = self._group(rank), offer
+        if rank in group.steps:
+            self._state.queued.setdefault(rank, []).append(offer)
+        elif self._max_lag is not None and self._state.closed - began > self._max_lag:
+            outcome.dropped.append(step)
         else:
-            self._group(rank).steps[rank] = offer.step
-            self._group(rank).members.add(rank)
+            group.steps[rank] = offer
+            group.members.add(rank)
 
     def _close_if_full(self, group: _Group[Step], outcome: Outcome[Step]) -> None:
+        state = self._state
         while group.steps and len(group.steps) >= len(group.members) - self._backups:
             steps, group.steps = sorted(group.steps.items()), {}
-            self._closed += 1
-            outcome.rounds.append([step for _, step in steps])
-            for rank, step in steps:
+            state.closed += 1
+            outcome.rounds.append([step for _, (step, _) in steps])
+            for rank, (step, _) in steps:
                 self._advance(rank, step, outcome)
-                if rank not in self._clocks:
+                if rank not in state.clocks:
                     group.members.discard(rank)
-                for offer in self._queued.pop(rank, ()):
+                for offer in state.queued.pop(rank, ()):
                     self._offer(rank, offer, outcome)
 
     def _advance(self, rank: int, step: Step, outcome: Outcome[Step]) -> None:
-        if self._staleness is None or rank not in self._clocks:
+        state = self._state
+        if self._staleness is None or rank not in state.clocks:
             outcome.released.append(step)
             return
-        clock = self._clocks[rank] = self._clocks[rank] + 1
-        self._at_clock[clock] += 1
+        self._set_clock(rank, clock := state.clocks[rank] + 1)
         self._vacate(clock - 1, outcome)
-        if clock - self._slowest > self._staleness:
-            self._leading[rank] = step
+        if clock - state.slowest > self._staleness:
+            state.leading[rank] = step
         else:
             outcome.released.append(step)
 
     def _vacate(self, clock: int, outcome: Outcome[Step]) -> None:
-        self._at_clock[clock] -= 1
-        if self._at_clock[clock]:
+        state = self._state
+        state.at_clock[clock] -= 1
+        if state.at_clock[clock]:
             return
-        del self._at_clock[clock]
-        if clock == self._slowest and self._at_clock:
-            while self._slowest not in self._at_clock:
-                self._slowest += 1
-            outcome.released += self._leading.values()
-            self._leading.clear()
+        del state.at_clock[clock]
+        if clock == state.slowest and state.at_clock:
+            while state.slowest not in state.at_clock:
+                state.slowest += 1
+            outcome.released += state.leading.values()
+            state.leading.clear()
 
     def _deactivate(self, rank: int) -> Outcome[Step]:
         outcome: Outcome[Step] = Outcome()
-        group = self._group(rank)
-        self._leading.pop(rank, None)
-        if rank in self._clocks:
-            self._vacate(self._clocks.pop(rank), outcome)
+        state, group = self._state, self._group(rank)
+        state.leading.pop(rank, None)
+        if rank in state.clocks:
+            self._vacate(state.clocks.pop(rank), outcome)
         if rank not in group.steps:
             group.members.discard(rank)
         self._close_if_full(group, outcome)
-        if not self._clocks:
-            outcome.past_barrier, self._at_barrier = sorted(self._at_barrier), set()
+        if not (state.clocks or state.suspended):
+            outcome.past_barrier, state.at_barrier = sorted(state.at_barrier), set()
             for waiting in outcome.past_barrier:
                 self.enter(waiting)
         return outcome

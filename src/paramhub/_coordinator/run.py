@@ -1,306 +1,295 @@
 """One run: which process has each rank, and what becomes of the steps that they commit."""
 
-import collections
-import enum
-import itertools
-import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import structs
 
 from paramhub._coordinator.catalog import Catalog
+from paramhub._coordinator.dealing import Dealer
+from paramhub._coordinator.groups import ServerGroups
 from paramhub._coordinator.log import Log
-from paramhub._coordinator.loop import Peer
-from paramhub._coordinator.members import Member, Members, startup_ticks
+from paramhub._coordinator.members import Member, Members
+from paramhub._coordinator.outbox import Outbox
+from paramhub._coordinator.ranks import Rank, RunState, Step
 from paramhub._coordinator.rounds import Outcome, Rounds
-from paramhub._coordinator.saves import Saves, Then
-from paramhub._errors import ClusterLost, Failure
-from paramhub._messages import control
+from paramhub._coordinator.tally import Tally
+from paramhub._errors import ClusterLost, Failure, RankTaken
+from paramhub._messages import control, entries
+from paramhub._messages.control import CallId
 from paramhub._settings import ClusterConfig
 from paramhub._spec import Change
-from paramhub._stats.record import CounterName, Record
-
-_log = logging.getLogger("paramhub.coordinator")
-_tickets = itertools.count(1)
 
 
-class Tally:
-    """The rounds and steps of all runs. They are counted here, so that a killed worker takes none with it."""
-
-    def __init__(self) -> None:
-        self.rounds = 0
-        self.steps: collections.Counter[int] = collections.Counter()
-        self.dropped: collections.Counter[int] = collections.Counter()
-
-    def record(self) -> Record:
-        counters: dict[str, dict[CounterName, int]] = {"driver": {"rounds": self.rounds}} if self.rounds else {}
-        for rank, steps in self.steps.items():
-            counters[f"worker {rank}"] = {"steps": steps, "steps_dropped": self.dropped[rank]}
-        return Record(counters=counters)
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What outlives a run."""
+class Shared(NamedTuple):
+    """The parts of the coordinator that outlive a run."""
 
     config: ClusterConfig
+    outbox: Outbox
     members: Members
     log: Log
+    groups: ServerGroups
     catalog: Catalog
-    saves: Saves
     tally: Tally
 
 
-class _State(enum.Enum):
-    EXPECTED = enum.auto()  # has not joined yet
-    PRESENT = enum.auto()
-    RETURNED = enum.auto()
-    GONE = enum.auto()
-
-
-@dataclass
-class _Seat:
-    rank: int
-    resumed: bool
-    state: _State = _State.EXPECTED
-    member: Member | None = None
-    process: control.Process = field(default_factory=lambda: control.Process(None, None, alive=False))
-    waiting: Peer | None = None  # for the answer to a commit, a barrier or a name
-    changes: dict[str, Change] = field(default_factory=dict)  # that it brought to the barrier
-    unsettled: int = 0
-    waited: int = 0  # ticks since it was expected
-    launches: int = 0
-    ticket: int = 0
-    cause: str = ""
-    failed: bool = False  # for good
-    lingered: bool = False  # then the driver killed it, and its exit code says nothing
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    seat: _Seat
-    member: Member
-    commit: control.Commit
-
-
 class Run:
-    """With `restarts`, the driver launches the workers. Without, they connect by themselves."""
-
-    def __init__(self, parts: Parts, restarts: int | None, resumed: bool) -> None:
-        self.launched = restarts is not None
-        self._parts, self._config, self._log, self._restarts = parts, parts.config, parts.log, restarts or 0
-        self._seats = [_Seat(rank, resumed) for rank in range(parts.config.workers)]
-        self._rounds: Rounds[_Step] = Rounds(parts.config)
-        self._awaited: dict[int, str] = {}  # the name that a rank waits for
-        self._halted = False  # a rank has failed for good: no round may close without it, and reach a checkpoint
-        self._parked: list[_Step] = []
-        parts.catalog.begin_run()
-        parts.catalog.on_added = self._name_added
+    def __init__(self, state: RunState, shared: Shared, after_rounds: Callable[[int], None]) -> None:
+        self.state, self.launched, self._after_rounds = state, state.restarts is not None, after_rounds
+        self._config, self._outbox, self._members, self._log, self._groups, self._catalog, self._tally = shared
+        self._rounds = Rounds(shared.config, state.rounds)
+        self.dealer = Dealer(state, shared.config, self._rounds)
 
     @property
     def occupied(self) -> bool:
-        return any(seat.member for seat in self._seats)
+        return any(rank.member for rank in self.state.ranks)
 
     @property
     def over(self) -> bool:
-        return all(seat.state is _State.RETURNED for seat in self._seats)
+        return all(rank.phase == "returned" for rank in self.state.ranks)
 
     def processes(self) -> list[control.Process]:
-        return [control.Process(seat.process.host, seat.process.pid, bool(seat.member)) for seat in self._seats]
+        return [structs.replace(rank.process, alive=bool(rank.member)) for rank in self.state.ranks]
 
     def has(self, member: Member) -> bool:
-        return member.rank < len(self._seats) and self._seats[member.rank].member is member
+        return member.role == "worker" and self.state.ranks[member.rank].member == member.number
 
-    def launch(self, rank: int) -> control.Ticket:
-        seat = self._seats[rank]
-        if seat.member:
-            self._parts.members.bury(seat.member, "its connection was closed")
-        elif seat.ticket:
-            self._depart(seat, "")
-        if seat.failed:
-            return control.Ticket(0, seat.cause if seat.lingered else "")
-        if seat.launches:
-            _log.warning("worker %d died (%s), and is started again", rank, seat.cause or "before it joined")
-        seat.state, seat.waited, seat.launches, seat.ticket = _State.EXPECTED, 0, seat.launches + 1, next(_tickets)
-        return control.Ticket(seat.ticket)
+    def launch(self, number: int) -> control.Ticket:
+        rank = self.state.ranks[number]
+        if rank.member:
+            self._members.expel(rank.member, "its connection was closed")
+        elif rank.ticket:
+            self._depart(rank, "")
+        if rank.failed:
+            return control.Ticket(0, rank.cause if rank.lingered else "")
+        if rank.launches:
+            self._outbox.warnings.append(f"worker {number} died ({rank.cause or 'before it joined'}), and is started again")
+        self.state.last_ticket += 1
+        rank.phase, rank.waited, rank.launches, rank.ticket = "expected", 0, rank.launches + 1, self.state.last_ticket
+        return control.Ticket(rank.ticket)
 
-    def join(self, peer: Peer, hello: control.JoinWorker) -> control.Joined:
-        seat = self._free_seat(hello)
-        seat.member = self._parts.members.add(f"worker {seat.rank}", seat.rank, peer, self._died)
-        seat.state, seat.process = _State.PRESENT, hello.process
-        self._rounds.enter(seat.rank)
-        steps = self._parts.saves.steps[seat.rank] + seat.unsettled
-        return control.Joined(seat.member.number, self._config, seat.rank, steps, self._log.position, seat.resumed)
+    def join(self, join: control.Join) -> Member:
+        rank = self._free_rank(join)
+        rank.member, rank.phase, rank.process = join.member, "present", join.process
+        rank.to_replay = dict(rank.passed) if rank.resumed else {}
+        self._rounds.enter(rank.number)
+        steps, position = rank.steps + rank.unsettled, self._log.state.position
+        return self._members.add(join, control.Joined(self._config, rank.number, steps, position, rank.resumed))
 
     def begin(self, member: Member) -> None:
         self._rounds.begin(member.rank)
 
-    def commit(self, member: Member, peer: Peer, commit: control.Commit) -> None:
-        step = _Step(self._wait(member, peer), member, commit)
-        step.seat.unsettled += 1
-        if self._halted:
-            self._parked.append(step)
+    def commit(self, member: Member, call: CallId, commit: control.Commit) -> None:
+        rank, step = self._idle_rank(member), Step(member.rank, call, commit)
+        if commit.done:
+            self.dealer.hand_in(rank.number, commit.done)
+        rank.waiting, rank.unsettled, rank.to_replay, member.prefetches = call, rank.unsettled + 1, {}, commit.prefetches
+        if self.state.halted:
+            self.state.parked.append(step)
         else:
-            self._carry_out(self._rounds.commit(member.rank, step))
+            self._carry_out(self._rounds.commit(rank.number, step))
 
-    def barrier(self, member: Member, peer: Peer, changes: dict[str, Change]) -> None:
-        self._wait(member, peer).changes = changes
-        if not self._halted:
-            self._carry_out(self._rounds.barrier(member.rank))
+    def barrier(self, member: Member, call: CallId, barrier: control.Barrier) -> None:
+        rank = self._idle_rank(member)
+        rank.waiting, rank.changes, rank.site = call, barrier.changes, barrier.site
+        self.dealer.release(rank.number)
+        if rank.to_replay.get(barrier.site):  # the others passed this barrier with the rank's earlier process
+            rank.to_replay[barrier.site] -= 1
+            self._answer(rank, self._log.reached())
+            self._carry_out(Outcome())
+        elif not self.state.halted:
+            self._carry_out(self._rounds.barrier(rank.number))
 
-    def await_name(self, member: Member, peer: Peer, name: str) -> None:
-        self._wait(member, peer)
-        self._awaited[member.rank] = name
-        self._fail_hopeless_waits()
+    def take_task(self, member: Member, call: CallId, command: control.TakeTask) -> None:
+        rank = self._idle_rank(member)
+        self.dealer.open(command)
+        rank.waiting, self.state.takers[rank.number] = call, command.name
+        self._carry_out(Outcome())
 
-    def leave(self, member: Member, leave: control.Leave, then: Then) -> None:
-        seat = self._seats[member.rank]
+    def return_tasks(self, member: Member, numbers: dict[str, list[int]]) -> None:
+        self.dealer.hand_in(member.rank, numbers)
+        self.dealer.settle(numbers, done=False)
+        self._carry_out(Outcome())
+
+    def await_name(self, member: Member, call: CallId, name: str) -> None:
+        self._idle_rank(member).waiting, self.state.awaited[member.rank] = call, name
+        self._carry_out(Outcome())
+
+    def names_added(self) -> None:
+        for rank, name in list(self.state.awaited.items()):
+            if spec := self._catalog.specs.get(name):
+                del self.state.awaited[rank]
+                self._catalog.claim(name)
+                self._answer(self.state.ranks[rank], control.Opened(self._log.state.position, spec))
+
+    def leave(self, member: Member, leave: control.Leave) -> None:
+        rank = self.state.ranks[member.rank]
+        self._tally.log(self._log.state.round, leave.metrics)
         if leave.failed:
-            seat.failed = self.launched  # an exception is never retried
-            self._depart(seat, "it raised an exception")
+            rank.failed = self.launched  # an exception is never retried
+            self._depart(rank, "it raised an exception")
+            rank.resumed = False  # what follows is new code, such as a notebook's next cell, and no restart
         else:
-            self._parts.catalog.configure(leave.changes)
-            self._vacate(seat, _State.RETURNED)
-        last = not (self.launched or leave.failed or self.occupied)
+            self._catalog.configure(leave.changes)
+            self._vacate(rank, returned=True)
 
-        def finish() -> None:
-            self._parts.members.remove(member)
-            if last:
-                self._log.level_copies()
-                self._parts.saves.checkpoint(then)
-            else:
-                then(None)
-
-        member.on_death = lambda *_: None
-        self._parts.members.collect([member], finish)
+    def died(self, member: Member, cause: str, lingers: bool) -> None:
+        if self.has(member):
+            if not self._members.lost:
+                self._tally.mark("death", member.name, self._log.state.round)
+                if not self.launched and any(each.role == "driver" for each in self._members.alive.values()):
+                    self._outbox.warnings.append(f"{member.name} is gone: {cause}")
+            self._depart(self.state.ranks[member.rank], cause, lingers)
 
     def end(self, failed: bool) -> None:
-        self._halted |= failed
-        for seat in self._seats:
-            if seat.member:
-                self._parts.members.bury(seat.member, "the run has ended")
-            self._vacate(seat, _State.RETURNED)
-        for step in self._rounds.unsettled() + self._parked:
+        self.state.halted |= failed
+        for rank in self.state.ranks:
+            member = rank.member
+            self._vacate(rank, returned=True)
+            self._members.expel(member, "the run has ended")
+        for step in self._rounds.unsettled() + self.state.parked:
             self._discard(step)
-        self._log.level_copies()
+        self._groups.level()
+
+    def withdraw(self) -> list[control.Call] | None:
+        """Takes back the commits that wait for their round, unless one cannot be staged again, as its worker is dead."""
+        if self.state.halted:
+            return []
+        if any(self.state.ranks[step.rank].member != step.call[0] for step in self._rounds.unsettled()):
+            return None
+        for step in (steps := self._rounds.withdraw()):
+            self.state.ranks[step.rank].waiting = None
+            self.state.ranks[step.rank].unsettled -= 1
+            self.dealer.hand_back(step)
+        return [control.Call(step.call, step.commit) for step in steps]
 
     def tick(self) -> None:
-        patience = startup_ticks(self._config) if self.launched else self._config.patience + 1
-        for seat in self._seats:
-            seat.waited += self._log.ready
-            if seat.state is _State.EXPECTED and seat.waited > patience:
-                self._depart(seat, f"it did not join within {(patience + 1) * self._config.tick:.0f} s", lingers=True)
+        config, ranks = self._config, self.state.ranks
+        patience, stuck = config.startup_ticks if self.launched else config.patience + 1, False
+        for rank in ranks:
+            rank.waited += bool(rank.waiting) or rank.phase == "expected"
+            stuck |= bool(rank.waiting) and rank.waited == config.patience + 3 and rank.number not in self.state.takers
+            if rank.phase == "expected" and rank.waited > patience:
+                cause = f"it did not join within {(patience + 1) * config.tick:.0f} s"
+                self._outbox.warnings.append(f"worker {rank.number} is not waited for any longer: {cause}")
+                self._depart(rank, cause, lingers=True)
+        awaited = [*self._rounds.active, *self.state.rounds.suspended] if stuck and not self.state.halted else []
+        if late := [f"worker {rank}" for rank in sorted(awaited) if not ranks[rank].waiting]:
+            more = f" and {len(late) - 10} more" if len(late) > 10 else ""
+            self._outbox.warnings.append(f"others have waited over {config.timeout:g} s for {', '.join(late[:10])}{more}")
 
-    def _free_seat(self, hello: control.JoinWorker) -> _Seat:
-        if self.launched and not hello.ticket:
+    def _free_rank(self, join: control.Join) -> Rank:
+        if self.launched and not join.ticket:
             raise ValueError("cannot connect while cluster.run() has the ranks")
-        if hello.rank is not None and hello.rank >= self._config.workers:
-            raise ValueError(f"rank must be below the cluster's workers={self._config.workers}, not {hello.rank}")
-        for seat in self._seats if hello.rank is None else [self._seats[hello.rank]]:
-            if hello.ticket != seat.ticket:
-                raise ClusterLost(f"worker {seat.rank} was declared dead before it joined")
-            if not seat.member:
-                return seat
-        taken = f"all {self._config.workers} ranks are" if hello.rank is None else f"rank {hello.rank} is"
-        raise ValueError(f"{taken} taken")
+        if join.rank is not None and join.rank >= self._config.workers:
+            raise ValueError(f"rank must be below the cluster's workers={self._config.workers}, not {join.rank}")
+        for rank in self.state.ranks if join.rank is None else [self.state.ranks[join.rank]]:
+            if join.ticket != rank.ticket:
+                raise ClusterLost(f"worker {rank.number} was declared dead before it joined")
+            if not rank.member:
+                return rank
+        raise RankTaken(f"all {self._config.workers} ranks are taken" if join.rank is None else f"rank {join.rank} is taken")
 
-    def _wait(self, member: Member, peer: Peer) -> _Seat:
-        seat = self._seats[member.rank]
-        if seat.waiting:
+    def _idle_rank(self, member: Member) -> Rank:
+        rank = self.state.ranks[member.rank]
+        if rank.waiting:
             raise ValueError("this worker is waiting already, in another thread")
-        seat.waiting = peer
-        peer.on_close = lambda: self._parts.members.bury(member, "its connection was closed")
-        return seat
+        rank.waited = 0
+        return rank
 
-    def _answer(self, seat: _Seat, answer: control.Answer) -> None:
-        peer, seat.waiting = seat.waiting, None
-        if peer:
-            peer.on_close = None
-            # Workers that leave a lost cluster close rounds, which no server will apply.
-            peer.send(Failure.of(ClusterLost(self._log.lost)) if self._log.lost else answer)
+    def _answer(self, rank: Rank, answer: control.Answer) -> None:
+        call, rank.waiting = rank.waiting, None
+        if call:  # Workers that leave a lost cluster close rounds, which no server will apply.
+            self._members.answer(call, Failure.of(ClusterLost(lost)) if (lost := self._members.lost) else answer)
 
-    def _died(self, member: Member, cause: str, lingers: bool) -> None:
-        if not (self.launched or self._log.lost) and self._parts.members.drivers:
-            _log.warning("%s is gone: %s", member.name, cause)
-        self._depart(self._seats[member.rank], cause, lingers)
-
-    def _depart(self, seat: _Seat, cause: str, lingers: bool = False) -> None:
+    def _depart(self, rank: Rank, cause: str, lingers: bool = False) -> None:
         """A rank's process died, or never came."""
-        if lingers and seat.ticket:
-            for driver in self._parts.members.drivers:
-                driver.events.send(control.Evicted(seat.ticket))
-        seat.resumed |= seat.process.pid is not None
-        seat.cause, seat.lingered, seat.ticket = cause, lingers, 0
-        seat.failed |= self.launched and seat.launches > self._restarts
-        self._halted |= seat.failed
-        self._vacate(seat, _State.GONE)
+        if lingers and rank.ticket:
+            self.state.evicted.append(rank.ticket)
+            self._members.broadcast(control.Evicted(rank.ticket), "driver")
+        rank.resumed |= rank.process.pid is not None
+        rank.cause, rank.lingered, rank.ticket = cause, lingers, 0
+        rank.failed |= self.state.restarts is not None and rank.launches > self.state.restarts
+        self.state.halted |= rank.failed
+        self._vacate(rank, returned=False)
 
-    def _vacate(self, seat: _Seat, state: _State) -> None:
-        member, seat.member, seat.waiting, seat.state = seat.member, None, None, state
-        self._awaited.pop(seat.rank, None)
+    def _vacate(self, rank: Rank, returned: bool) -> None:
+        member, rank.member, rank.waiting, rank.phase = rank.member, 0, None, "returned" if returned else "gone"
+        self.state.awaited.pop(rank.number, None)
+        self.dealer.release(rank.number)
         if member:
-            steps = self._rounds.unsettled() if seat.unsettled else []
-            self._log.append(
-                control.Forget(member.number, [each.commit.stage for each in steps if each.member is member])
-            )
-        if not self._halted:
-            self._carry_out(self._rounds.leave(seat.rank))
+            steps = self._rounds.unsettled() if rank.unsettled else []
+            self._log.append(entries.Forget(member, [step.commit.stage for step in steps if step.call[0] == member]))
+        if not self.state.halted:
+            self._carry_out(self._rounds.leave(rank.number, returns=self.launched and not returned))
 
-    def _carry_out(self, outcome: Outcome[_Step]) -> None:
-        for steps in outcome.rounds:
-            self._apply(steps)
-        for step in outcome.dropped:
-            self._discard(step)
-            self._settle(step, applied=False)
-        if outcome.rounds:
-            self._parts.saves.after_rounds(len(outcome.rounds))
-        if outcome.past_barrier:
-            self._parts.catalog.configure(_merged([self._seats[rank].changes for rank in outcome.past_barrier]))
-            self._parts.catalog.pass_barrier()
-            self._log.level_copies()
-        for applied, steps in ((True, outcome.released), (False, outcome.dropped)):
-            for step in steps:
-                if step.seat.member is step.member:
-                    self._answer(step.seat, control.Reached(self._log.position, applied))
-        for rank in outcome.past_barrier:
-            self._answer(self._seats[rank], control.Reached(self._log.position))
-        self._fail_hopeless_waits()
+    def _carry_out(self, outcome: Outcome[Step] | None) -> None:
+        while outcome:
+            for steps in outcome.rounds:
+                self._apply(steps)
+            for step in outcome.dropped:
+                self._discard(step)
+                self._settle(step, applied=False)
+            if outcome.rounds:
+                self._after_rounds(len(outcome.rounds))
+            if outcome.past_barrier:
+                self._pass_barrier([self.state.ranks[rank] for rank in outcome.past_barrier])
+            if outcome.released or outcome.dropped:
+                self._release(outcome)
+            outcome = self.dealer.serve(self._answer_taker) if self.state.takers and not self.state.halted else None
+        if self.state.awaited and not self.state.halted and not any(map(self._may_declare, self.state.ranks)):
+            for rank, name in sorted(self.state.awaited.items()):
+                text = f"there is no parameter {name!r}, and no worker is left that could create it"
+                self._answer(self.state.ranks[rank], Failure.of(KeyError(text)))
+            self.state.awaited.clear()
 
-    def _apply(self, steps: list[_Step]) -> None:
+    def _apply(self, steps: list[Step]) -> None:
+        self._log.state.round += 1
+        self._tally.rounds += 1
+        names: dict[str, None] = {}
         for step in steps:
             self._settle(step, applied=True)
-        self._parts.catalog.configure(_merged([step.commit.changes for step in steps]))
-        counted = [step for step in steps if step.commit.weight]
-        weighted = [((step.member.number, step.commit.stage), step.commit.weight) for step in counted]
-        names = list(dict.fromkeys(name for step in counted for name in step.commit.names))
-        self._log.append_round(control.Round(self._config.copy_of(steps[0].seat.rank), weighted, names))
-        self._parts.tally.rounds += 1
+            names |= dict.fromkeys(step.commit.names)
+        if changes := [step.commit.changes for step in steps if step.commit.changes]:
+            self._catalog.configure(_merged(changes))
+        keys = [((step.call[0], step.commit.stage), step.commit.weight, bool(step.commit.names)) for step in steps]
+        self._log.append(entries.Round(steps[0].rank, keys, list(names)))
+        self._groups.after_round(steps[0].rank)
 
-    def _settle(self, step: _Step, applied: bool) -> None:
-        step.seat.unsettled -= 1
-        self._parts.saves.steps[step.seat.rank] += 1
-        self._parts.tally.steps[step.seat.rank] += 1
-        self._parts.tally.dropped[step.seat.rank] += not applied
+    def _settle(self, step: Step, applied: bool) -> None:
+        rank, commit = self.state.ranks[step.rank], step.commit
+        rank.unsettled, rank.steps = rank.unsettled - 1, rank.steps + 1
+        self._tally.count_step(step.rank, applied)
+        if commit.metrics:
+            self._tally.log(self._log.state.round, commit.metrics)
+        if commit.done:
+            self.dealer.settle(commit.done, applied)
 
-    def _discard(self, step: _Step) -> None:
-        self._log.append(control.Discard((step.member.number, step.commit.stage)))
+    def _discard(self, step: Step) -> None:
+        self._log.append(entries.Discard((step.call[0], step.commit.stage)))
 
-    def _name_added(self, name: str) -> None:
-        self._answer_waits(name.__eq__, lambda _: control.Opened(self._log.position, self._parts.catalog.specs[name]))
+    def _release(self, outcome: Outcome[Step]) -> None:
+        ranks = self.state.ranks
+        for applied, all_steps in ((True, outcome.released), (False, outcome.dropped)):
+            steps, reached = [step for step in all_steps if ranks[step.rank].waiting == step.call], self._log.reached(applied)
+            dealt = self.dealer.replenish(steps) if self.state.tasks else None
+            for step in steps:
+                self._answer(ranks[step.rank], structs.replace(reached, tasks=dealt[step.rank]) if dealt else reached)
 
-    def _fail_hopeless_waits(self) -> None:
-        if self._awaited and not self._halted and not any(map(self._may_declare, self._seats)):
-            text = "there is no parameter {!r}, and no worker is left that could create it"
-            self._answer_waits(lambda _: True, lambda name: Failure.of(KeyError(text.format(name))))
+    def _pass_barrier(self, ranks: list[Rank]) -> None:
+        self._catalog.configure(_merged([rank.changes for rank in ranks]))
+        self._catalog.pass_barrier()
+        self._groups.level()
+        for rank in ranks:
+            rank.passed[rank.site] = rank.passed.get(rank.site, 0) + 1
+            self._answer(rank, self._log.reached())
 
-    def _may_declare(self, seat: _Seat) -> bool:
-        coming = seat.state is _State.EXPECTED or (self.launched and seat.state is _State.GONE)
-        return coming or (seat.state is _State.PRESENT and not seat.waiting)
+    def _answer_taker(self, rank: Rank, name: str, dealt: control.Dealt) -> None:
+        self._answer(rank, structs.replace(self._log.reached(), tasks={name: dealt}))
 
-    def _answer_waits(self, chosen: Callable[[str], bool], answer: Callable[[str], control.Answer]) -> None:
-        for rank, name in list(self._awaited.items()):
-            if chosen(name):
-                del self._awaited[rank]
-                self._answer(self._seats[rank], answer(name))
+    def _may_declare(self, rank: Rank) -> bool:
+        coming = rank.phase == "expected" or (self.launched and rank.phase == "gone")
+        return coming or (rank.phase == "present" and not rank.waiting)
 
 
 def _merged(by_rank: list[dict[str, Change]]) -> dict[str, Change]:

@@ -1,149 +1,263 @@
-"""Saving and loading, as entries of the log. Servers write the parts; the manifest is written here."""
+"""Saves, checkpoints and deltas. Servers write the parts from a snapshot; the manifest is written here, last.
 
-import functools
-import logging
+A save takes its snapshot, has its folder prepared, is written, and is finished. Saves of one path take turns, as do the
+checkpoints and the deltas. If a writer is lost, the save starts again from a new snapshot.
+"""
+
+import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from paramhub import _code
-from paramhub._checkpoint import manifest
-from paramhub._coordinator.catalog import Catalog
-from paramhub._coordinator.log import Answers, Log
-from paramhub._coordinator.loop import Loop
-from paramhub._errors import CheckpointError, Failure
-from paramhub._messages import control
-from paramhub._settings import Checkpoints, ClusterConfig
+from paramhub._checkpoint import folder
+from paramhub._coordinator import disk
+from paramhub._coordinator.log import Question
+from paramhub._coordinator.run import Shared
+from paramhub._coordinator.servers import Servers
+from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control, entries
+from paramhub._messages.saved import Lineage, Model, SavedParameter, TaskProgress
 
-_log = logging.getLogger("paramhub.coordinator")
-Then = Callable[[Failure | None], None]
+Progress = tuple[list[int], dict[str, TaskProgress]]  # each rank's steps, and the tasks
+
+
+class CheckpointPolicy(Struct, frozen=True):
+    """`Checkpoints`, with an absolute path."""
+
+    root: str
+    every: int
+    keep: int
+    delta_seconds: float | None
+
+
+class Save(Struct):
+    kind: Literal["save", "checkpoint", "delta"]
+    calls: list[control.CallId] = []
+    path: str = ""
+    stage: Literal["new", "taken", "beginning", "writing", "ending"] = "new"
+    snapshot: int = 0  # its position
+    model: Model | None = None
+    writers: list[int] = []
+    optional: bool = False
+    job: int = 0  # on the disk
+    folder: str = ""  # for the parts
+    written: Question | None = None
+    failure: Failure | None = None
+    again: bool = False  # this attempt is given up for a later one
+
+    @property
+    def queue(self) -> str:
+        return self.path if self.kind == "save" else self.kind
+
+
+class SavesState(Struct):
+    seed: str  # random, for the names of parts and histories
+    policy: CheckpointPolicy | None
+    saves: list[Save] = []
+    chain: Lineage | None = None  # the state that the next delta starts from; None while servers track no changes
+    chain_written: int = 0  # the log's `written` at that state
+    rooted: bool = False  # a finished checkpoint leads to that state
+    delta_failed: bool = False
+    deltas: int = 0  # the number of the last one
+    last_warning: str = ""
 
 
 class Saves:
-    def __init__(
-        self, config: ClusterConfig, checkpoints: Checkpoints | None, loop: Loop, log: Log, catalog: Catalog
-    ) -> None:
-        self.checkpoints = checkpoints
-        self.steps = [0] * config.workers  # each rank's settled steps in this run
-        self._config, self._loop, self._log, self._catalog = config, loop, log, catalog
-        self._disk = ThreadPoolExecutor(1)  # syncing may take long, and checkpoints must finish in their order
-        self._under_way: dict[Path, list[Callable[[], None]]] = {}  # with the saves that wait for that folder
-        self._resumed: list[Failure | None] = []
-        self._awaiting_resume: list[Then] = []
+    def __init__(self, state: SavesState, shared: Shared, servers: Servers) -> None:
+        self.state, self.policy, self._servers = state, state.policy, servers
+        _, self._outbox, self._members, self._log, self._groups, _, self._tally = shared
+        self.progress: Callable[[], Progress]
+        self.on_disk: Callable[[disk.DiskJob], int]
 
-    def save(self, path: Path, then: Then) -> None:
-        self._save(lambda: path, then, lambda: None)
+    @property
+    def writes_deltas(self) -> bool:
+        return bool(self.policy and self.policy.delta_seconds)
 
-    def checkpoint(self, then: Then) -> None:
-        if not self.checkpoints:
-            then(None)
+    def save(self, call: control.CallId, path: str) -> None:
+        self.state.saves.append(Save("save", [call], path))
+
+    def checkpoint(self, call: control.CallId | None = None) -> None:
+        """The snapshot is taken at once, so that the checkpoint holds this very round."""
+        if not self.policy:
+            if call:
+                self._members.answer(call, self._log.reached())
             return
-        folder, keep = Path(self.checkpoints.path), self.checkpoints.keep
-        self._save(
-            lambda: manifest.checkpoint_path(folder, self._log.round), then, lambda: manifest.prune(folder, keep)
-        )
+        save = Save("checkpoint", [call] if call else [])
+        waiting = [each for each in self.state.saves if each.kind == "checkpoint"][1:]
+        if waiting and waiting[-1].stage == "new":
+            waiting[-1].calls += save.calls
+            return
+        if len(waiting := [each for each in waiting if not each.again]) >= self.policy.keep:  # it would be pruned
+            save.calls, waiting[0].calls = waiting[0].calls + save.calls, []
+            self._give_up(waiting[0])
+        self.state.saves.append(save)
+        self._take_snapshot(save)
 
     def after_rounds(self, count: int) -> None:
-        if self.checkpoints and self._log.round % self.checkpoints.every < count:
-            self.checkpoint(_warn)
+        if self.policy and self._log.state.round % self.policy.every < count:
+            self.checkpoint()
 
-    def load(self, path: Path, then: Then) -> None:
-        """All servers read the model aside first, so that one damaged file changes nothing anywhere."""
-        folder, model = manifest.read(path)
-        self._check(model)
+    def delta_due(self) -> None:
+        state, kinds = self.state, {save.kind for save in self.state.saves}
+        if not self.writes_deltas or not self._servers.state.ready or "delta" in kinds:
+            return
+        if state.chain and state.rooted:
+            if self._log.state.written > state.chain_written:
+                state.saves.append(Save("delta"))
+        elif self._log.state.written and "checkpoint" not in kinds:
+            self.checkpoint()
 
-        def install(answers: Answers) -> None:
-            failure = self._log.failure(answers)
-            try:
-                self._check(model)  # again, for what was declared meanwhile
-            except ValueError as error:
-                failure = Failure.of(error)
-            self._install(model, position, wanted=failure is None)
-            self._log.ask(control.Confirm(), lambda answers: then(failure or self._log.failure(answers)))
+    def resumed(self, lineage: Lineage | None) -> bool:
+        """Says whether deltas go on from the state that the servers are about to install."""
+        if lineage and self.writes_deltas:
+            state = self.state
+            state.chain, state.chain_written, state.rooted = lineage, self._log.state.position + 1, True
+        self.state.deltas = lineage.deltas if lineage else 0
+        return self.state.chain is not None
 
-        position = self._log.ask(control.Load(str(folder), model.shards, model.parameters), install)
+    def map_switched(self) -> None:
+        """A new replica does not know what changed before it was filled, so the deltas start anew at a checkpoint."""
+        self.state.chain, self.state.rooted = None, False
 
-    def resume(self, folder: Path, model: manifest.Model) -> None:
-        """The first entries of the log. There is nothing to go back to, so workers need not wait for the verdict."""
+    def repeat_writes(self, index: int) -> None:
+        for save in self.state.saves:
+            if index in save.writers and not save.written and (save.stage == "writing" or save.again):
+                self._send(index, save)
 
-        def finish(answers: Answers) -> None:
-            self._resumed.append(self._log.failure(answers))
-            for then in self._awaiting_resume:
-                self.await_resume(then)
+    def answered(self, question: Question) -> None:
+        for save in self.state.saves:
+            if save.snapshot == question.position:
+                save.written = question
 
-        self.steps[:] = model.steps
-        self._install(model, self._log.ask(control.Load(str(folder), model.shards, model.parameters), finish), True)
+    def disk_done(self, done: disk.DiskDone) -> None:
+        for save in [save for save in self.state.saves if save.job == done.number]:
+            save.failure = save.failure or done.failure
+            if save.stage == "ending":
+                self._end(save)
+            else:
+                save.stage, save.folder = "writing", done.parts_folder
+                for index in sorted(set(save.writers)):
+                    self._send(index, save)
 
-    def await_resume(self, then: Then) -> None:
-        if self._resumed:
-            then(self._resumed[0])
+    def advance(self) -> None:
+        busy: set[str] = set()
+        for save in list(self.state.saves):
+            if save.stage == "taken" and save.again:
+                if save.written:
+                    self.state.saves.remove(save)
+            elif save.queue not in busy:
+                busy.add(save.queue)
+                self._advance(save)
+
+    def _advance(self, save: Save) -> None:
+        if self._members.lost and save.stage in ("new", "taken"):
+            self._end(save)
+            return
+        if save.stage == "new":
+            self._take_snapshot(save)
+        if not save.model:
+            return
+        root = self.policy.root if self.policy and save.kind == "checkpoint" else None
+        if save.stage == "taken":
+            save.stage, save.job = "beginning", self.on_disk(disk.BeginSave(save.path, save.model.parts, root))
+        elif save.stage == "writing" and save.written:
+            failure, answers = save.written.failure, save.written.answers
+            save.again = not save.failure and (not answers.keys() >= set(save.writers) or bool(failure and save.optional))
+            save.failure = save.failure or (None if save.again else failure)
+            if save.again or save.failure or self._members.lost:
+                save.stage, save.job = "ending", self.on_disk(disk.AbandonSave(save.path, save.model.parts))
+            elif not self._awaits_delta(save):
+                model = structs.replace(save.model, parameters=_joined(answers))
+                job = disk.FinishSave(save.path, model, root, self.policy.keep if self.policy else 0)
+                save.stage, save.job, save.written = "ending", self.on_disk(job), None
+
+    def _awaits_delta(self, save: Save) -> bool:
+        """A checkpoint appears only after a delta has reached it, so that followers never need to read it."""
+        state, lineage = self.state, save.model and save.model.lineage
+        if save.kind != "checkpoint" or not lineage or lineage.history != self._history():
+            return False
+        if not state.rooted or state.delta_failed or state.chain_written >= lineage.position:
+            return False
+        self.delta_due()
+        return True
+
+    def _take_snapshot(self, save: Save) -> None:
+        state, log, map = self.state, self._log.state, self._servers.map
+        starts_chain = save.kind == "checkpoint" and self.writes_deltas and not state.chain
+        if self._members.lost or (starts_chain and any(each.kind == "delta" for each in state.saves)):
+            return
+        if save.kind == "delta" and not state.chain:
+            state.saves.remove(save)
+            return
+        self._groups.level()
+        lineage = None
+        if self.policy and save.kind == "checkpoint":
+            save.path = folder.checkpoint_path(self.policy.root, log.round)
+            save.optional = next(each for each in state.saves if each.kind == "checkpoint") is not save
+            lineage = Lineage(self._history(), log.written, state.deltas) if self.writes_deltas else None
+        elif self.policy and state.chain and save.kind == "delta":
+            save.path = folder.delta_path(self.policy.root, state.deltas + 1)
+            lineage = Lineage(self._history(), log.written, state.deltas + 1, state.chain.history, state.chain.position)
+        if starts_chain:
+            state.chain, state.chain_written, state.delta_failed = lineage, log.written, False
+        save.writers = [map.holders[partition][0] for partition in map.with_state]
+        entry = entries.Snapshot(save.writers, save.kind == "delta", state.delta_failed, starts_chain, save.optional)
+        save.stage, save.snapshot, (steps, tasks) = "taken", self._log.ask(entry, "save"), self.progress()
+        save.model = Model(log.round, steps, map.shards, f"parts-{self._digest(save.snapshot)}", [], tasks, lineage)
+
+    def _give_up(self, save: Save) -> None:
+        save.again = True
+        for index in sorted(set(save.writers)):
+            self._send(index, save)
+
+    def _send(self, index: int, save: Save) -> None:
+        if server := self._servers.state.servers.get(index):
+            self._members.send(server.member, control.Write(save.snapshot, save.folder))
+
+    def _end(self, save: Save) -> None:
+        state, finished = self.state, not (save.failure or save.again or save.written) and save.stage == "ending"
+        state.saves.remove(save)
+        lineage = save.model and save.model.lineage
+        if save.kind == "delta":
+            state.deltas += finished
+        if lineage and state.chain and lineage.history == self._history():
+            state.rooted |= finished
+            if save.kind == "delta":
+                state.delta_failed = not finished
+                if finished:
+                    state.chain, state.chain_written = lineage, lineage.position
+        if save.again and not self._members.lost:
+            self._repeat(save)
+            return
+        failure = Failure.of(ClusterLost(self._members.lost)) if self._members.lost and not finished else save.failure
+        for call in save.calls:
+            self._members.answer(call, failure or self._log.reached())
+        if finished and save.model and save.kind == "checkpoint":
+            self._tally.mark("checkpoint", f"round {save.model.round:,}", save.model.round)
+        if failure and not save.calls and not self._members.lost and failure.text != state.last_warning:
+            self._outbox.warnings.append(f"a {save.kind} failed, and training goes on: {failure.text}")
+        state.last_warning = failure.text if failure and self.writes_deltas else ""
+
+    def _repeat(self, save: Save) -> None:
+        later = [each for each in self.state.saves if each.kind == "checkpoint" and not each.again]
+        if save.kind == "checkpoint" and later:
+            later[0].calls += save.calls
         else:
-            self._awaiting_resume.append(then)
+            self.state.saves.insert(0, Save(save.kind, save.calls, save.path))
 
-    def _check(self, model: manifest.Model) -> None:
-        for parameter in model.parameters:
-            self._catalog.check(parameter.spec)
+    def _history(self) -> str:
+        return self._digest(f"epoch {self._servers.map.epoch}")
 
-    def _install(self, model: manifest.Model, load: int, wanted: bool) -> None:
-        self._log.level_copies()
-        self._log.append(control.Install(load, wanted))
-        if wanted:
-            self._log.round = max(self._log.round, model.round)
-            for parameter in model.parameters:
-                self._catalog.add(parameter.spec)
-
-    def _save(self, where: Callable[[], Path], then: Then, tidy: Callable[[], None]) -> None:
-        path, again = where(), functools.partial(self._save, where, then, tidy)
-        if path in self._under_way:
-            self._under_way[path].append(again)
-            return
-        try:
-            if failure := self._log.failure({}):
-                then(failure)
-                return
-            parts = manifest.begin(path)
-        except CheckpointError as error:
-            then(Failure.of(error))
-            return
-        self._under_way[path] = []
-        self._log.level_copies()
-        writers = self._log.first_holders()
-        model = manifest.Model(self._log.round, self.steps.copy(), self._config.shards, parts.name, [])
-
-        def end(next_action: Callable[[], None]) -> None:
-            for action in (next_action, *self._under_way.pop(path)):
-                action()
-
-        def on_disk(answers: Answers, failure: Failure | None) -> None:
-            complete = all(writer in answers for writer in writers)
-            try:
-                if failure or not complete:
-                    manifest.abandon(parts)
-                else:
-                    manifest.finish(parts, structs.replace(model, parameters=_joined(answers)))
-                    tidy()
-            except Exception as error:
-                failure = Failure.of(error)
-            self._loop.post(lambda: end(functools.partial(then, failure) if failure or complete else again))
-
-        def written(answers: Answers) -> None:
-            self._disk.submit(on_disk, answers, self._log.failure(answers))
-
-        self._log.ask(control.Save(str(parts), writers), written)
+    def _digest(self, what: object) -> str:
+        return hashlib.sha256(f"{self.state.seed} {what}".encode()).hexdigest()[:16]
 
 
-def _joined(answers: Answers) -> list[control.SavedParameter]:
-    parameters: dict[str, control.SavedParameter] = {}
-    for _, done in sorted(answers.items()):
-        for saved in done.saved:
-            rule = saved.spec.rule
-            spec = structs.replace(saved.spec, rule=structs.replace(rule, code=_code.lasting(rule.code)))
-            parameters.setdefault(spec.name, control.SavedParameter(spec, saved.rounds, [])).files.extend(saved.files)
+def _joined(answers: dict[int, entries.Done]) -> list[SavedParameter]:
+    parameters: dict[str, SavedParameter] = {}
+    for saved in (saved for _, done in sorted(answers.items()) for saved in done.saved):
+        rule = structs.replace(saved.spec.rule, code=_code.lasting(saved.spec.rule.code))
+        first = parameters.get(saved.spec.name) or structs.replace(saved, spec=structs.replace(saved.spec, rule=rule), files=[])
+        parameters[saved.spec.name] = structs.replace(first, files=first.files + saved.files, finite=first.finite and saved.finite)
     return list(parameters.values())
-
-
-def _warn(failure: Failure | None) -> None:
-    if failure:
-        _log.warning("a checkpoint failed, and training goes on: %s", failure.text)

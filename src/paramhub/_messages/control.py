@@ -1,88 +1,92 @@
 """What the coordinator says and hears. No parameter's values pass here.
 
-A connection's first message sets its use. After a `Join...` it carries events; after `Heartbeat`, heartbeats; after
-`Follow`, the log. Otherwise it carries calls, each with one answer.
+A connection's first message sets its use. After `Join` it carries events; after `Heartbeat`, heartbeats; after `Follow`,
+the log. Otherwise it carries calls, each with one answer. Every message may be sent again, with the same result.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from paramhub._declaration import Standing
 from paramhub._errors import Failure
+from paramhub._messages.base import Host, Message
+from paramhub._messages.entries import Done, Publish
+from paramhub._messages.shard_map import ServerAddress, ShardMap
 from paramhub._settings import ClusterConfig
-from paramhub._spec import Change, Count, Name, Spec
+from paramhub._spec import Change, Count, Name, Setting, Spec
 from paramhub._stats import Record
 
-
-class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
-
-
-_Host = Annotated[str, Meta(max_length=512)]
+Role = Literal["driver", "worker", "server", "reader"]
+STOPPED = "the cluster was told to stop"
+RETIRED = "the cluster was resized, and needs this server no longer"
 
 
 class Process(Struct, frozen=True):
-    """A server or a worker. `host` and `pid` are None for one that has not joined yet."""
+    """A coordinator, a server or a worker. `host` and `pid` are None for one that has not joined yet."""
 
-    host: _Host | None
+    host: Host | None
     pid: Count | None
     alive: bool = True
 
 
-class ServerAddress(Struct, frozen=True):
-    """Where a server listens: on TCP, and on a Unix socket that only its own host has."""
-
-    tcp: _Host
-    local: _Host
-
+NO_PROCESS = Process(None, None, alive=False)
 
 # Joining, and events
 
 
-class JoinWorker(Message, frozen=True):
+class Join(Message, frozen=True):
+    """A process picks its own random number as a member, so that it can join again when the coordinator restarts."""
+
+    member: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    role: Role
     process: Process
-    rank: Count | None
-    ticket: Count = 0  # from the driver, if it launched this worker
-
-
-class JoinServer(Message, frozen=True):
-    process: Process
-    index: Count | None
-    address: ServerAddress
-
-
-class JoinDriver(Message, frozen=True):
-    pass
+    rank: Count | None = None  # or a server's index
+    ticket: Count = 0  # from the driver, if it launched this process
+    address: ServerAddress | None = None
+    again: bool = False
 
 
 class Joined(Message, frozen=True):
-    member: Count
     config: ClusterConfig
-    rank: Count = 0  # or a server's index
+    rank: Count = 0
     steps: Count = 0
     position: Count = 0
     resumed: bool = False
+    epoch: Count = 0  # how often the coordinator has started; a member never goes back to an earlier one
+    persistent: bool = False  # the coordinator may come back even after its address has refused a connection
+    map: ShardMap | None = None  # for a server that holds shards from the start
 
 
 class Heartbeat(Message, frozen=True):
     member: Count
 
 
+class Follow(Message, frozen=True):
+    """Asks for the log after `position`. Later it tells how far the server has come."""
+
+    member: Count
+    position: Count
+
+
 class Ping(Message, frozen=True):
-    """Asks for the statistics since the last. The answer repeats `serial`."""
+    """Answered with a `Pong`, unless `serial` is 0 and there is nothing to report."""
 
     serial: Count
+    invalid_before: Count = 0  # what was prefetched before this position is out of date; this asks for no statistics
+    oldest_question: Count = 0  # a server may forget its answers to earlier ones
 
 
-class Recorded(Message, frozen=True):
+class Pong(Message, frozen=True):
     serial: Count
     record: Record
 
 
-class Servers(Message, frozen=True):
-    """Sent once all servers have joined, and again when one is lost, whose address is then None."""
+class Write(Message, frozen=True):
+    """Tells a server where to write a snapshot or, with no folder, to give it up."""
 
-    addresses: list[ServerAddress | None]
+    snapshot: Count
+    folder: str
 
 
 class Lost(Message, frozen=True):
@@ -95,10 +99,15 @@ class Evicted(Message, frozen=True):
     ticket: Count
 
 
-Event = Ping | Servers | Lost | Evicted
+class Roster(Message, frozen=True):
+    """Tells the driver which servers it should have running: a ticket for each index."""
+
+    tickets: dict[Count, Count]
 
 
-# Calls of workers and of the driver
+Event = Ping | ShardMap | Write | Lost | Evicted | Roster
+
+# Calls of members
 
 
 class Begin(Message, frozen=True):
@@ -106,38 +115,65 @@ class Begin(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    stage: Count  # 0: nothing was staged
+    stage: Count
+    epoch: Count
     weight: Annotated[float, Meta(ge=0, le=1e308)]
-    names: list[Name]
-    changes: dict[Name, Change]
+    names: list[Name]  # empty if nothing was staged
+    changes: dict[Name, Change] = {}
+    prefetches: bool = False
+    metrics: dict[Name, float] = {}
+    done: dict[Name, list[Count]] = {}  # tasks
 
 
 class Barrier(Message, frozen=True):
     changes: dict[Name, Change]
+    site: str = ""  # the line of the user's code, by which a restarted worker's barriers are recognised
 
 
 class Leave(Message, frozen=True):
     changes: dict[Name, Change]
     failed: bool
+    metrics: dict[Name, float] = {}
+
+
+class TakeTask(Message, frozen=True):
+    name: Name
+    count: Count
+
+
+class ReturnTasks(Message, frozen=True):
+    numbers: dict[Name, list[Count]]
 
 
 class Open(Message, frozen=True):
-    """Looks a parameter up. With `declared`, the answer says whether that declaration is news."""
+    """Looks a parameter up. With the `declared` settings, the answer says how they stand among the other workers'."""
 
     name: Name
     wait: bool = False
-    declared: Change | None = None
+    declared: dict[str, Setting] | None = None
+
+
+class ListNames(Message, frozen=True):
+    unclaimed: bool = False  # only those that were loaded, and that no worker has opened since
 
 
 class Declare(Message, frozen=True):
+    """Creates a staged parameter, unless one of that name has a rule already."""
+
     spec: Spec
     stage: Count
+    epoch: Count
 
 
-class Run(Message, frozen=True):
-    """Has a staged assignment or writing function performed."""
+class Act(Message, frozen=True):
+    """Has a staged assignment, deletion or writing function performed, and waits for that.
+
+    Of the workers that give the same `contest` within a round, the lowest rank wins.
+    """
 
     stage: Count
+    epoch: Count
+    contest: str = ""
 
 
 class Abandon(Message, frozen=True):
@@ -148,12 +184,36 @@ class Set(Message, frozen=True):
     changes: dict[Name, Change]
 
 
+class SetOptions(Message, frozen=True):
+    name: Name
+    options: dict[Literal["min_count", "max_rows", "expire_after", "bits"], int | None]
+
+
+class Unreachable(Message, frozen=True):
+    """The caller cannot reach this server. It is answered with a failure if the cluster cannot do without it."""
+
+    index: Count
+    address: ServerAddress
+    cause: str
+
+
+class Checkpoint(Message, frozen=True):
+    """Waits for a checkpoint of the latest round, if the cluster writes any."""
+
+
+# Calls that need only the token
+
+
 class GetStatus(Message, frozen=True):
     pass
 
 
 class GetStats(Message, frozen=True):
     pass
+
+
+class Resize(Message, frozen=True):
+    servers: Count
 
 
 # Calls that need the driver's key
@@ -175,6 +235,7 @@ class EndRun(Message, frozen=True):
 
 class ServerEnded(Message, frozen=True):
     index: Count
+    ticket: Count
     cause: str
 
 
@@ -184,41 +245,68 @@ class SaveModel(Message, frozen=True):
 
 class LoadModel(Message, frozen=True):
     path: str
+    names: list[Name] | dict[Name, Name] | None = None
+    state: bool = True
+
+
+class DropParameter(Message, frozen=True):
+    name: Name
 
 
 class AwaitResume(Message, frozen=True):
     pass
 
 
-class Publish(Message, frozen=True):
-    """A rule or function: its pickle, or the reason that there is none. Also an entry of the log."""
+class Shutdown(Message, frozen=True):
+    """Tells every member that the cluster has ended, so that none waits for a new coordinator."""
 
-    key: str
-    pickled: bytes
-    problem: str
-    signature: bytes
+    cause: str
 
 
-DriverCommand = StartRun | Launch | EndRun | ServerEnded | SaveModel | LoadModel | AwaitResume | Publish
-Command = Begin | Commit | Barrier | Leave | Open | Declare | Run | Abandon | Set | GetStatus | GetStats | DriverCommand
+WorkerCommand = Commit | Barrier | Leave | TakeTask | ReturnTasks
+ChangeCommand = Declare | Act | Abandon | Set | SetOptions
+MemberCommand = Begin | Open | ListNames | Unreachable | Checkpoint
+VisitorCommand = GetStatus | GetStats | Resize
+DriverCommand = (
+    StartRun | Launch | EndRun | ServerEnded | SaveModel | LoadModel | DropParameter | AwaitResume | Shutdown | Publish
+)
+Command = WorkerCommand | ChangeCommand | MemberCommand | VisitorCommand | DriverCommand
+CallId = tuple[Count, Count, Count]
 
 
 class Call(Message, frozen=True):
-    member: Count  # 0: a visitor, who may only look
+    """`id` is the member, or 0 for a visitor; a lane, which has one call at a time; and the call's number in it."""
+
+    id: CallId
     command: Command
+
+
+class Dealt(Struct, frozen=True, array_like=True):
+    numbers: list[Count]
+    finished: bool = False  # all numbers are done
 
 
 class Reached(Message, frozen=True):
     """The call has taken effect for whoever needs this position of the log."""
 
     position: Count
+    written: Count = 0  # the position of the last entry that changed a parameter
     applied: bool = True
+    tasks: dict[Name, Dealt] = {}
+
+
+class Restage(Message, frozen=True):
+    """The stage was of an earlier epoch, and nothing of it took effect."""
 
 
 class Opened(Message, frozen=True):
     position: Count
     spec: Spec | None
-    news: bool = False
+    standing: Standing = "plain"
+
+
+class Names(Message, frozen=True):
+    names: list[Name]
 
 
 class Ticket(Message, frozen=True):
@@ -227,101 +315,17 @@ class Ticket(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    """A cluster at one moment: the rounds applied, and its servers and workers, each with `host`, `pid`, `alive`."""
+    """A cluster at one moment. Its `servers`, `workers` and `coordinator` each have `host`, `pid` and `alive`.
+
+    `round` is the number of rounds applied. `copies` is the fewest up-to-date live copies that any shard has.
+    """
 
     round: Count
     servers: list[Process]
     workers: list[Process]
+    copies: Count
+    coordinator: Process
 
 
-Answer = Reached | Opened | Ticket | Status | Recorded | Joined | Failure
-
-
-# The log: every server applies these in one order. An entry's position is its number, from 1.
-
-StageKey = tuple[Count, Count]  # a member, and its number for what it staged
-
-
-class Follow(Message, frozen=True):
-    member: Count
-
-
-class Round(Message, frozen=True):
-    copy: Count
-    steps: list[tuple[StageKey, float]]  # in the order of ranks, with their weights, all above 0
-    names: list[Name]
-
-
-class Configure(Message, frozen=True):
-    changes: dict[Name, Change]
-
-
-class Perform(Message, frozen=True):
-    key: StageKey
-
-
-class Discard(Message, frozen=True):
-    key: StageKey
-
-
-class Forget(Message, frozen=True):
-    """A member is gone. Only what it committed stays staged."""
-
-    member: Count
-    committed: list[Count]
-
-
-class Reconcile(Message, frozen=True):
-    copy: Count
-
-
-class File(Struct, frozen=True):
-    """A file of a saved model."""
-
-    name: Annotated[str, Meta(pattern=r"\A[0-9a-z-]{1,80}\.safetensors\Z")]
-    bytes: Count
-    xxh3: str
-    shard: Count
-    rows: Count = 0
-
-
-class SavedParameter(Struct, frozen=True):
-    spec: Spec
-    rounds: Count
-    files: list[File]
-
-
-class Save(Message, frozen=True):
-    folder: str
-    writers: list[Count]  # the server that writes each shard
-
-
-class Load(Message, frozen=True):
-    """Reads parameters aside. `Install` follows once every server has answered."""
-
-    folder: str
-    shards: Count
-    parameters: list[SavedParameter]
-
-
-class Install(Message, frozen=True):
-    load: Count
-    wanted: bool
-
-
-class Confirm(Message, frozen=True):
-    pass
-
-
-Entry = Round | Configure | Perform | Discard | Forget | Reconcile | Publish | Save | Load | Install | Confirm
-
-
-class Done(Message, frozen=True):
-    """A server's answer to `Save`, `Load` and `Confirm`."""
-
-    position: Count
-    failure: Failure | None
-    saved: list[SavedParameter]
-
-
-ToCoordinator = JoinWorker | JoinServer | JoinDriver | Heartbeat | Follow | Call | Recorded | Done
+Answer = Reached | Restage | Opened | Names | Ticket | Status | Pong | Joined | Failure
+ToCoordinator = Join | Heartbeat | Follow | Call | Pong | Done

@@ -1,44 +1,68 @@
-"""What a server is asked. A request names its arrays by address and size; the arrays themselves are never parsed."""
+"""What a server is asked. A request names its arrays by address and size; the arrays themselves are never parsed.
 
-from typing import Annotated
+No request changes a parameter, and each may be sent again with the same answer.
+"""
+
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from paramhub._errors import Failure
-from paramhub._messages.control import Message
-from paramhub._spec import Change, Count, Name, Spec
+from paramhub._messages.base import Message
+from paramhub._spec import Bits, Change, Count, Name, Spec
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 Blob = tuple[Annotated[int, Meta(ge=INLINE, le=2**62)], Count]
 
 
 class Attach(Message, frozen=True):
-    """A connection's first message: who asks, and about which shard."""
+    """A connection's first message: who asks, and about which partition of which epoch."""
 
     member: Count
-    copy: Count
-    shard: Count
+    epoch: Count
+    partition: Count
 
 
-class PullRows(Message, frozen=True):
-    """In: ids. Out: rows."""
+class Section(Struct, frozen=True, array_like=True):
+    """Some tables, or some tensors, whose arrays lie one after another.
 
-    name: Name
-    zeros: bool
+    `counts` has an int64 for each: a table's number of ids, or 0. `bits` is empty if all values are float32.
+    """
+
+    names: tuple[Name, ...]
+    counts: bytes
+    bits: tuple[Bits, ...] = ()
+    zeros: tuple[bool, ...] = ()  # in a read: whether an id that is not stored gives zeros
 
 
-class PullPieces(Message, frozen=True):
-    """Out: one run of values for each (tensor, start), unless the asker has its version. Numbers: the versions."""
+class Read(Message, frozen=True):
+    """In: each section's ids. Out: each section's rows, and then each tensor's values on this shard.
 
-    pieces: list[tuple[Name, Count, int]]
+    A tensor comes with the version that the asker has, and its bits. What is quantised comes as an extra array, and its
+    output is skipped. Numbers: the server's position, and then each tensor's version and form.
+    With `after`, the read waits until the asker's step of that number is settled.
+    """
+
+    sections: list[Section]
+    tensors: list[tuple[Name, int, Bits]]
+    after: Count = 0
+
+
+UNCHANGED, FULL, ROUNDED, CHANGE = range(4)  # the forms of a tensor in a reply
 
 
 class CountRows(Message, frozen=True):
     name: Name
 
 
+class Contains(Message, frozen=True):
+    """In: ids. Extras: a boolean for each."""
+
+    name: Name
+
+
 class ReadChunk(Message, frozen=True):
-    """Extras: ids and rows."""
+    """Extras: ids and rows. Numbers: where to go on, or 0 at the end."""
 
     name: Name
     start: Count
@@ -60,9 +84,9 @@ class Prepare(Message, frozen=True):
 
 
 class Step(Message, frozen=True):
-    """In: ids and gradients for each name. A tensor's ids are empty."""
+    """In: ids and gradients for each section. Tensors have no ids, and a quantised one has a section of its own."""
 
-    names: list[Name]
+    sections: list[Section]
 
 
 class Create(Message, frozen=True):
@@ -72,12 +96,18 @@ class Create(Message, frozen=True):
 
 
 class Assign(Message, frozen=True):
-    """In: ids and values."""
+    """In: ids and values for each name."""
+
+    names: list[Name]
+
+
+class Delete(Message, frozen=True):
+    """In: ids."""
 
     name: Name
 
 
-Action = Step | Create | Assign | Compute
+Action = Step | Create | Assign | Delete | Compute
 
 
 class Stage(Message, frozen=True):
@@ -88,21 +118,44 @@ class Stage(Message, frozen=True):
 
 
 class Collect(Message, frozen=True):
-    """Extras: the encoded results of the asker's last writing function."""
+    """Extras: the encoded results of the asker's writing function of this number, if there was one."""
+
+    number: Count = 0
 
 
 class Exchange(Message, frozen=True):
     """From a server of another group. In: ids and changes for each name. Extras: ids and values for each of its own."""
 
-    copy: Count
+    group: Count
     names: list[Name]
 
 
-Query = PullRows | PullPieces | CountRows | ReadChunk | Compute | Prepare | Stage | Collect | Exchange
+class Feed(Message, frozen=True):
+    """From a server that fills a new replica of `shard`. The reply has a `Fed`, and its extras are the arrays.
+
+    The first pass over a partition gives all of it, and each later one what changed since the last.
+    """
+
+    shard: Count
+    shards: Count
+
+
+class Fed(Struct, frozen=True, array_like=True):
+    """A pass starts with the parameters, goes on with one part of one of them in each reply, and ends with neither."""
+
+    position: Count
+    parameters: list[tuple[Spec, Count, bool, str]] | None = None  # with its rounds, if it is partial, and its damage
+    number: Count = 0
+    arrays: list[tuple[str, Literal["int64", "float32"], list[Count]]] = []
+    rows: list[Count] = []  # of each parameter
+
+
+Query = Read | CountRows | Contains | ReadChunk | Compute | Prepare | Stage | Collect | Exchange | Feed
 
 
 class Request(Struct, frozen=True, array_like=True):
     need: Count  # the position of the log that must be applied first
+    seen: Count  # the position of the last deferred error that the asker has raised
     query: Query
     inputs: list[Blob]
     outputs: list[Blob]
@@ -116,4 +169,6 @@ class Reply(Struct, array_like=True, omit_defaults=True):
     extras: list[Count] = []
     names: list[Name] = []
     failure: Failure | None = None  # then nothing follows
-    notice: tuple[Count, Failure] | None = None  # an earlier entry failed on the asker's behalf, at this position
+    deferred: tuple[Count, Failure] | None = None  # a rule raised in the asker's round at this position
+    outdated: bool = False  # the asker's epoch has ended; then nothing follows
+    fed: Fed | None = None

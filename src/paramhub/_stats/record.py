@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from paramhub._stats.phase import Phase
+from paramhub._stats.series import Series
 
 Key = Literal[
     "driver.split",
@@ -39,6 +40,15 @@ _Name = TypeVar("_Name")
 _Value = TypeVar("_Value")
 
 
+class Mark(msgspec.Struct, frozen=True, array_like=True):
+    """Something that happened to the cluster, at a wall-clock time and a round."""
+
+    kind: Literal["death", "rebuild", "resize", "checkpoint"]
+    text: str
+    time: float
+    round: _Amount
+
+
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Phases, counters and bytes held of each parameter, all by process ("driver", "worker 3", "server 0").
 
@@ -49,6 +59,9 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     phases: dict[str, dict[Key, Phase]] = {}
     counters: dict[str, dict[CounterName, _Amount]] = {}
     parameters: dict[str, dict[str, _Amount]] = {}
+    tables: dict[str, dict[str, tuple[_Amount, _Amount]]] = {}  # rows and evictions, in the shards that a server leads
+    metrics: dict[str, Series] = {}  # only the coordinator has these two
+    marks: list[Mark] = []
 
     def __add__(self, other: Record) -> Record:
         """Adds phases and counters. Of a parameter's two sizes, `other` has the later one."""
@@ -56,6 +69,9 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             _merge(self.phases, other.phases, _add_by_name),
             _merge(self.counters, other.counters, _add_by_name),
             _merge(self.parameters, other.parameters, operator.or_),
+            _merge(self.tables, other.tables, operator.or_),
+            self.metrics | other.metrics,
+            self.marks + other.marks,
         )
 
     def processes(self, role: str = "") -> list[str]:

@@ -10,6 +10,7 @@ from paramhub._stats.phase import Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
 _FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
+_Held = tuple[int, int, int]
 _PARAMETER_BYTES_PER_DRAIN = 150_000
 
 
@@ -25,11 +26,11 @@ class Recorder:
         self._clock_to_wall = time.time() - time.perf_counter()
         self._readings: dict[str, list[float]] = {key: [] for key in KEYS}
         self._totals: dict[str, int] = dict.fromkeys(COUNTERS, 0)
-        self._held: dict[str, int] = {}
+        self._held: dict[str, _Held] = {}
         self._lock = threading.Lock()  # guards what follows, and removal from the readings
         self._folded: dict[Key, Phase] = {}
         self._reported_totals = self._totals.copy()
-        self._reported_held: dict[str, int] = {}
+        self._reported_held: dict[str, _Held] = {}
 
     def span(self, key: Key, start: float, end: float) -> None:
         """Records the time between two readings of `time.perf_counter()`."""
@@ -43,9 +44,9 @@ class Recorder:
         """Raises a counter."""
         self._totals[name] += amount
 
-    def hold(self, name: str, nbytes: int) -> None:
-        """Notes how many bytes of a parameter this process holds now."""
-        self._held[name] = nbytes
+    def hold(self, name: str, nbytes: int, rows: int = 0, evictions: int = 0) -> None:
+        """Notes how many bytes of a parameter this process holds now, and a table's rows."""
+        self._held[name] = nbytes, rows, evictions
 
     def drain(self) -> Record:
         """Returns what was recorded since the last drain, in at most about 200 KB.
@@ -56,11 +57,15 @@ class Recorder:
             for key in KEYS:
                 self._fold(key)
             phases, self._folded = self._folded, {}
-            counters, parameters = self._new_counts(), self._new_sizes()
+            tables = {name for name, (_, rows, evictions) in self._reported_held.items() if rows or evictions}
+            counters, held = self._new_counts(), self._new_sizes()
+        parameters = {name: int(size) for name, (size, _, _) in held.items()}
+        rows = {name: each[1:] for name, each in held.items() if any(each[1:]) or name in tables}
         return Record(
             {self._who: phases} if phases else {},
             {self._who: counters} if counters else {},
             {self._who: parameters} if parameters else {},
+            {self._who: rows} if rows else {},
         )
 
     def _fold(self, key: Key) -> None:
@@ -79,16 +84,16 @@ class Recorder:
         self._reported_totals = now
         return {name: int(now[name] - before[name]) for name in COUNTERS if now[name] != before[name]}
 
-    def _new_sizes(self) -> dict[str, int]:
-        changed = {name: int(size) for name, size in self._held.copy().items() if size != self._reported_held.get(name)}
-        sizes: dict[str, int] = {}
+    def _new_sizes(self) -> dict[str, _Held]:
+        changed = {name: size for name, size in self._held.copy().items() if size != self._reported_held.get(name)}
+        sizes: dict[str, _Held] = {}
         room = _PARAMETER_BYTES_PER_DRAIN
         # Those reported longest ago go first, so that sizes which change all the time crowd out no other.
         turn = {name: position for position, name in enumerate(self._reported_held)}
         for name in sorted(changed, key=lambda name: turn.get(name, -1)):
             if room <= 0:
                 break
-            room -= len(name.encode()) + 12
+            room -= (len(name.encode()) + 12) * (2 if changed[name][1] else 1)
             self._reported_held.pop(name, None)
             sizes[name] = self._reported_held[name] = changed[name]
         return sizes

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 from paramhub._errors import AuthenticationError
 
-PROTOCOL = 1
+PROTOCOL = 2
 _MAGIC = b"paramhub"
 _CALLER, _LISTENER = struct.Struct("<8sH?16s"), struct.Struct("<8sH16s")
 _PROOF_BYTES = 32

@@ -1,0 +1,87 @@
+"""Dealing tasks to the ranks of a run.
+
+In lockstep, a rank takes from another's stripe only while all active ranks wait. Those moments do not depend on timing,
+so neither does who gets which number.
+"""
+
+from collections.abc import Callable, Mapping
+
+from paramhub._coordinator.ranks import Rank, RunState, Step
+from paramhub._coordinator.rounds import Outcome, Rounds
+from paramhub._coordinator.tasks import TaskSet
+from paramhub._messages import control
+from paramhub._messages.saved import TaskProgress
+from paramhub._settings import ClusterConfig
+
+
+class Dealer:
+    def __init__(self, run: RunState, config: ClusterConfig, rounds: Rounds[Step]) -> None:
+        self._run, self._rounds, self._lockstep = run, rounds, config.in_lockstep
+        self._stripes = config.workers if config.in_lockstep else 1
+
+    def restore(self, progress: Mapping[str, TaskProgress]) -> None:
+        self._run.tasks = {name: TaskSet.new(each, self._stripes) for name, each in progress.items()}
+
+    def open(self, command: control.TakeTask) -> None:
+        if command.name not in self._run.tasks:
+            self._run.tasks[command.name] = TaskSet.new(TaskProgress(command.count, []), self._stripes)
+        if (count := self._run.tasks[command.name].count) != command.count:
+            raise ValueError(f"the tasks {command.name!r} have count={count} in this run, not {command.count}")
+
+    def hand_in(self, rank: int, numbers: Mapping[str, list[int]]) -> None:
+        for name, its in numbers.items():
+            if name not in self._run.tasks or not self._run.tasks[name].holds(rank, its):
+                raise ValueError(f"worker {rank} does not hold all of {its!r:.80} in the tasks {name!r}")
+        for name, its in numbers.items():
+            self._run.tasks[name].hand_in(rank, its)
+
+    def hand_back(self, step: Step) -> None:
+        for name, numbers in step.commit.done.items():
+            self._run.tasks[name].hand_back(step.rank, numbers)
+
+    def settle(self, numbers: Mapping[str, list[int]], done: bool) -> None:
+        for name, its in numbers.items():
+            (self._run.tasks[name].finish if done else self._run.tasks[name].free)(its)
+
+    def release(self, rank: int) -> None:
+        self._run.takers.pop(rank, None)
+        for tasks in self._run.tasks.values():
+            tasks.release(rank)
+
+    def replenish(self, steps: list[Step]) -> dict[int, dict[str, control.Dealt]]:
+        """Gives each step's rank as many numbers as it handed in, so that its next step needs no further call."""
+        dealt = {
+            step.rank: {name: control.Dealt([], self._run.tasks[name].finished) for name in step.commit.done}
+            for step in steps
+        }
+        for from_others in (False, True) if self._lockstep else (True,):
+            for step in steps:
+                for name, done in step.commit.done.items():
+                    numbers = dealt[step.rank][name].numbers
+                    while len(numbers) < len(done) and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None:
+                        numbers.append(new)
+        return dealt
+
+    def serve(self, answer: Callable[[Rank, str, control.Dealt], None]) -> Outcome[Step] | None:
+        """Answers the ranks that wait for a task, where it can. If one must leave the rounds, it returns the outcome."""
+        run = self._run
+        active = self._rounds.active
+        all_wait = all(run.ranks[rank].waiting for rank in active)
+        deadlocked = not active and run.rounds.suspended <= run.takers.keys()
+        for rank, name in sorted(run.takers.items()):
+            tasks = run.tasks[name]
+            number = tasks.deal(rank, from_others=all_wait or not self._lockstep)
+            if number is not None or (not tasks.any_free and (tasks.finished or tasks.held.get(rank))):
+                self._end_wait(rank, answer, control.Dealt([] if number is None else [number], tasks.finished))
+                deadlocked = False
+        if deadlocked:  # each holds what another waits for, in loops that they have left
+            for rank in sorted(run.takers):
+                self._end_wait(rank, answer, control.Dealt([]))
+        for rank, name in sorted(run.takers.items()):
+            if rank in active and not run.tasks[name].any_free:
+                return self._rounds.suspend(rank)
+        return None
+
+    def _end_wait(self, rank: int, answer: Callable[[Rank, str, control.Dealt], None], dealt: control.Dealt) -> None:
+        self._rounds.enter(rank)
+        answer(self._run.ranks[rank], self._run.takers.pop(rank), dealt)

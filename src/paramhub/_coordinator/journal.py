@@ -1,0 +1,63 @@
+"""The journal, from which a new coordinator goes on: a whole state, and then each input since.
+
+It takes turns between two files, so that the old one stays whole until a new state is written. Nothing is synced: a dead
+process loses nothing that it wrote, but a host that crashes may.
+"""
+
+import os
+from collections.abc import Iterator
+
+import msgspec
+
+from paramhub._coordinator.state import Input, State
+from paramhub._wire.credentials import PROTOCOL
+
+_LEAST_BYTES = 1 << 20  # of inputs before a new state is written; replaying as many takes a fraction of a second
+_encode = msgspec.msgpack.Encoder().encode
+_heads = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw])
+_inputs = msgspec.msgpack.Decoder(tuple[float, Input])
+
+
+class Journal:
+    def __init__(self, files: tuple[int, int]) -> None:
+        self._files = files
+        self._generation = self._size = self._limit = 0
+
+    def recover(self) -> tuple[State, list[tuple[float, Input]]] | None:
+        """The last state and the inputs since, or None if the journal is empty. A torn last record is ignored."""
+        found = [records for file in self._files if (records := list(_records(file)))]
+        if not found:
+            return None
+        try:
+            head, *inputs = max(found, key=lambda records: _heads.decode(records[0])[1])
+            protocol, self._generation, state = _heads.decode(head)
+            if protocol != PROTOCOL:
+                raise ValueError("another release of paramhub wrote it")
+            return msgspec.msgpack.decode(state, type=State), [_inputs.decode(record) for record in inputs]
+        except ValueError as error:
+            raise ValueError(f"the coordinator's journal cannot be read: {error}") from None
+
+    def record(self, now: float, input: Input, state: State) -> None:
+        """`state` is the one after the input."""
+        if self._size < self._limit:
+            self._size += self._write(_encode((now, input)), self._size)
+            return
+        self._generation += 1
+        os.ftruncate(self._files[self._generation % 2], 0)
+        self._size = self._write(_encode((PROTOCOL, self._generation, state)), 0)
+        self._limit = self._size + max(2 * self._size, _LEAST_BYTES)
+        os.ftruncate(self._files[(self._generation + 1) % 2], 0)
+
+    def _write(self, body: bytes, offset: int) -> int:
+        record, written = len(body).to_bytes(8, "little") + body, 0
+        while written < len(record):
+            written += os.pwrite(self._files[self._generation % 2], record[written:], offset + written)
+        return written
+
+
+def _records(file: int) -> Iterator[bytes]:
+    with open(file, "rb", closefd=False) as stream:
+        end = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        while 0 < (size := int.from_bytes(stream.read(8), "little")) <= end - stream.tell():
+            yield stream.read(size)

@@ -1,0 +1,50 @@
+"""What the coordinator knows of each rank in a run."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paramhub._coordinator.rounds import RoundsState
+from paramhub._coordinator.tasks import TaskSet
+from paramhub._messages import control
+from paramhub._spec import Change
+
+
+class Rank(Struct):
+    number: int
+    steps: int = 0  # that are settled
+    resumed: bool = False
+    phase: Literal["expected", "present", "returned", "gone"] = "expected"
+    member: int = 0
+    process: control.Process = control.NO_PROCESS
+    waiting: control.CallId | None = None  # for the answer to a commit, a barrier, a name or a task
+    waited: int = 0  # ticks since that call, or since the rank was expected
+    changes: dict[str, Change] = {}  # that it brought to the barrier
+    unsettled: int = 0
+    site: str = ""  # of the barrier that it waits at
+    passed: dict[str, int] = {}  # barriers, by site
+    to_replay: dict[str, int] = {}  # after a restart: those that its set-up code may pass again without waiting
+    launches: int = 0
+    ticket: int = 0
+    cause: str = ""
+    failed: bool = False  # for good
+    lingered: bool = False  # then the driver killed it, and its exit code says nothing
+
+
+class Step(Struct, frozen=True):
+    rank: int
+    call: control.CallId
+    commit: control.Commit
+
+
+class RunState(Struct):
+    restarts: int | None  # None if the workers connect by themselves; otherwise the driver launches them
+    ranks: list[Rank]
+    rounds: RoundsState[Step]
+    tasks: dict[str, TaskSet] = {}
+    takers: dict[int, str] = {}  # the tasks that a rank waits for
+    awaited: dict[int, str] = {}  # the parameter that a rank waits for
+    halted: bool = False  # a rank has failed for good: no round may close without it, and reach a checkpoint
+    parked: list[Step] = []  # committed since then
+    evicted: list[int] = []  # tickets
+    last_ticket: int = 0

@@ -1,0 +1,177 @@
+"""The servers and the shard map: who has joined, who is lost, and whom the driver should start."""
+
+from collections.abc import Callable
+
+from msgspec import Struct, structs
+
+from paramhub import _limits
+from paramhub._coordinator.log import Log, Question
+from paramhub._coordinator.members import Member, Members
+from paramhub._coordinator.outbox import Outbox
+from paramhub._coordinator.tally import Tally
+from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control
+from paramhub._messages.shard_map import ShardMap
+from paramhub._settings import ClusterConfig
+
+
+class Server(Struct):
+    process: control.Process = control.NO_PROCESS
+    member: int = 0
+    following: bool = False
+    ticket: int = 0  # while the driver should have its process running
+    waited: int = 0  # ticks since it was launched
+    deaths: list[float] = []  # the times of the recent ones
+
+
+class ServersState(Struct):
+    map: ShardMap
+    launched: bool  # the driver starts the servers, and replaces them
+    servers: dict[int, Server]
+    ready: bool = False  # each of the first servers has followed the log, or is lost
+    last_ticket: int = 0
+
+    @classmethod
+    def first(cls, config: ClusterConfig, launched: bool) -> "ServersState":
+        servers = {index: Server(ticket=(index + 1) * launched) for index in range(config.servers)}
+        return cls(ShardMap.first(config), launched, servers, last_ticket=config.servers)
+
+
+class Servers:
+    def __init__(
+        self, state: ServersState, config: ClusterConfig, members: Members, log: Log, tally: Tally, outbox: Outbox
+    ) -> None:
+        self.state = state
+        self._config, self._members, self._log, self._tally, self._outbox = config, members, log, tally, outbox
+        self.on_lost: Callable[[int, str], None]
+
+    @property
+    def map(self) -> ShardMap:
+        return self.state.map
+
+    @property
+    def following(self) -> list[int]:
+        return [index for index, server in sorted(self.state.servers.items()) if server.following]
+
+    def processes(self) -> list[control.Process]:
+        return [server.process for _, server in sorted(self.state.servers.items())]
+
+    def roster(self) -> control.Roster:
+        return control.Roster({index: server.ticket for index, server in self.state.servers.items() if server.ticket})
+
+    def join(self, join: control.Join) -> Member:
+        servers, index = self.state.servers, join.rank
+        if not join.address:
+            raise ValueError("a server must say where it listens")
+        if index is None:  # the first `serve` has server 0, unless that has joined before
+            free = (index for index in range(_limits.SERVERS) if index not in servers or not servers[index].member)
+            if (index := next((each for each in free if each or servers.get(0, Server()).process.pid), None)) is None:
+                raise ValueError(f"a cluster has at most {_limits.SERVERS} servers")
+        if self.state.launched and (not join.ticket or index not in servers or join.ticket != servers[index].ticket):
+            raise ClusterLost("the driver starts this cluster's servers, and this one is not, or no longer, among them")
+        if index >= (self._config.servers if self._config.server_groups > 1 else _limits.SERVERS):
+            raise ValueError(f"the cluster has no place for a server {index}")
+        if (server := servers.setdefault(index, Server())).member:
+            self._members.expel(server.member, "another process took its place")
+            if self._members.lost:
+                raise ClusterLost(self._members.lost)
+        server.process, server.member = join.process, join.member
+        self.state.map = structs.replace(self.map, servers=self.map.servers | {index: join.address})
+        holds = self.map if self.map.held_by(index) else None
+        return self._members.add(join, control.Joined(self._config, index, 0, self._log.add_server(index), map=holds))
+
+    def follow(self, member: Member, position: int) -> None:
+        self._log.acknowledge(member.rank, position)
+        if not self.state.servers[member.rank].following:
+            self.state.servers[member.rank].following = True
+            self.announce()
+
+    def launch(self, count: int) -> None:
+        """Has the driver start servers until there are `count`."""
+        servers = self.state.servers
+        for index in [index for index in range(count) if index not in servers][: max(count - len(servers), 0)]:
+            self._issue_ticket(servers.setdefault(index, Server()))
+
+    def retire(self, keep: set[int]) -> None:
+        for index in sorted(self.state.servers.keys() - keep):
+            server = self.state.servers.pop(index)
+            self._forget(index)
+            self._members.expel(server.member, "", verdict=control.RETIRED)
+        self._members.broadcast(self.roster(), "driver")
+
+    def lose(self, index: int, cause: str) -> None:
+        server = self.state.servers.get(index)
+        if not server or not (server.member or server.ticket or index in self._log.state.applied):
+            return
+        host, pid, member = server.process.host, server.process.pid, server.member
+        what = f"server {index}{f' (pid {pid} on {host})' if server.process.alive else ''} is lost: {cause}"
+        server.process, server.member, server.following, server.ticket = control.Process(host, pid, False), 0, False, 0
+        self._members.expel(member, cause)
+        held = self.map.held_by(index)
+        self._forget(index)
+        server.deaths = [time for time in server.deaths if time > self._tally.now - _limits.RESTART_SECONDS]
+        server.deaths.append(self._tally.now)
+        if orphaned := [partition for partition in held if not self.map.holders[partition]]:
+            self._members.lose_cluster(f"{what}. It held the last copy of shard {orphaned[0] % self.map.shards}")
+        elif self.state.launched and len(server.deaths) >= _limits.RESTARTS:
+            self._members.lose_cluster(f"{what}. It has died {len(server.deaths)} times, and is not started again")
+        if not self._members.lost:
+            self._outbox.warnings.append(f"{what}. Its replicas take over" if held else what)
+            self._tally.mark("death", f"server {index}", self._log.state.round)
+            if self.state.launched:
+                self._issue_ticket(server)
+            self.announce()
+        self.on_lost(index, what)
+
+    def report_unreachable(self, member: Member, report: control.Unreachable) -> None:
+        """A worker cannot skip a server that the others count on, so either that server goes or the worker does."""
+        if self.map.servers.get(report.index) != report.address:
+            return
+        if member.role == "reader" or not self._is_spare(report.index):
+            where = f"server {report.index} at {report.address.tcp}"
+            raise ClusterLost(f"cannot reach {where}, though the coordinator can: {report.cause}")
+        self.lose(report.index, f"{member.name} cannot reach it: {report.cause}")
+
+    def compare_outcomes(self, question: Question) -> Failure | None:
+        """Drops the replicas on which an action ended otherwise than on their peers. Returns the failure that stands."""
+        failure = None
+        for partition in sorted({each for done in question.answers.values() for each in done.outcomes}):
+            outcomes = {
+                index: done.outcomes[partition]
+                for index, done in sorted(question.answers.items())
+                if partition in done.outcomes and index in self.map.servers
+            }
+            standard = None if None in outcomes.values() else next(iter(outcomes.values()), None)
+            for index, outcome in outcomes.items():
+                if outcome != standard and self._is_spare(index):
+                    self.lose(index, f"its replica differs from the others: {outcome.text if outcome else ''}")
+                else:
+                    failure = failure or outcome
+        return failure
+
+    def tick(self) -> None:
+        for index, server in list(self.state.servers.items()):
+            server.waited += 1
+            if server.ticket and not server.following and server.waited > self._config.startup_ticks:
+                self.lose(index, f"it did not join within {server.waited * self._config.tick:.0f} s")
+
+    def announce(self) -> None:
+        state = self.state
+        state.ready |= all(state.servers[index].following for holders in self.map.holders for index in holders)
+        if state.ready:
+            self._members.broadcast(self.map)
+
+    def _is_spare(self, index: int) -> bool:
+        return [index] not in self.map.holders
+
+    def _issue_ticket(self, server: Server) -> None:
+        self.state.last_ticket += 1
+        server.ticket, server.waited = self.state.last_ticket, 0
+        self._members.broadcast(self.roster(), "driver")
+
+    def _forget(self, index: int) -> None:
+        holders = [[holder for holder in each if holder != index] for each in self.map.holders]
+        addresses = {other: address for other, address in self.map.servers.items() if other != index}
+        self.state.map = structs.replace(self.map, holders=holders, servers=addresses)
+        self._log.remove_server(index)
+        self._tally.forget_rows(f"server {index}")

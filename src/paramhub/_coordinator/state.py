@@ -1,0 +1,83 @@
+"""All that the coordinator knows, and all that can happen to it. A journal is one state and the inputs since."""
+
+from msgspec import Struct
+
+from paramhub._coordinator.catalog import CatalogState
+from paramhub._coordinator.disk import DiskDone, DiskJob
+from paramhub._coordinator.groups import GroupsState
+from paramhub._coordinator.loads import LoadsState
+from paramhub._coordinator.log import LogState
+from paramhub._coordinator.members import MembersState
+from paramhub._coordinator.migration import MigrationState
+from paramhub._coordinator.ranks import RunState
+from paramhub._coordinator.saves import CheckpointPolicy, SavesState
+from paramhub._coordinator.servers import ServersState
+from paramhub._coordinator.tally import Tally
+from paramhub._messages import control, entries
+from paramhub._messages.base import Message
+from paramhub._messages.saved import Model, Source
+from paramhub._settings import ClusterConfig
+
+
+class Started(Message, frozen=True):
+    """A process has become the coordinator. Only the first is given a checkpoint to resume from."""
+
+    process: control.Process
+    resume: tuple[Source, Model] | None = None
+
+
+class Reported(Message, frozen=True):
+    member: int
+    report: control.Pong | entries.Done
+
+
+class Gone(Message, frozen=True):
+    member: int
+    cause: str
+    lingers: bool = False
+
+
+class Tick(Message, frozen=True):
+    pass
+
+
+class DeltaDue(Message, frozen=True):
+    pass
+
+
+Input = Started | control.Join | control.Follow | control.Call | Reported | Gone | Tick | DeltaDue | DiskDone
+
+
+class State(Struct):
+    config: ClusterConfig
+    persistent: bool  # the journal outlives the driver
+    servers: ServersState
+    migration: MigrationState
+    log: LogState
+    saves: SavesState
+    members: MembersState
+    groups: GroupsState
+    catalog: CatalogState
+    loads: LoadsState
+    tally: Tally
+    run: RunState | None = None
+    epoch: int = 0  # how often a coordinator has started
+    process: control.Process = control.NO_PROCESS
+    held: list[control.Call] = []  # until a migration's pause is over
+    disk: dict[int, tuple[DiskJob, int]] = {}  # the jobs under way, each with the ticks that it has taken
+    last_job: int = 0
+
+    @classmethod
+    def first(
+        cls, config: ClusterConfig, policy: CheckpointPolicy | None, seed: str, launched: bool, persistent: bool = False
+    ) -> "State":
+        """`launched` says that the driver starts the servers. `seed` is a random text."""
+        return cls(
+            config,
+            persistent,
+            ServersState.first(config, launched),
+            MigrationState(list(range(config.servers))),
+            LogState(applied=dict.fromkeys(range(config.servers), 0)),
+            SavesState(seed, policy),
+            *(MembersState(), GroupsState(), CatalogState(), LoadsState(), Tally()),
+        )

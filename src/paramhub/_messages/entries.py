@@ -1,0 +1,118 @@
+"""The entries of the log, which every server applies in one order. An entry's position is its number, from 1."""
+
+from msgspec import Struct
+
+from paramhub._errors import Failure
+from paramhub._messages.base import Message, StageKey
+from paramhub._messages.saved import SavedParameter, Source
+from paramhub._messages.shard_map import ShardMap
+from paramhub._spec import Change, Count, Name, Spec
+
+
+class Round(Message, frozen=True):
+    rank: Count  # of one of its workers, which decides the partitions that it applies to
+    steps: list[tuple[StageKey, float, bool]]  # in the order of ranks, with their weights and whether they are staged
+    names: list[Name]
+
+
+class Configure(Message, frozen=True):
+    changes: dict[Name, Change]
+
+
+class Discard(Message, frozen=True):
+    key: StageKey
+
+
+class Forget(Message, frozen=True):
+    """A member is gone. Only what it committed stays staged."""
+
+    member: Count
+    committed: list[Count]
+
+
+class Reconcile(Message, frozen=True):
+    """A server group adds its changes to the master, and takes the master's values."""
+
+    group: Count
+
+
+class Publish(Message, frozen=True):
+    """A rule or function: its pickle, or the reason that there is none. Also a call of the driver."""
+
+    key: str
+    pickled: bytes
+    problem: str
+    signature: bytes
+
+
+class Switch(Message, frozen=True):
+    """Ends a `Fill`: the new map takes effect or, with None, what was filled is dropped."""
+
+    map: ShardMap | None
+
+
+# Every server answers each of the following with `Done`.
+
+
+class Perform(Message, frozen=True):
+    """Performs a staged action that is no step."""
+
+    key: StageKey
+
+
+class Alter(Message, frozen=True):
+    """Gives a parameter other limits or bits."""
+
+    spec: Spec
+
+
+class Drop(Message, frozen=True):
+    name: Name
+
+
+class Snapshot(Message, frozen=True):
+    """Each shard's writer takes a snapshot, and answers once a `Write` event has had it written."""
+
+    writers: list[Count]
+    changes: bool = False  # only those since the last such snapshot, or since tracking began
+    repeat: bool = False  # the last such snapshot was not saved, so this one includes its changes
+    track: bool = False  # tracking begins here
+    optional: bool = False  # it waits behind another, and is given up sooner than hold up the rounds
+
+
+class Load(Message, frozen=True):
+    """Reads parameters aside. `Install` follows once every server has answered."""
+
+    source: Source
+
+
+class Install(Message, frozen=True):
+    load: Count
+    wanted: bool
+    track: bool = False
+
+
+class Fill(Message, frozen=True):
+    """Servers copy what `target` gives them from the holders in `source`, and answer once they have nearly caught up."""
+
+    source: ShardMap
+    target: ShardMap
+
+
+class CatchUp(Message, frozen=True):
+    """They copy the rest, up to this position. No value changes from here to the `Switch`."""
+
+
+class Confirm(Message, frozen=True):
+    """Shows that the servers have applied all earlier entries."""
+
+
+Question = Perform | Alter | Drop | Snapshot | Load | Install | Fill | CatchUp | Confirm
+Entry = Round | Configure | Discard | Forget | Reconcile | Publish | Switch | Question
+
+
+class Done(Struct, frozen=True, tag=True, array_like=True):
+    position: Count
+    failure: Failure | None = None
+    saved: list[SavedParameter] = []
+    outcomes: dict[Count, Failure | None] = {}  # of `Perform`, by partition
