@@ -1,46 +1,8 @@
-import itertools
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
-from torch import nn
+from torch_support import Job
 
 import paramhub as ph
-from paramhub.torch import DistributedOptimizer
-
-_numbers = itertools.count()
-
-
-class Job:
-    """Two workers in threads. A file's tests share one cluster, so each has its own prefix for its names."""
-
-    def __init__(self, cluster):
-        self.cluster, self.prefix = cluster, f"job{next(_numbers)}"
-
-    def named(self, model):
-        return nn.ModuleDict({self.prefix: model})
-
-    def wrap(self, optimizer, model, worker, **options):
-        return DistributedOptimizer(optimizer, self.named(model), worker, **options)
-
-    def run(self, function):
-        """The result of `function(worker)` for each rank."""
-
-        def work(worker):
-            try:
-                return function(worker)
-            finally:
-                worker.close()
-
-        workers = [self.cluster.connect(rank) for rank in range(2)]
-        with ThreadPoolExecutor(2) as threads:
-            return list(threads.map(work, workers))
-
-    def alone(self, function):
-        return self.run(lambda worker: None if worker.rank else function(worker))[0]
-
-    def __getitem__(self, name):
-        return self.cluster[f"{self.prefix}.{name}"]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """`Embedding` and `EmbeddingBag` beside torch's own, with sparse gradients."""
 
 import copy
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -205,3 +206,16 @@ def test_a_penalty_and_a_maximum_norm_over_all_parameters(job):
 
     job.alone(work)
     assert job["0"].pull([0, 1, 2]).tolist() == [[0, 0], [-1, -1], [-2, -2]]
+
+
+def test_a_module_that_version_0_1_pickled_works(job):
+    """The file is from `torch.save(EmbeddingBag(2, ph.rules.SGD(lr=0.5), ph.init.Constant(1), 0, "mean"), path)`."""
+    bag = torch.load(Path(__file__).with_name("bag_v0.1.pt"), weights_only=False)
+
+    def work(worker):
+        optimizer = job.wrap(optim.SGD(bag.parameters()), bag, worker)
+        bag(torch.tensor([[0, 1, 2]])).sum().backward()
+        optimizer.step()
+        return bag.table.pull([0, 1]).tolist()
+
+    assert job.alone(work) == [[1, 1], [0.75, 0.75]]

@@ -1,11 +1,48 @@
 """Small models and data, and the one-process training that the workers must equal."""
 
 import copy
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
+from paramhub.torch import DistributedOptimizer
+
 SHARES = slice(0, 5), slice(5, 8)  # unequal, so that the weights matter
+_numbers = itertools.count()
+
+
+class Job:
+    """Two workers in threads. A file's tests share one cluster, so each has its own prefix for its names."""
+
+    def __init__(self, cluster):
+        self.cluster, self.prefix = cluster, f"job{next(_numbers)}"
+
+    def named(self, model):
+        return nn.ModuleDict({self.prefix: model})
+
+    def wrap(self, optimizer, model, worker, **options):
+        return DistributedOptimizer(optimizer, self.named(model), worker, **options)
+
+    def run(self, function):
+        """The result of `function(worker)` for each rank."""
+
+        def work(worker):
+            try:
+                return function(worker)
+            finally:
+                worker.close()
+
+        workers = [self.cluster.connect(rank) for rank in range(2)]
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(work, workers))
+
+    def alone(self, function):
+        return self.run(lambda worker: None if worker.rank else function(worker))[0]
+
+    def __getitem__(self, name):
+        return self.cluster[f"{self.prefix}.{name}"]
 
 
 def mlp():

@@ -11,8 +11,10 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
+from paramhub.torch._collection import EmbeddingCollection
 from paramhub.torch._embedding import Embedding, EmbeddingBag
+from paramhub.torch._freezing import freeze
 from paramhub.torch._loading import load
 from paramhub.torch._optimizer import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "load"]
+__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "EmbeddingCollection", "freeze", "load"]

@@ -1,28 +1,36 @@
 """`Embedding` and `EmbeddingBag`: modules whose rows are a table on the servers."""
 
-from typing import Any, Literal
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Self
 
-import numpy as np
 import torch
 from torch import nn
 
 from paramhub import _limits
 from paramhub._client.table import Table
 from paramhub._rule import Rule
-from paramhub._store.arrays import Floats, Ids
-from paramhub._store.merge import Merge
 from paramhub.init import Normal, _Initialiser
-from paramhub.torch._host import to_host
+from paramhub.torch._connection import Anchor, TableConnection
+from paramhub.torch._lookup import CANNOT_TRACE, look_up, outside_graph, prefetch, refuse_tracing
+from paramhub.torch._reads import BagMode, BagRead, Read
 
 _DEFAULT_INIT = Normal(std=0.01)
 
 
-class TableModule(nn.Module):
-    """Looks rows up, and gathers their gradients.
+class StateWithTables(OrderedDict[str, Any]):
+    """As the destination of `state_dict`, this also gets a key for each table module, whose value is in `modules`."""
 
-    `_anchor` is an empty parameter that stands for the table. Its `grad` has one row for each of `_grad_ids`, so all
-    that walks over parameters treats the table like any other: clipping, `GradScaler`, `zero_grad`, freezing, `to`.
-    """
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: dict[torch.Tensor, TableModule] = {}
+
+
+class TableModule(nn.Module):
+    """What `Embedding` and `EmbeddingBag` have in common."""
+
+    missing: Literal["init", "zeros"] = "init"
+    _borrows = False  # whether it was made by `sharing`
 
     def __init__(
         self,
@@ -31,6 +39,7 @@ class TableModule(nn.Module):
         init: _Initialiser = _DEFAULT_INIT,
         padding_id: int | None = None,
         *,
+        missing: Literal["init", "zeros"] = "init",
         min_count: int | None = None,
         max_rows: int | None = None,
     ) -> None:
@@ -44,102 +53,112 @@ class TableModule(nn.Module):
             raise TypeError(f"init must be one of ph.init, such as ph.init.Normal(std=0.01), not {init!r:.80}")
         self.dim = _limits.whole("dim", dim, 1, _limits.DIM)
         self.padding_id = None if padding_id is None else _limits.whole("padding_id", padding_id, -(2**63))
-        self._declaration: dict[str, Any] = {"rule": rule, "init": init, "min_count": min_count, "max_rows": max_rows}
-        self._table: Table | None = None
+        self.missing = _limits.one_of("missing", missing, "init", "zeros")
         self._anchor = nn.Parameter(torch.empty(0, self.dim))
-        self._grad_ids: Ids = np.empty(0, np.int64)
+        declaration = {"rule": rule, "init": init, "min_count": min_count, "max_rows": max_rows}
+        self._connection = TableConnection(self._anchor, declaration)
 
-    def extra_repr(self) -> str:
-        padding = "" if self.padding_id is None else f", padding_id={self.padding_id}"
-        return f"dim={self.dim}, rule={self._declaration['rule']}{padding}"
+    @classmethod
+    def sharing(cls, module: "TableModule", **options: Any) -> Self:
+        """A module on the table of `module`, which may be of either kind. The table keeps the name of `module`.
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_table": None}  # a connection cannot be copied
+        `options` are those that concern a call: `padding_id` and `missing`, which default to those of `module`, and a
+        bag's `mode` and `include_last_offset`.
+        """
+        if not isinstance(module, TableModule):
+            raise TypeError(f"sharing takes an Embedding or EmbeddingBag of paramhub.torch, not {module!r:.80}")
+        if fixed := options.keys() & {"dim", *module._connection.declaration}:
+            raise TypeError(f"{min(fixed)} belongs to the table, so only the module that declares it can set it")
+        inherited: dict[str, Any] = {"padding_id": module.padding_id, "missing": module.missing}
+        shared = cls(module.dim, module._connection.declaration["rule"], **inherited | options)
+        shared._connection, shared._anchor, shared._borrows = module._connection, module._anchor, True
+        return shared
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """The rows are saved by the cluster, and the anchor is no state."""
-
-    def _load_from_state_dict(
-        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: list[str], errors: Any
-    ) -> None:
-        unexpected += [key for key in state if key.startswith(prefix)]
-
-    def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-            raise TypeError(f"ids must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
-        # A copy, as the caller may reuse the tensor before the backward pass.
-        rows: torch.Tensor = _LookUp.apply(self._anchor, self, ids.numpy(force=True).astype(np.int64))  # type: ignore[no-untyped-call]
-        adder: Any = rows.grad_fn and rows.grad_fn.next_functions[0][0]
-        if adder and "ignores" not in adder.metadata:
-            # A penalty on all parameters gives the anchor an empty gradient, which cannot be added to the rows'.
-            adder.metadata["ignores"] = adder.register_prehook(lambda _: (None,))
-        return rows
-
-    def _pull(self, ids: Ids) -> Floats:
-        if self._table is None:
+    @property
+    def table(self) -> Table:
+        """The module's `ph.Table`, to assign pretrained rows, configure, delete or export."""
+        if self._connection.table is None:
             raise RuntimeError(
                 f"this {type(self).__name__} has no table yet: give its model to DistributedOptimizer, "
                 "or to paramhub.torch.load, before the first forward pass"
             )
-        if self.padding_id is None:
-            return self._table.pull(ids)
-        rows, real = np.zeros((*ids.shape, self.dim), np.float32), ids != self.padding_id
-        rows[real] = self._table.pull(ids[real])
-        return rows
+        return self._connection.table
 
-    def _accumulate(self, ids: Ids, grads: Floats) -> None:
-        if self.padding_id is not None:
-            real = ids != self.padding_id
-            ids, grads = ids[real], grads[real]
-        earlier = self._anchor.grad
-        if earlier is not None and earlier.any():  # model.zero_grad(set_to_none=False) leaves zeros
-            ids, grads = np.concatenate([self._grad_ids, ids]), np.concatenate([to_host(earlier), grads])
-        merge = Merge(ids, 1, False)  # repeats are summed now, so that clipping sees the true norm
-        total = np.empty((len(merge.distinct), self.dim), np.float32)
-        merge.add_up(np.ascontiguousarray(grads).reshape(-1), total.reshape(-1), self.dim)
-        self._grad_ids = merge.distinct
-        self._set_grad(torch.from_numpy(total) if len(total) else None)
+    @outside_graph
+    def prefetch(self, *inputs: Any, stale: bool = False, **named_inputs: Any) -> None:
+        """Says what `forward` will get after the optimiser's next step, so that those rows come with the step's reply.
 
-    def _set_grad(self, rows: torch.Tensor | None) -> None:
-        if rows is None:
-            self._anchor.grad = None
-        else:
-            self._anchor.grad = grad = torch.empty_like(self._anchor)
-            grad.data = rows.to(grad.device)  # assigning to .grad would insist on the anchor's shape
+        Results do not change, even if the hint is wrong. With `stale`, the rows are read now and miss that step.
+        """
+        prefetch([self], [self._read(*inputs, **named_inputs)], stale)
 
-    def _push(self) -> None:
-        if self._table is not None and self._anchor.grad is not None and len(self._anchor.grad):
-            self._table.push(self._grad_ids, to_host(self._anchor.grad))
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_id is None else f", padding_id={self.padding_id}"
+        missing = "" if self.missing == "init" else f", missing={self.missing!r}"
+        return f"dim={self.dim}, rule={self._connection.declaration['rule']}{padding}{missing}"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_declaration" in state:  # Version 0.1 pickled a module in this form.
+            state["_connection"] = TableConnection(state["_parameters"]["_anchor"], state.pop("_declaration"))
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, module: TableModule, ids: Ids) -> torch.Tensor:
-        ctx.module, ctx.ids = module, ids
-        return torch.from_numpy(module._pull(ids)).to(anchor)
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(CANNOT_TRACE)
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
-        ctx.module._accumulate(ctx.ids.reshape(-1), to_host(grad).reshape(-1, ctx.module.dim))
-        return None, None, None
+    @property
+    def _reads_zeros(self) -> bool:
+        return self.missing == "zeros" and not self.training
+
+    def _read(self, *inputs: Any, **named_inputs: Any) -> Read:
+        raise NotImplementedError
+
+    def _look_up(self, *inputs: Any) -> torch.Tensor:
+        refuse_tracing()
+        return look_up([self], [self._read(*inputs)])[0]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A move to another kind of device replaces a parameter, and all modules of the table must follow."""
+        self._anchor = anchor = self._connection.anchor
+        grad, anchor.grad = anchor.grad, None
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._connection.anchor = Anchor.of(self._anchor)
+        self._anchor.grad = None if grad is None else fn(grad)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The rows are saved by the cluster, and the anchor is no state."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(f"{prefix}_anchor", None)
+        if isinstance(destination, StateWithTables):
+            destination[f"{prefix}_anchor"] = marker = torch.empty(0)
+            destination.modules[marker] = self
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
+    ) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *others)
+        missing[:] = [key for key in missing if key != f"{prefix}_anchor"]
 
 
 class Embedding(TableModule):
     """`torch.nn.Embedding` with no vocabulary size: any int64 id has a row of `dim` values, in a table on the servers.
 
     The table is named by the module's path in the model, and `DistributedOptimizer` or `load` connects it. `rule`
-    updates the rows, whatever the optimiser is. An id that was never trained gives its row of `init`, and looking it
-    up stores nothing. `padding_id` gives zeros and gets no gradient. `min_count` and `max_rows` are those of
-    `worker.table`.
+    updates the rows, whatever the optimiser is. An id that was never trained gives its row of `init`, or with
+    `missing="zeros"` zeros in `eval()` mode, and looking it up stores nothing. `padding_id` gives zeros and gets no
+    gradient. The other options are those of `worker.table`.
 
     Gradients add up over backward passes, are pushed in the optimiser's `step` and forgotten in `zero_grad`. The rows
     are not in `state_dict`; `parameters()` has one empty stand-in, through which their gradients are clipped.
     """
 
+    @outside_graph
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """The rows of ids of any shape, in the shape `input.shape + (dim,)`."""
         return self._look_up(input)
+
+    def _read(self, input: torch.Tensor) -> Read:
+        return Read(input, self.dim, self.padding_id)
 
 
 class EmbeddingBag(TableModule):
@@ -155,35 +174,30 @@ class EmbeddingBag(TableModule):
         rule: Rule,
         init: _Initialiser = _DEFAULT_INIT,
         padding_id: int | None = None,
-        mode: Literal["sum", "mean", "max"] = "sum",
+        mode: BagMode = "sum",
         *,
         include_last_offset: bool = False,
+        missing: Literal["init", "zeros"] = "init",
         min_count: int | None = None,
         max_rows: int | None = None,
     ) -> None:
-        super().__init__(dim, rule, init, padding_id, min_count=min_count, max_rows=max_rows)
-        self.mode = _limits.one_of("mode", mode, "sum", "mean", "max")
+        super().__init__(dim, rule, init, padding_id, missing=missing, min_count=min_count, max_rows=max_rows)
+        self.mode: BagMode = _limits.one_of("mode", mode, "sum", "mean", "max")
         self.include_last_offset = include_last_offset
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
+    @outside_graph
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """One row for each bag: a row of a 2-D `input`, or the ids of a 1-D one from each of `offsets` on."""
-        rows = self._look_up(input).reshape(-1, self.dim)
-        positions, padding = torch.arange(len(rows), device=rows.device).view(input.shape), None
-        if self.padding_id is not None:  # torch knows padding by its position, so all of it gets the same one
-            padding = len(rows)
-            positions = positions.masked_fill((input.long() == self.padding_id).to(rows.device), padding)
-            rows = nn.functional.pad(rows, (0, 0, 0, 1))
-        return nn.functional.embedding_bag(
-            positions,
-            rows,
-            offsets if offsets is None else offsets.to(rows.device),
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
+        return self._look_up(input, offsets, per_sample_weights)
+
+    def _read(
+        self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
+    ) -> Read:
+        return BagRead(
+            input, self.dim, self.padding_id, self.mode, offsets, self.include_last_offset, per_sample_weights
         )

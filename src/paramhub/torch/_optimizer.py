@@ -1,8 +1,10 @@
 """`DistributedOptimizer`: what PyTorch expects of an optimiser, in front of one of the two modes."""
 
 import collections
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +12,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramhub import _limits, rules
+from paramhub._client.adapter import WorkerAdapter
 from paramhub._client.worker import Worker
 from paramhub._rule import Rule
-from paramhub.torch._matching import Group, require_usable
-from paramhub.torch._modes import Mode, OnServers, OnWorkers
-from paramhub.torch._parts import Parts
+from paramhub.torch._connection import TableConnection
+from paramhub.torch._contents import ModelContents
+from paramhub.torch._modes import LocalSteps, Mode, ServerSteps
+from paramhub.torch._server_rules import Group, require_usable
+
+_optimizers_of: weakref.WeakKeyDictionary[Worker, "weakref.WeakSet[DistributedOptimizer]"] = weakref.WeakKeyDictionary()
 
 
 class DistributedOptimizer(Optimizer):
     """Trains `model` together with the other workers. Use it in place of `optimizer`, whose groups it shares.
 
     Parameters, buffers and tables are named by their path in the model. Rank 0 creates those that are absent, and every
-    worker's model then gets the servers' values, so a restart overwrites nothing. `optimizer` may be a list of
-    optimisers for different parameters, such as Muon and AdamW.
+    worker's model then gets the servers' values, so a restart overwrites nothing. What is loaded or written into the
+    model afterwards becomes the servers' values at the next step, unless the worker was restarted. `optimizer` may be
+    a list of optimisers for different parameters, such as Muon and AdamW.
 
     By default `step` pushes the gradients, and the servers do what the optimiser would, with each group's current
     settings. They keep its state. With `local_steps=n` the optimiser runs here, and every n steps `start - end` is
@@ -32,8 +39,6 @@ class DistributedOptimizer(Optimizer):
     What cannot work is a `ValueError` here: `LBFGS`, `differentiable=True`, a parameter that is not in the model and,
     without `local_steps`, a class that is not of `torch.optim`.
     """
-
-    _step_supports_amp_scaling = True  # GradScaler then calls `step` after an overflow too, and nobody waits in vain
 
     def __init__(
         self,
@@ -45,9 +50,9 @@ class DistributedOptimizer(Optimizer):
         outer: Rule | None = None,
     ) -> None:
         self._optimizers = _listed(optimizer)
-        self._parts = Parts(model)
         if not isinstance(worker, Worker):
             raise TypeError(f"worker must be the ph.Worker from cluster.run or connect, not {worker!r:.80}")
+        contents = ModelContents(model, WorkerAdapter(worker).find)
         if not isinstance(outer, Rule | None):
             raise TypeError(f"outer must be a rule such as ph.rules.SGD(lr=1.0), not {outer!r:.80}")
         if outer and local_steps is None:
@@ -55,19 +60,31 @@ class DistributedOptimizer(Optimizer):
         for each in self._optimizers:
             require_usable(each, on_servers=local_steps is None)
         groups = [group for each in self._optimizers for group in each.param_groups]
-        self._require_in_model(groups)
+        self._buffers = [contents.attributes[name] for name in contents.buffers]
+        self._anchors: dict[TableConnection, torch.Tensor] = {each: each.anchor for each in contents.tables.values()}
+        self._require_in_model(groups, contents.parameters.values())
         self._mode: Mode
         if local_steps is None:
-            self._mode = OnServers(self._optimizers, self._parts, worker)
+            self._mode = ServerSteps(self._optimizers, contents, worker)
         else:
             period = _limits.whole("local_steps", local_steps, 1)
-            self._mode = OnWorkers(self._optimizers, self._parts, worker, period, outer or rules.SGD(lr=1.0))
+            self._mode = LocalSteps(self._optimizers, contents, worker, period, outer or rules.SGD(lr=1.0))
         state = {parameter: held for each in self._optimizers for parameter, held in each.state.items()}
         # As unpickling does: the constructor would add each group a second time.
         self.__setstate__({"defaults": dict(self._optimizers[0].defaults), "param_groups": groups, "state": {}})
         self._share_state(state)
-        self._hold_tables()
+        self._take_tables(contents, _optimizers_of.setdefault(worker, weakref.WeakSet()))
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether `step` deals with scaled gradients itself. The two readers of this flag need different answers.
+
+        With True, `GradScaler` calls `step` after an overflow too, so that no other worker waits for this one. But
+        Lightning would take True to mean that it must not unscale the gradients first, and refuse to clip them.
+        """
+        return isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
         """Trains on the gradients, and waits as the sync mode asks. Then the model holds the new values.
 
@@ -78,34 +95,40 @@ class DistributedOptimizer(Optimizer):
         weight = _limits.real("weight", weight, 0, 1e300)
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._follow_replacements()
         if getattr(self, "found_inf", False):
             weight = 0.0
         elif (scale := getattr(self, "grad_scale", None)) is not None:
             self._unscale(float(scale))
         for each in self._optimizers:
-            each._opt_called = True  # type: ignore[attr-defined]  # or a scheduler made for it warns
-        self._mode.step(weight)
+            each._opt_called = True  # type: ignore[attr-defined]  # Without this, its own scheduler would warn.
+        self._mode.step(weight, self._tables)
         return loss
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def flush(self) -> None:
-        """Pushes the local steps since the last round, if there are any, and gives the model the servers' values.
+        """Sends the local steps and the writes that the servers lack, and gives the model the servers' values.
 
         With `local_steps`, call it after the last batch: what is not pushed is lost when the worker returns.
         """
+        self._follow_replacements()
         self._mode.flush()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Resets the gradients, and forgets those of `Embedding` and `EmbeddingBag`."""
-        for module in self._parts.tables.values():
-            module._set_grad(None)
+        self._follow_replacements()
+        for table in self._tables:
+            table.anchor.grad = None
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
         """Starts to train more of the model's parameters, with the first optimiser. Call it on every worker."""
+        self._follow_replacements()
         first = self._optimizers[0]
         first.add_param_group(param_group)
         try:
-            self._require_in_model([param_group])
+            self._require_in_model([param_group], self._mode.sync.parameters)
             self._mode.add_group(first, param_group)
         except BaseException:
             first.param_groups.pop()
@@ -125,13 +148,24 @@ class DistributedOptimizer(Optimizer):
         self.state = collections.defaultdict(dict, state)
         for each in self._optimizers:
             each.state = self.state
-        if isinstance(self._mode, OnServers) and any(held and held.get("step", True) for held in state.values()):
+        if isinstance(self._mode, ServerSteps) and any(held and held.get("step", True) for held in state.values()):
             text = "the optimiser's state from earlier steps is not used: the servers keep their own"
             warnings.warn(text, RuntimeWarning, stacklevel=3)
 
-    def _require_in_model(self, groups: list[Group]) -> None:
-        tables = (module._anchor for module in self._parts.tables.values())
-        known = {*self._parts.parameters.values(), *tables, *(place.get() for place in self._parts.buffers.values())}
+    def _follow_replacements(self) -> None:
+        """Trains the new tensor wherever a module has replaced a parameter, as in a move to some devices."""
+        replaced = self._mode.sync.follow_replacements()
+        for table, known in self._anchors.items():
+            if table.anchor is not known:
+                replaced[known] = self._anchors[table] = table.anchor
+        for group in self.param_groups if replaced else ():
+            group["params"][:] = [replaced.get(each, each) for each in group["params"]]
+        for old, new in replaced.items():
+            if old in self.state:
+                self.state[new] = self.state.pop(old)
+
+    def _require_in_model(self, groups: list[Group], parameters: Iterable[torch.Tensor]) -> None:
+        known = {*parameters, *self._anchors.values(), *(attribute.get() for attribute in self._buffers)}
         owners: dict[torch.Tensor, Group] = {}
         for group in groups:
             for parameter in group["params"]:
@@ -145,13 +179,31 @@ class DistributedOptimizer(Optimizer):
                         f"two of the optimisers have the same parameter, of shape {tuple(parameter.shape)}"
                     )
 
-    def _hold_tables(self) -> None:
-        """GradScaler finds gradients through the groups, so the tables' must be in one."""
-        held, first = {each for group in self.param_groups for each in group["params"]}, self.param_groups[0]
-        for name, module in self._parts.tables.items():
-            if module._anchor not in held:
-                first["params"].append(module._anchor)
-                first.get("param_names", []).append(name)
+    def _take_tables(self, contents: ModelContents, earlier: "weakref.WeakSet[DistributedOptimizer]") -> None:
+        """Chooses the tables that this optimiser trains: those that it was given, and those that no other was given.
+
+        An earlier optimiser with a parameter in common is being replaced by this one, so its claims do not count.
+        """
+        self._given = {each for group in self.param_groups for each in group["params"]}
+        claimed = {each for other in earlier if self._given.isdisjoint(other._given) for each in other._given}
+        self._tables = [table for table in contents.tables.values() if table.anchor not in claimed]
+        first = self.param_groups[0]
+        for name, table in contents.tables.items():
+            if table in self._tables:
+                for other in earlier:
+                    other._release(table)
+                if table.anchor not in self._given:  # `GradScaler` finds gradients only through the groups.
+                    first["params"].append(table.anchor)
+                    first.get("param_names", []).append(name)
+        earlier.add(self)
+
+    def _release(self, table: TableConnection) -> None:
+        """Leaves a table that this optimiser was not given to a later one, so that its gradient is pushed once."""
+        if table in self._tables and table.anchor not in self._given:
+            self._tables.remove(table)
+            first = self.param_groups[0]
+            position = [each is table.anchor for each in first["params"]].index(True)
+            del first["params"][position], first.get("param_names", [])[position : position + 1]
 
     def _unscale(self, scale: float) -> None:
         for group in self.param_groups:

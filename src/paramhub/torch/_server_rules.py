@@ -16,7 +16,9 @@ from paramhub._torch_rule import TorchOptimizer, run_step
 
 Group = dict[str, Any]
 
-_HOW_NOT_WHAT = ("foreach", "fused", "capturable", "differentiable")
+_IMPLEMENTATION_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+_MOST_SLOTS = 3  # of Adam with amsgrad, and of centred RMSprop
+_PLACEHOLDER = rules.SGD(lr=0.0, dampening=1.0)  # It changes nothing, and no optimiser in use has these settings.
 _BUILT_IN: dict[type, RuleKind[...]] = {
     getattr(torch.optim, kind.__name__): kind
     for kind in (rules.SGD, rules.Adagrad, rules.RMSprop, rules.Adadelta, rules.Adam, rules.AdamW, rules.Adamax)
@@ -43,7 +45,7 @@ def require_usable(optimizer: Optimizer, on_servers: bool) -> None:
 
 def options_of(optimizer: Optimizer, group: Group) -> dict[str, Any]:
     """The group's current hyperparameters, as plain values."""
-    return {key: _plain(group[key]) for key in optimizer.defaults if key not in _HOW_NOT_WHAT}
+    return {key: _plain(group[key]) for key in optimizer.defaults if key not in _IMPLEMENTATION_OPTIONS}
 
 
 def built_in_rule(optimizer: Optimizer, options: dict[str, Any]) -> Rule | None:
@@ -60,17 +62,33 @@ def whole_rule(optimizer: Optimizer, options: dict[str, Any], shape: torch.Size)
     return TorchOptimizer(kind, json.dumps(rest), _layout(kind, defaults, shape), options["lr"])
 
 
-def spare_rule(optimizer: Optimizer, shape: torch.Size) -> Rule:
-    """For a parameter that the optimiser does not hold: the rule that `add_param_group` would need."""
+def default_rule(optimizer: Optimizer, shape: torch.Size) -> Rule:
+    """The rule that a parameter would get from `add_param_group`."""
     options = options_of(optimizer, optimizer.defaults)
     try:
         return built_in_rule(optimizer, options) or whole_rule(optimizer, options, shape)
-    except ValueError:  # as Muon takes only matrices
+    except ValueError:  # Muon, for one, takes only matrices.
         return rules.SGD()
 
 
+def placeholder(likely: Rule, requires_grad: bool) -> Rule:
+    """The rule of a parameter that no optimiser holds yet, which the first one to hold it replaces.
+
+    The state is laid out when a parameter is created, so there is room for that of the `likely` rule. A parameter that
+    is not frozen may be meant for a second optimiser, so it has room for any built-in one.
+    """
+    if likely._kind not in _BUILT_IN.values():
+        return likely
+    slots = _MOST_SLOTS if requires_grad else likely._spec.slots
+    return Rule(_PLACEHOLDER._kind, structs.replace(_PLACEHOLDER._spec, slots=slots))
+
+
+def is_placeholder(spec: Spec) -> bool:
+    return (spec.rule.code, spec.rule.settings) == (_PLACEHOLDER._spec.code, _PLACEHOLDER._spec.settings)
+
+
 def require_same_kind(existing: Spec, rule: Rule) -> None:
-    """The core sees one rule in all classes that run as themselves, but none can use another's state."""
+    """All classes that run as themselves have the rule `TorchOptimizer`, so for them the class is compared."""
     has, wants = (
         spec.settings["kind"] if spec.name == TorchOptimizer.__name__ else spec.name
         for spec in (existing.rule, rule._spec)
