@@ -156,7 +156,11 @@ def _new_session(config: ClusterConfig, cpus: float) -> Iterator[None]:
             ray.init(logging_level=logging.WARNING)
         else:  # As on the local engine, processes may outnumber the cores.
             slots = max(math.ceil(cpus), usable_cores())
-            ray.init("local", num_cpus=slots, include_dashboard=False, logging_level=logging.WARNING)
+            # This Ray's control server dies with the driver for good, so its workers need not wait a minute for it.
+            settings = {"gcs_rpc_server_reconnect_timeout_s": 10}
+            ray.init(
+                "local", num_cpus=slots, include_dashboard=False, logging_level=logging.WARNING, _system_config=settings
+            )
         yield
     finally:
         ray.shutdown()
