@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
-from paramhub._fit.messages import BatchesDone, EpochEnded, GetData, Message, Ready, Start, WorkerData
 from paramhub._fit.examples import Partition
+from paramhub._fit.messages import BatchesDone, EpochEnded, GetData, Message, Ready, Start, WorkerData
 from paramhub._fit.progress import ProgressBar
 from paramhub._fit.schedule import Schedule
 from paramhub._store.arrays import Floats
