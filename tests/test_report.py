@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paramhub._coordinator.tally import Tally
 from paramhub._stats import Record, Recorder, Stats
 
 HOSTILE = "<script>document.title='run'</script>\"><img src=x onerror=alert(1)>"
@@ -56,7 +57,7 @@ def simulate(
         driver.count("steps", len(workers))
     driver.span("driver.fit", began, now)
     for server in servers:
-        server.hold(table, 25_000_000)
+        server.hold(table, 25_000_000, 300_000, 21)
     servers[0].hold("head", 4096)
     return Stats(sum((recorder.drain() for recorder in (driver, *workers, *servers)), Record()))
 
@@ -159,7 +160,12 @@ def test_chromium_shows_the_report_and_keeps_a_hostile_name_as_text(tmp_path):
     if chromium is None:
         pytest.skip("no chromium on PATH")
     path = tmp_path / "report.html"
-    simulate(compute=(4e-3, 9e-3), table=HOSTILE).to_html(path)
+    stats, tally = simulate(compute=(4e-3, 9e-3), table=HOSTILE), Tally()
+    for round, kind in enumerate(["checkpoint", "death", "rebuild", "resize"]):
+        tally.now = stats["driver.fit"].spans[0].start + 0.1 * (round + 1)
+        tally.log(round, {HOSTILE: 1 / (round + 1)})
+        tally.mark(kind, "it", round)
+    (stats + Stats(tally.record())).to_html(path)
     command = [
         chromium,
         "--headless",
@@ -179,12 +185,14 @@ def test_chromium_shows_the_report_and_keeps_a_hostile_name_as_text(tmp_path):
     page = Page(browser.stdout)
 
     assert "CONSOLE" not in browser.stderr  # where it would complain of a malformed drawing or a blocked load
-    assert page.texts("code") == [HOSTILE, "head"]
+    assert page.texts("code") == [HOSTILE, HOSTILE, "head", HOSTILE]  # a metric, two parameters, a table
     assert not [e for e in page.elements if e["tag"] in ("script", "img", "link") or {"src", "href"} & e.keys()]
-    assert page.texts("h2") == ["Timeline", "Phases", "Servers"]
+    assert page.texts("h2") == ["Metrics", "Timeline", "Events", "Phases", "Servers", "Tables"]
     lanes = ["server 0", "server 1", "worker 0", "worker 1"]
     assert page.texts("text", "who") == ["driver", *lanes, *lanes]  # the whole run, then the close-up
-    assert "25 MB" in page.texts("td")
+    assert {"25 MB", "600,000", "42"} <= set(page.texts("td"))
+    for kind in ("checkpoint", "death", "rebuild", "resize"):
+        assert len(page.find("g", f"mark {kind}")) == 2  # on the curve and on the timeline
 
 
 def test_a_long_first_step_does_not_spoil_the_close_up(tmp_path):
@@ -195,3 +203,50 @@ def test_a_long_first_step_does_not_spoil_the_close_up(tmp_path):
         worker.span("worker.wait", start + 8e-4, start + 1e-3)
     _, close_up = report(Stats(worker.drain()), tmp_path).find("path", "worker-wait")[:2]
     assert close_up["d"].count("M") in (8, 9)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "phase", "seconds", "cause"),
+    [
+        ("server 0", "worker.pull", 5, "went to compiling"),
+        ("worker 1", "worker.wait", 5, "went to compiling"),
+        ("server 0", "worker.pull", 0.9, "own computing"),
+        ("worker 1", "worker.wait", 0.9, "own computing"),
+    ],
+)
+def test_waiting_for_a_process_that_compiles_is_blamed_on_nothing_else(compiler, phase, seconds, cause):
+    recorders = {who: Recorder(who) for who in ("server 0", "worker 0", "worker 1")}
+    recorders[compiler].span(f"{compiler.split()[0]}.compile", 0, seconds)
+    for who in ("worker 0", "worker 1"):
+        if who != compiler:
+            recorders[who].span(phase, 0, seconds)
+        recorders[who].span("worker.compute", seconds, seconds + 0.7)
+        recorders[who].span("worker.push", seconds + 0.7, seconds + 1)
+    text = " ".join(str(Stats(sum((recorder.drain() for recorder in recorders.values()), Record()))).split())
+    assert cause in text
+    assert ("leaves out 900 ms of compiling" in text) == (seconds == 0.9)
+
+
+def curve_of(values, folder: Path) -> tuple[Page, str]:
+    tally = Tally()
+    for round, value in enumerate(values):
+        tally.log(round, {"loss": value})
+    page = report(Stats(tally.record()), folder)
+    return page, page.find("path", "curve")[0]["d"]
+
+
+def test_a_curve_agrees_with_its_axes_and_breaks_where_a_value_is_not_finite(tmp_path):
+    page, line = curve_of([4, 2, np.nan, np.inf, 1, 3], tmp_path)
+    x = {label["text"]: label["x"] for label in page.find("text", "round")}
+    y = {label["text"]: label["y"] for label in page.find("text", "level")}
+    assert line == f"M{x['0']} {y['4']}L{x['1']} {y['2']}M{x['4']} {y['1']}L{x['5']} {y['3']}"
+    assert page.texts("span", "culprit") == ["first not finite near round 2"]
+
+
+@pytest.mark.parametrize("values", [[0], [7, 7], [np.nan], [1e308, -1e308, 1], [5e-324, 0], [1e9, 1e9 + 1e-6], [-3]])
+def test_any_values_make_a_curve_within_its_frame(values, tmp_path):
+    page, line = curve_of(values, tmp_path)
+    heights = [float(label["y"]) for label in page.find("text", "level")]
+    points = line.replace("M", "L").split("L")[1:]
+    assert len(points) == sum(abs(value) < 1e300 for value in values)
+    assert all(min(heights) <= float(point.split()[1]) <= max(heights) for point in points)

@@ -1,25 +1,30 @@
 """Recording, merging, the wire form, the `Stats` mapping and its exports."""
 
 import csv
+import io
 import itertools
 import json
 import pickle
 import sys
 import threading
 import time
+from pathlib import Path
 
 import msgspec
+import numba
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paramhub._jit  # noqa: F401  (It reports Numba's compiling.)
+from paramhub._coordinator.tally import Tally
 from paramhub._stats import Record, Recorder, Stats
 
 KEYS = [
     *(f"driver.{name}" for name in ("split", "broadcast", "fit", "validate")),
-    *(f"server.{name}" for name in ("aggregate", "update")),
-    *(f"worker.{name}" for name in ("pull", "compute", "local_update", "push", "wait")),
+    *(f"server.{name}" for name in ("aggregate", "update", "compile")),
+    *(f"worker.{name}" for name in ("pull", "compute", "local_update", "push", "wait", "compile")),
 ]
 COUNTERS = ["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed"]
 
@@ -29,6 +34,13 @@ def recorded(who: str, spans, keys=("worker.pull",)) -> Record:
     for key, (start, duration) in itertools.product(keys, spans):
         recorder.span(key, start, start + duration)
     return recorder.drain()
+
+
+def logged(name: str, values, rounds=None) -> Record:
+    tally = Tally(now=time.time())
+    for round, value in zip(rounds or itertools.count(1), values, strict=False):
+        tally.log(round, {name: value})
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(tally.record()), type=Record)
 
 
 def wire_size(record: Record) -> int:
@@ -224,6 +236,8 @@ def test_csv_cells_never_become_formulas(tmp_path):
         server.hold(name, 8)
     names = [row["key"] for row in csv_rows(server.drain(), tmp_path, "parameter")]
     assert names == [f"'{name}" for name in formulas] + plain
+    metrics = sum((logged(name, [-1.5]) for name in formulas + plain), Record())
+    assert [(row["key"], row["value"]) for row in csv_rows(metrics, tmp_path, "metric")] == [(n, "-1.5") for n in names]
 
 
 def test_the_trace_names_processes_and_keeps_overlapping_spans_on_separate_tracks(tmp_path):
@@ -241,3 +255,101 @@ def test_the_trace_names_processes_and_keeps_overlapping_spans_on_separate_track
     assert [event["dur"] for event in worker] == pytest.approx([100] * 100, abs=1)
     assert len({event["tid"] for event in worker}) == 1
     assert all(round(a["ts"] + a["dur"], 3) <= b["ts"] for a, b in itertools.pairwise(worker))
+
+
+def test_a_metric_is_each_rounds_mean_and_exact_up_to_1000_points():
+    values = np.random.default_rng(0).normal(size=(1000, 2))
+    rounds = np.arange(1000) * 7
+    got = Stats(logged("loss", values.ravel().tolist(), rounds.repeat(2).tolist())).metrics["loss"]
+    assert (got[0].tolist(), got[1].tolist()) == (rounds.tolist(), values.mean(axis=1).tolist())
+
+
+@pytest.mark.parametrize(("count", "width"), [(1001, 2), (1999, 2), (2000, 4), (100_000, 128)])
+def test_a_longer_metric_is_averaged_over_equal_spans_and_ends_with_the_latest_round(count, width):
+    values = np.random.default_rng(0).normal(size=count)
+    record = logged("loss", values.tolist())
+    rounds, means = Stats(record).metrics["loss"]
+    spans = [*np.split(np.arange(count - 1), range(width, count - 1, width)), np.array([count - 1])]
+    assert means.tolist() == pytest.approx([values[span].mean() for span in spans])
+    assert rounds.tolist() == [round((span + 1).mean()) for span in spans]
+    assert 500 < len(rounds) <= 1000
+    assert wire_size(record) < 32_000
+
+
+def test_a_sum_merges_metrics_in_order_of_round():
+    both = Stats(logged("loss", [1, 2], [5, 9])) + Stats(logged("loss", [3, 4], [2, 9]) + logged("auc", [0.5]))
+    assert {name: [each.tolist() for each in pair] for name, pair in both.metrics.items()} == {
+        "loss": [[2, 5, 9], [3, 1, 3]],
+        "auc": [[1], [0.5]],
+    }
+
+
+def test_the_tally_bounds_names_and_marks_and_checkpoints_crowd_out_no_death():
+    tally = Tally()
+    tally.mark("death", "worker 1", 0)
+    for round in range(2000):
+        tally.log(round, {f"name {round}": 0.0, "loss": round})
+        tally.mark("checkpoint", "", round)
+    record = tally.record()
+    assert (len(record.metrics), record.metrics["loss"].latest) == (256, 1999)
+    assert [mark.round for mark in record.marks] == [0, *range(1750, 2000)]
+
+
+def test_metrics_rows_and_events_are_in_the_csv_and_the_trace(tmp_path):
+    tally, server = Tally(now=100.0), Recorder("server 0")
+    server.hold("users", 640, np.int64(10), np.int64(3))
+    tally.add_record("server 0", msgspec.msgpack.decode(msgspec.msgpack.encode(server.drain()), type=Record))
+    for round, value in enumerate([0.5, np.nan, 0.25], start=1):
+        tally.now += 1
+        tally.log(round, {"loss": value})
+    tally.mark("death", "worker 1", 3)
+    record = tally.record()
+
+    def cells(kind, *columns):
+        return [" ".join(row[column] for column in columns) for row in csv_rows(record, tmp_path, kind)]
+
+    assert cells("metric", "key", "round", "value") == ["loss 1 0.5", "loss 2 nan", "loss 3 0.25"]
+    assert cells("rows", "key", "count") + cells("evictions", "key", "count") == ["users 10", "users 3"]
+    assert cells("event", "key", "who", "round", "start") == ["death worker 1 3 103.0"]
+    Stats(record).to_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text(), parse_constant=pytest.fail)["traceEvents"]
+    assert [(e["ph"], e["name"], e["ts"], e.get("args")) for e in events if e["ph"] != "M"] == [
+        ("C", "loss", 0, {"value": 0.5}),
+        ("C", "loss", 2e6, {"value": 0.25}),
+        ("i", "death of worker 1", 2e6, None),
+    ]
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("ascii", r"gr\xf6\xdfe\x1b[2J"), ("utf-8", r"größe\x1b[2J")])
+def test_printing_works_in_any_encoding_and_a_name_cannot_steer_the_terminal(monkeypatch, encoding, shown):
+    keys = ("worker.pull", "worker.compile")
+    stats = Stats(recorded("worker 0", [(0, 2e-6)], keys) + logged("größe\x1b[2J", [3, 1, 4, 2]))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    print(stats, flush=True)
+    lines = [line.split() for line in sys.stdout.buffer.getvalue().decode().splitlines()]
+    assert [shown, "3", "2", "1", "4", "4"] in lines
+
+
+def test_compiling_leaves_the_span_that_it_interrupted():
+    worker, driver = Recorder("worker 0"), Recorder("driver")
+    start = time.perf_counter()
+    numba.njit(lambda: 1)()
+    end = time.perf_counter()
+    for key, first, last in [("pull", start - 2, start - 1), ("push", start - 1, end + 1), ("wait", end + 1, end + 2)]:
+        worker.span(f"worker.{key}", first, last)
+    driver.span("driver.fit", start, end)
+    stats = Stats(worker.drain() + driver.drain() + worker.drain() + Recorder("worker 1").drain())
+    compiling = stats["worker.compile"].total
+    assert 0 < compiling <= end - start
+    assert stats["worker.push"].count == 1
+    totals = [stats[key].total for key in ("worker.pull", "worker.push", "worker.wait", "driver.fit")]
+    assert totals == pytest.approx([1, 2 + end - start - compiling, 1, end - start])
+
+
+def test_statistics_that_the_release_pickled_still_open(tmp_path):
+    stats = pickle.loads((Path(__file__).parent / "compatibility/releases/ba73684/stats.pickle").read_bytes())
+    assert (stats["worker.pull"].count, stats["worker.pull"].total, stats.counters["steps"]) == (3, 1.5, 3)
+    assert (stats["worker.compile"].count, stats.metrics) == (0, {})
+    both = stats + Stats(logged("loss", [1.0]))
+    both.to_html(tmp_path / "report.html")
+    assert "loss" in str(both)

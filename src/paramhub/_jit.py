@@ -12,12 +12,26 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, runtime
+from numba.core import caching, event, runtime
+
+from paramhub import _compile_times
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 if numba.config.DISABLE_JIT:
     raise ImportError("paramhub's kernels work only when compiled; unset NUMBA_DISABLE_JIT")
+
+
+class _CompileListener(event.Listener):  # type: ignore[misc]
+    def on_start(self, _: object) -> None:
+        _compile_times.begin()
+
+    def on_end(self, _: object) -> None:
+        _compile_times.end()
+
+
+# Numba holds this lock while it compiles, and also while it loads machine code from the disk.
+event.register("numba:compiler_lock", _CompileListener())
 
 
 def kernel(function: F, *, cache: bool = True) -> F:

@@ -6,6 +6,7 @@ Never change the fixtures of an earlier release: they stand for what its users h
 """
 
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ import numpy as np
 from released_job import END, HALFWAY, contents, train
 
 import paramhub as ph
+from paramhub._stats import Recorder
 
 RELEASE = Path(ph.__file__).parents[2]
 
@@ -56,6 +58,17 @@ def save_trained_model(out):
     (out / "predictions.txt").write_bytes(predictions)
 
 
+def save_statistics(out):
+    worker, server = Recorder("worker 0"), Recorder("server 0")
+    server.hold("users", 64)
+    for start in range(3):
+        worker.span("worker.pull", start, start + 0.5)
+        worker.count("steps", 1)
+    stats = ph.Stats(worker.drain() + server.drain())
+    assert stats["worker.pull"].count == 3  # This also puts a series into the pickle.
+    (out / "stats.pickle").write_bytes(pickle.dumps(stats))
+
+
 def copy_examples(out):
     """A script for each page, but one for each block of the deployment page, as those name their files."""
     (out / "deployment").mkdir(parents=True)
@@ -72,4 +85,5 @@ if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True)
     save_job(folder)
     save_trained_model(folder)
+    save_statistics(folder)
     copy_examples(folder / "examples")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from paramhub._cli.serve import TlsCa, TokenFile, read_token
-from paramhub._models.progress import printable
+from paramhub._text import columns, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -20,33 +20,19 @@ def status(
     tls_ca: TlsCa = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")] = 10,
     as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it, on standard error, until Ctrl-C.")] = False,
 ) -> None:
-    """Show a live cluster's round, servers and workers.
+    """Show a live cluster's round, its latest logged values, and its processes.
 
     \b
     Example:
       paramhub status 10.0.0.1:7400 --token-file token
     """
-    from msgspec import structs
-
-    from paramhub._messages import control
-    from paramhub._wire.membership import Endpoint, call_once
+    from paramhub._cli import live
+    from paramhub._wire.membership import Endpoint
 
     endpoint = Endpoint.given(address, read_token(token_file), tls_ca, timeout)
-    current = call_once(endpoint, control.GetStatus(), control.Status)
-    roles = {"server": current.servers, "worker": current.workers}
-    if as_json:
-        print(
-            json.dumps({"round": current.round} | {f"{role}s": [*map(structs.asdict, roles[role])] for role in roles})
-        )
-        return
-    rows = [
-        (f"{role} {index}", "alive" if each.alive else "gone" if each.pid else "not joined", each.host, each.pid)
-        for role, processes in roles.items()
-        for index, each in enumerate(processes)
-    ]
-    print(f"round {current.round:,}\n")
-    _print_table(("process", "state", "host", "pid"), rows)
+    (live.watch if watch else live.show)(endpoint, as_json)
 
 
 def inspect(
@@ -76,11 +62,4 @@ def inspect(
     print(f"{printable(parts.parent)}: round {model.round:,}, format version {manifest.VERSION}\n")
     for each in parameters:
         each.update(shape=" x ".join(f"{size:,}" for size in each["shape"]) or "scalar", bytes=f"{each['bytes']:,}")
-    _print_table(("name", "kind", "shape", "bytes", "rule"), [tuple(each.values()) for each in parameters])
-
-
-def _print_table(headings: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
-    cells = [[printable("" if cell is None else cell) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(columns(("name", "kind", "shape", "bytes", "rule"), [tuple(each.values()) for each in parameters]))

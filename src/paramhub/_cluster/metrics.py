@@ -40,16 +40,28 @@ class _ClusterCollector(Collector):
         self._endpoint, self._record = endpoint, Record()
 
     def collect(self) -> Iterator[Metric]:
-        status = call_once(self._endpoint, control.GetStatus(), control.Status)
+        summary = call_once(self._endpoint, control.GetSummary(), control.Summary)
         with contextlib.suppress(ClusterLost):  # A frozen process delays the statistics, so the last ones are kept.
-            self._record = call_once(self._endpoint, control.GetStats(), control.Recorded).record
-        yield GaugeMetricFamily("paramhub_round", "The model's round, with those before a resume.", status.round)
-        alive = GaugeMetricFamily("paramhub_alive", "1 for a process that is in the cluster.", labels=["process"])
-        for role, processes in (("server", status.servers), ("worker", status.workers)):
-            for index, process in enumerate(processes):
-                alive.add_metric([f"{role} {index}"], process.alive)
-        yield alive
+            self._record = call_once(self._endpoint, control.GetStats(), control.Pong).record
+        yield from _summary(summary)
         yield from _statistics(self._record)
+
+
+def _summary(summary: control.Summary) -> Iterator[Metric]:
+    status = summary.status
+    yield GaugeMetricFamily("paramhub_round", "The model's round, with those before a resume.", status.round)
+    yield GaugeMetricFamily("paramhub_copies", "The fewest up-to-date live copies of any shard.", status.copies)
+    alive = GaugeMetricFamily("paramhub_alive", "1 for a process that is in the cluster.", labels=["process"])
+    for role, processes in (("server", status.servers), ("worker", status.workers)):
+        for index, process in enumerate(processes):
+            alive.add_metric([f"{role} {index}"], process.alive)
+    yield alive
+    logged = GaugeMetricFamily("paramhub_logged", "The latest value given to worker.log.", labels=["name"])
+    for name, value in summary.metrics.items():
+        logged.add_metric([name], value)
+    yield logged
+    if (age := summary.checkpoint_age) is not None:
+        yield GaugeMetricFamily("paramhub_checkpoint_age_seconds", "Time since a checkpoint was finished.", age)
 
 
 def _statistics(record: Record) -> Iterator[Metric]:
@@ -69,3 +81,10 @@ def _statistics(record: Record) -> Iterator[Metric]:
         for parameter, size in parameters.items():
             sizes.add_metric([who, parameter], size)
     yield sizes
+    rows = GaugeMetricFamily("paramhub_table_rows", "The rows of a table, without replicas.", labels=["table"])
+    evictions = CounterMetricFamily("paramhub_table_evictions", "The rows that a table evicted.", labels=["table"])
+    for table, (stored, evicted) in record.rows().items():
+        rows.add_metric([table], stored)
+        evictions.add_metric([table], evicted)
+    yield rows
+    yield evictions

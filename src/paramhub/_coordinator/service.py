@@ -106,6 +106,9 @@ class _Service:
         if type(call.command) is control.GetStatus:  # it changes nothing, so it needs no place in the journal
             peer.send(self._coordinator.status())
             return
+        if type(call.command) is control.GetSummary:
+            peer.send(self._coordinator.state.tally.summary(self._coordinator.status(), time.time()))
+            return
         if not peer.privileged and (member := self._coordinator.members.find(call.id[0])) and member.role == "driver":
             raise AuthenticationError(f"only the driver may ask for {type(call.command).__name__}")
         self._callers[call.id] = peer

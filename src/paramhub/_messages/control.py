@@ -208,6 +208,10 @@ class GetStatus(Message, frozen=True):
     pass
 
 
+class GetSummary(Message, frozen=True):
+    """Unlike `GetStats`, it asks no other process, and so may come often."""
+
+
 class GetStats(Message, frozen=True):
     pass
 
@@ -266,7 +270,7 @@ class Shutdown(Message, frozen=True):
 WorkerCommand = Commit | Barrier | Leave | TakeTask | ReturnTasks
 ChangeCommand = Declare | Act | Abandon | Set | SetOptions
 MemberCommand = Begin | Open | ListNames | Unreachable | Checkpoint
-VisitorCommand = GetStatus | GetStats | Resize
+VisitorCommand = GetStatus | GetSummary | GetStats | Resize
 DriverCommand = (
     StartRun | Launch | EndRun | ServerEnded | SaveModel | LoadModel | DropParameter | AwaitResume | Shutdown | Publish
 )
@@ -327,5 +331,12 @@ class Status(Message, frozen=True):
     coordinator: Process
 
 
-Answer = Reached | Restage | Opened | Names | Ticket | Status | Pong | Joined | Failure
+class Summary(Message, frozen=True):
+    status: Status
+    steps: Count
+    metrics: dict[Name, float]  # the latest value of each
+    checkpoint_age: float | None  # in seconds; None until this cluster has written one
+
+
+Answer = Reached | Restage | Opened | Names | Ticket | Status | Summary | Pong | Joined | Failure
 ToCoordinator = Join | Heartbeat | Follow | Call | Pong | Done

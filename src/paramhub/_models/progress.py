@@ -4,17 +4,14 @@ import shutil
 import sys
 import time
 
+from paramhub._text import printable
+
 _ERASE_LINE = "\r\x1b[K"
 
 
 def note(text: str) -> None:
     erase = _ERASE_LINE if sys.stderr.isatty() else ""
     print(erase + printable(text), file=sys.stderr, flush=True)
-
-
-def printable(value: object) -> str:
-    """Spells out control characters, so that text from users and peers cannot steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 class Meter:

@@ -1,17 +1,15 @@
 """The report's drawings, as inline SVG. Colours come from the style sheet, by the class of each key."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 import numpy as np
 
-from paramhub._stats.phase import BUCKETS_PER_DECADE, Distribution, Floats, Phase, bucket_edge
-from paramhub._stats.record import Key, Record
+from paramhub._stats.phase import BUCKETS_PER_DECADE, Distribution, Floats, Window, bucket_edge
+from paramhub._stats.record import Key, Mark, MarkKind, Record
 from paramhub._stats.units import duration, percent
 from paramhub._stats.verdict import COMPUTING, SERVING
-
-Window = tuple[float, float]
 
 # From the bottom of a lane to its top. A whole run encloses the driver's other phases, so it fills what they leave.
 STACKING: tuple[Key, ...] = (
@@ -19,12 +17,15 @@ STACKING: tuple[Key, ...] = (
     "worker.pull",
     "worker.push",
     "worker.wait",
+    "worker.compile",
     *SERVING,
+    "server.compile",
     "driver.split",
     "driver.broadcast",
     "driver.validate",
     "driver.fit",
 )
+SIGNS: dict[MarkKind, str] = {"checkpoint": "▼", "death": "✖", "rebuild": "●", "resize": "◆"}
 
 _LABELS, _PLOT, _NOTES = 78, 860, 120  # widths of the three parts of a timeline
 _COLUMNS = 172
@@ -37,17 +38,6 @@ def colour_class(key: str) -> str:
     return key.replace(".", "-")
 
 
-def extent(record: Record) -> Window | None:
-    """From the first span's start to the last one's end, or None if that is no time at all."""
-    extents = [_extent(phase) for phases in record.phases.values() for phase in phases.values()]
-    begin, end = min((e[0] for e in extents), default=0.0), max((e[1] for e in extents), default=0.0)
-    return (begin, end) if begin < end else None
-
-
-def _extent(phase: Phase) -> Window:
-    return float(phase.spans[0, 0]), float(phase.spans.sum(axis=1).max())
-
-
 def close_up_window(record: Record) -> Window | None:
     """A few steps for which every worker's spans were kept: among the latest if possible, else among the first."""
     waits = record.phases_of("worker.wait")
@@ -57,8 +47,8 @@ def close_up_window(record: Record) -> Window | None:
     periods = np.concatenate([np.diff(phase.spans[:, 0]) for phase in waits.values()])
     step = float(np.median(periods))
     gaps = [gap for who in waits for phase in record.phases[who].values() if (gap := phase.gap)]
-    all_begun = max(min(_extent(phase)[0] for phase in record.phases[who].values()) for who in waits)
-    first_ended = min(_extent(phase)[1] for phase in waits.values())
+    all_begun = max(min(phase.extent[0] for phase in record.phases[who].values()) for who in waits)
+    first_ended = min(phase.extent[1] for phase in waits.values())
     latest = max([first_ended - _CLOSE_UP_STEPS * step, all_begun, *(end for _, end in gaps)]), first_ended
     first = all_begun, min([all_begun + _CLOSE_UP_STEPS * step, first_ended, *(begin for begin, _ in gaps)])
     return next(((begin, end) for begin, end in (latest, first) if end - begin > step / 2), None)
@@ -73,7 +63,7 @@ def overview(record: Record, window: Window, culprit: str | None) -> str:
         keys = [key for key in STACKING if key in phases]
         if not keys:
             return
-        shares = np.array([_shares(phases[key], edges) for key in keys])
+        shares = np.array([phases[key].seconds_between(edges) for key in keys]) * _COLUMNS / (window[1] - window[0])
         if keys[-1] == "driver.fit":
             shares[-1] = np.maximum(shares[-1] - shares[:-1].sum(axis=0), 0)
         tops = shares.cumsum(axis=0)
@@ -89,14 +79,7 @@ def overview(record: Record, window: Window, culprit: str | None) -> str:
             return f"{percent(record.seconds(who, *SERVING), window[1] - window[0])} busy"
         return ""
 
-    return _timeline("Timeline of the whole run", record.processes(), window, culprit, draw, note)
-
-
-def _shares(phase: Phase, edges: Floats) -> Floats:
-    slices = np.clip(phase.activity.edges, *_extent(phase))
-    spent = np.interp(edges, slices, np.concatenate([[0], phase.activity.seconds.cumsum()]))
-    shares: Floats = np.diff(spent) * _COLUMNS / (edges[-1] - edges[0])
-    return shares
+    return _timeline("Timeline of the whole run", record.processes(), window, culprit, draw, note, record.marks)
 
 
 def _staircase(levels: Floats, floor: int) -> str:
@@ -139,6 +122,7 @@ def _timeline(
     culprit: str | None,
     draw: Callable[[str, int], Iterator[str]],
     note: Callable[[str], str],
+    marks: Sequence[Mark] = (),
 ) -> str:
     height, space, font = (28, 5, 13) if len(lanes) <= 12 else (16, 3, 12) if len(lanes) <= 40 else (8, 1, 9)
     parts, top = [], 0
@@ -153,17 +137,35 @@ def _timeline(
         top += height + space
     length = window[1] - window[0]
     parts += [_tick(_LABELS + _PLOT * at / length, top, label) for at, label in _ticks(length)]
+    placed = [(_LABELS + _PLOT * (m.time - window[0]) / length, m) for m in marks if window[0] <= m.time <= window[1]]
+    headroom = 16 if placed else 0
     return (
         f'<svg class="timeline" role="img" aria-label="{title}" font-size="{font}" '
-        f'viewBox="0 0 {_LABELS + _PLOT + _NOTES} {top + 24}">{"".join(parts)}</svg>'
+        f'viewBox="0 {-headroom} {_LABELS + _PLOT + _NOTES} {top + 24 + headroom}">'
+        f"{''.join(parts)}{draw_marks(placed, top)}</svg>"
     )
+
+
+def draw_marks(placed: list[tuple[float, Mark]], height: int) -> str:
+    """A sign above each x. Checkpoints may be many, so only the other kinds get a line down through the drawing."""
+    return "".join(
+        f'<g class="mark {mark.kind}" transform="translate({x:.1f} 0)"><title>{escape(str(mark))}</title>'
+        + ("" if mark.kind == "checkpoint" else f'<path d="M0 -2V{height}"/>')
+        + f'<text y="-8">{SIGNS[mark.kind]}</text></g>'
+        for x, mark in sorted(placed, key=lambda each: each[1].kind != "checkpoint")
+    )
+
+
+def round_step(length: float, most: int) -> float:
+    """1, 2 or 5 times a power of ten: the least such step of which `most` cover the length."""
+    decade = 10.0 ** math.floor(math.log10(length / most))
+    return next(decade * factor for factor in (1, 2, 5, 10, 20) if length <= most * decade * factor)
 
 
 def _ticks(length: float) -> Iterator[tuple[float, str]]:
     units = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("µs", 1e-6))
     name, unit = next((unit for unit in units if length >= 3 * unit[1]), units[-1])
-    decade = 10.0 ** math.floor(math.log10(length / unit / 10))
-    step = next(decade * factor for factor in (1, 2, 5, 10, 20) if length / unit <= 10 * decade * factor)
+    step = round_step(length / unit, 10)
     for index in range(int(length / unit / step) + 1):
         yield index * step * unit, f"{index * step:g} {name}" if index else "0"
 

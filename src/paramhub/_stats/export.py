@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import textwrap
 from collections.abc import Iterator
 
@@ -10,34 +11,47 @@ from paramhub._stats.phase import Distribution, Phase
 from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Key, Record
 from paramhub._stats.units import duration, size
 from paramhub._stats.verdict import judge
+from paramhub._text import for_standard_output, printable
 
-_CSV_COLUMNS = ("kind", "key", "who", "count", "seconds", "start", "median", "p99", "longest")
+_CSV_COLUMNS = ("kind", "key", "who", "count", "seconds", "start", "median", "p99", "longest", "round", "value")
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 _CLOCK_ROUNDING_NS = 1000  # a wall-clock time in a float is only good to a quarter of a microsecond
 
 
 def as_table(record: Record) -> str:
-    """A line for each key and counter, then the verdict."""
+    """A line for each key, counter and metric, then the verdict."""
     rows = [["phase", "count", "total", "mean", "median", "p99", "longest"]]
     for key in PUBLIC_KEYS:
         if phases := record.phases_of(key):
             spread = Distribution(list(phases.values()))
             times = spread.total, spread.total / spread.count, spread.quantile(0.5), spread.quantile(0.99)
-            rows.append([key, f"{spread.count:,}", *map(duration, (*times, spread.longest))])
+            rows.append(
+                [key, f"{spread.count:,}", *(duration(each).replace("µ", "u") for each in (*times, spread.longest))]
+            )
         else:
             rows.append([key, "0", *"-----"])
     rows.append([""])
-    for name in PUBLIC_COUNTERS:
-        amount = record.counted(name)
-        rows.append([name, size(amount) if name.startswith("bytes") else f"{amount:,}"])
+    for counter in PUBLIC_COUNTERS:
+        amount = record.counted(counter)
+        rows.append([counter, size(amount) if counter.startswith("bytes") else f"{amount:,}"])
+    if record.metrics:
+        rows += [[""], ["metric", "first", "latest", "lowest", "highest", "round"]]
+    for name, curve in record.metrics.items():
+        _, values = curve.arrays()
+        shown = values[0], values[-1], values.min(), values.max()
+        rows.append([for_standard_output(printable(name)), *(f"{value:.4g}" for value in shown), f"{curve.round:,}"])
+    labels = min(max(19, *(len(row[0]) for row in rows)), 40)
     width = max(9, *(len(cell) for row in rows for cell in row[1:]))
-    lines = [(label.ljust(19) + "".join(cell.rjust(width + 1) for cell in cells)).rstrip() for label, *cells in rows]
+    lines = [
+        (label.ljust(labels) + "".join(cell.rjust(width + 1) for cell in cells)).rstrip() for label, *cells in rows
+    ]
     verdict = judge(record)
-    return "\n".join([*lines, "", verdict.cause, textwrap.fill(verdict.evidence, len(lines[0]))])
+    evidence = verdict.evidence.replace("µ", "u")
+    return "\n".join([*lines, "", verdict.cause, textwrap.fill(evidence, len(lines[0]))])
 
 
 def as_csv(record: Record) -> str:
-    """Rows of four kinds: "phase", "counter", "parameter" and "span"."""
+    """The column "kind" says what a row describes."""
     text = io.StringIO()
     writer = csv.DictWriter(text, _CSV_COLUMNS)
     writer.writeheader()
@@ -56,6 +70,14 @@ def _csv_rows(record: Record) -> Iterator[dict[str, object]]:
             yield {"kind": "counter", "key": counter, "who": who, "count": amount}
         for name, nbytes in record.parameters.get(who, {}).items():
             yield {"kind": "parameter", "key": name, "who": who, "count": nbytes}
+        for name, (rows, evictions) in record.tables.get(who, {}).items():
+            yield {"kind": "rows", "key": name, "who": who, "count": rows}
+            yield {"kind": "evictions", "key": name, "who": who, "count": evictions}
+    for name, curve in record.metrics.items():
+        for point in curve.points():
+            yield {"kind": "metric", "key": name, "start": point.time, "round": point.round, "value": point.value}
+    for mark in record.marks:
+        yield {"kind": "event", "key": mark.kind, "who": mark.text, "start": mark.time, "round": mark.round}
     for who in processes:
         for start, seconds, key in spans_in_order(record.phases.get(who, {})):
             yield {"kind": "span", "key": key, "who": who, "seconds": seconds, "start": start}
@@ -73,9 +95,11 @@ def spans_in_order(phases: dict[Key, Phase]) -> list[tuple[float, float, Key]]:
 
 
 def as_trace(record: Record) -> str:
-    """Trace Event JSON, with a process for each of ours and times that count from the first span."""
+    """Trace Event JSON, with a process for each of ours and times that count from the first event."""
     lanes = {who: spans_in_order(record.phases.get(who, {})) for who in record.processes()}
-    origin = min((spans[0][0] for spans in lanes.values() if spans), default=0.0)
+    curves = {name: curve.points() for name, curve in record.metrics.items()}
+    firsts = [spans[0][0] for spans in lanes.values() if spans] + [points[0].time for points in curves.values()]
+    origin = min(firsts + [mark.time for mark in record.marks], default=0.0)
     events: list[dict[str, object]] = []
     for pid, (who, spans) in enumerate(lanes.items(), start=1):
         events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": who}})
@@ -91,4 +115,14 @@ def as_trace(record: Record) -> str:
             begin, track_ends[track] = max(begin, track_ends[track]), end
             times = {"ts": begin / 1000, "dur": (end - begin) / 1000}
             events.append({"ph": "X", "pid": pid, "tid": pid * 10_000 + track, "name": key, **times})
+    pid = len(lanes) + 1
+    if curves:
+        events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": "metrics"}})
+    for name, points in curves.items():
+        events += [
+            {"ph": "C", "pid": pid, "name": name, "ts": (point.time - origin) * 1e6, "args": {"value": point.value}}
+            for point in points
+            if math.isfinite(point.value)  # JSON has no other numbers.
+        ]
+    events += [{"ph": "i", "s": "g", "name": str(mark), "ts": (mark.time - origin) * 1e6} for mark in record.marks]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))

@@ -13,6 +13,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Window = tuple[float, float]
 
 SPANS_AT_EACH_END = 128
 MAX_SLICES = 256
@@ -141,6 +142,17 @@ class Phase(msgspec.Struct, frozen=True, array_like=True):
         if self.count <= 2 * SPANS_AT_EACH_END:
             return None
         return float(self.spans[SPANS_AT_EACH_END - 1].sum()), float(self.spans[SPANS_AT_EACH_END, 0])
+
+    @property
+    def extent(self) -> Window:
+        """From the first span's start to the last one's end."""
+        return float(self.spans[0, 0]), float(self.spans.sum(axis=1).max())
+
+    def seconds_between(self, edges: Floats) -> Floats:
+        """About how much of the phase lies between each of these wall-clock times and the next."""
+        slices = np.clip(self.activity.edges, *self.extent)
+        so_far: Floats = np.interp(edges, slices, np.concatenate([[0], self.activity.seconds.cumsum()]))
+        return np.diff(so_far)
 
     def __add__(self, other: Phase) -> Phase:
         spans = np.concatenate([self.spans, other.spans])

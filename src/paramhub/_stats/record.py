@@ -10,8 +10,8 @@ from typing import Annotated, Literal, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
-from paramhub._stats.phase import Phase
-from paramhub._stats.series import Series
+from paramhub._stats.curve import Curve
+from paramhub._stats.phase import Phase, Window
 
 Key = Literal[
     "driver.split",
@@ -21,13 +21,16 @@ Key = Literal[
     "server.aggregate",
     "server.update",
     "server.pull",
+    "server.compile",
     "worker.pull",
     "worker.compute",
     "worker.local_update",
     "worker.push",
     "worker.wait",
+    "worker.compile",
 ]
 CounterName = Literal["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed", "bytes_in", "bytes_out"]
+MarkKind = Literal["death", "rebuild", "resize", "checkpoint"]
 
 KEYS: tuple[Key, ...] = get_args(Key)
 COUNTERS: tuple[CounterName, ...] = get_args(CounterName)
@@ -43,10 +46,14 @@ _Value = TypeVar("_Value")
 class Mark(msgspec.Struct, frozen=True, array_like=True):
     """Something that happened to the cluster, at a wall-clock time and a round."""
 
-    kind: Literal["death", "rebuild", "resize", "checkpoint"]
+    kind: MarkKind
     text: str
     time: float
     round: _Amount
+
+    def __str__(self) -> str:
+        link = {"resize": "to", "rebuild": "on"}.get(self.kind, "of")
+        return f"{self.kind} {link} {self.text}"
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -60,7 +67,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     counters: dict[str, dict[CounterName, _Amount]] = {}
     parameters: dict[str, dict[str, _Amount]] = {}
     tables: dict[str, dict[str, tuple[_Amount, _Amount]]] = {}  # rows and evictions, in the shards that a server leads
-    metrics: dict[str, Series] = {}  # only the coordinator has these two
+    metrics: dict[str, Curve] = {}  # only the coordinator has these two
     marks: list[Mark] = []
 
     def __add__(self, other: Record) -> Record:
@@ -70,7 +77,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             _merge(self.counters, other.counters, _add_by_name),
             _merge(self.parameters, other.parameters, operator.or_),
             _merge(self.tables, other.tables, operator.or_),
-            self.metrics | other.metrics,
+            _merge(self.metrics, other.metrics, operator.add),
             self.marks + other.marks,
         )
 
@@ -86,6 +93,19 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     def seconds(self, who: str, *keys: Key) -> float:
         """The time that a process spent under these keys."""
         return sum(phase.total for key, phase in self.phases.get(who, {}).items() if key in keys)
+
+    def extent(self) -> Window | None:
+        """From the first span's start to the last one's end, or None if that is no time at all."""
+        extents = [phase.extent for phases in self.phases.values() for phase in phases.values()]
+        begin, end = min((e[0] for e in extents), default=0.0), max((e[1] for e in extents), default=0.0)
+        return (begin, end) if begin < end else None
+
+    def rows(self) -> dict[str, tuple[int, int]]:
+        """Each table's rows and evictions, over all servers. Replicas do not count."""
+        totals: dict[str, tuple[int, int]] = {}
+        for tables in self.tables.values():
+            totals = _merge(totals, tables, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        return totals
 
     def counted(self, name: CounterName) -> int:
         """A counter's sum over all processes."""

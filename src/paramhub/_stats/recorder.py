@@ -6,7 +6,8 @@ import time
 
 import numpy as np
 
-from paramhub._stats.phase import Phase
+from paramhub import _compile_times
+from paramhub._stats.phase import Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
 _FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
@@ -19,6 +20,8 @@ class Recorder:
 
     One thread at a time may record, while any other drains. Recording takes no lock: it only appends to lists
     and raises totals, and draining only removes what it has read and remembers what it has reported.
+
+    The time in which the process compiles goes under a key of its own, and is taken out of the spans that contain it.
     """
 
     def __init__(self, who: str) -> None:
@@ -31,6 +34,8 @@ class Recorder:
         self._folded: dict[Key, Phase] = {}
         self._reported_totals = self._totals.copy()
         self._reported_held: dict[str, _Held] = {}
+        self._compile_key = next((key for key in KEYS if key == f"{who.partition(' ')[0]}.compile"), None)
+        self._drained_at = time.perf_counter()
 
     def span(self, key: Key, start: float, end: float) -> None:
         """Records the time between two readings of `time.perf_counter()`."""
@@ -54,13 +59,16 @@ class Recorder:
         If thousands of parameters changed their size, those that do not fit come with the next drain.
         """
         with self._lock:
+            if self._compile_key:
+                since, self._drained_at = self._drained_at, time.perf_counter()
+                self._readings[self._compile_key] += _compile_times.between(since, self._drained_at)
             for key in KEYS:
                 self._fold(key)
             phases, self._folded = self._folded, {}
             tables = {name for name, (_, rows, evictions) in self._reported_held.items() if rows or evictions}
             counters, held = self._new_counts(), self._new_sizes()
         parameters = {name: int(size) for name, (size, _, _) in held.items()}
-        rows = {name: each[1:] for name, each in held.items() if any(each[1:]) or name in tables}
+        rows = {name: (int(n), int(gone)) for name, (_, n, gone) in held.items() if n or gone or name in tables}
         return Record(
             {self._who: phases} if phases else {},
             {self._who: counters} if counters else {},
@@ -76,6 +84,8 @@ class Recorder:
         del readings[: len(taken)]
         clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
         starts, ends = clock[0::2], clock[1::2]
+        if self._compile_key not in (None, key):
+            starts = starts + _compiling_within(starts, ends)
         phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
         self._folded[key] = self._folded[key] + phase if key in self._folded else phase
 
@@ -97,3 +107,15 @@ class Recorder:
             self._reported_held.pop(name, None)
             sizes[name] = self._reported_held[name] = changed[name]
         return sizes
+
+
+def _compiling_within(starts: Floats, ends: Floats) -> Floats | float:
+    """For how long the process compiled during each span."""
+    edges = _compile_times.between(float(starts.min()), float(ends.max()))
+    if not edges:
+        return 0.0
+    lengths = np.diff(edges, prepend=edges[0])
+    lengths[0::2] = 0  # These lie between one compilation and the next.
+    so_far = lengths.cumsum()
+    within: Floats = np.interp(ends, edges, so_far) - np.interp(starts, edges, so_far)
+    return within

@@ -7,24 +7,29 @@ from html import escape
 from importlib.resources import files
 
 from paramhub._stats import charts
-from paramhub._stats.charts import STACKING, Window, colour_class
-from paramhub._stats.phase import Distribution
-from paramhub._stats.record import Record
+from paramhub._stats.charts import SIGNS, STACKING, colour_class
+from paramhub._stats.phase import Distribution, Window
+from paramhub._stats.plots import plot
+from paramhub._stats.record import MarkKind, Record
 from paramhub._stats.units import duration, percent, size
 from paramhub._stats.verdict import SERVING, Verdict, judge
 
 _PARAMETERS_LISTED = 12
+_EVENTS_LISTED = 20
 
 
 def as_html(record: Record) -> str:
     """The whole page. Sections with nothing to show are left out."""
-    verdict, window = judge(record), charts.extent(record)
+    verdict, window = judge(record), record.extent()
     sections = [
         _header(record, window, verdict),
         _figures(record, window),
+        _metrics(record),
         _timelines(record, window, verdict.culprit) if window else "",
+        _events(record, window),
         _phases(record),
         _servers(record, window, verdict.culprit),
+        _tables(record),
     ]
     return f"""<!doctype html>
 <html lang="en">
@@ -63,12 +68,45 @@ def _figures(record: Record, window: Window | None) -> str:
     return f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>"
 
 
+def _metrics(record: Record) -> str:
+    if not record.metrics:
+        return ""
+    columns = min(len(record.metrics), 3) if len(record.metrics) != 4 else 2
+    plots = "".join(plot(name, curve, record.marks, columns) for name, curve in record.metrics.items())
+    body = f'<div class="plots" style="--columns:{columns}">{plots}</div>'
+    return _section("Metrics", "What the workers logged, by round, and the latest value", body)
+
+
 def _timelines(record: Record, window: Window, culprit: str | None) -> str:
-    body = _legend(key for key in STACKING if record.phases_of(key)) + charts.overview(record, window, culprit)
+    legend = [_swatch(key) for key in STACKING if record.phases_of(key)]
+    legend += [_sign(kind, kind) for kind in SIGNS if any(mark.kind == kind for mark in record.marks)]
+    body = f'<div class="legend">{"".join(legend)}</div>{charts.overview(record, window, culprit)}'
     if steps := charts.close_up_window(record):
         body += _heading("h3", "Close-up", f"Single spans, {duration(steps[0] - window[0])} into the run")
         body += charts.close_up(record, steps, culprit)
     return _section("Timeline", "The share of each moment that a process spent in each phase", body)
+
+
+def _events(record: Record, window: Window | None) -> str:
+    marks = sorted(record.marks, key=lambda mark: mark.time)
+    checkpoints = [mark for mark in marks if mark.kind == "checkpoint"]
+    others = [mark for mark in marks if mark.kind != "checkpoint"]
+    listed = sorted(others[-_EVENTS_LISTED:] + checkpoints[-1:], key=lambda mark: mark.time)
+    if not listed:
+        return ""
+    began = min(marks[0].time, window[0]) if window else marks[0].time
+    rows = (
+        [
+            f"{datetime.fromtimestamp(mark.time, UTC):%Y-%m-%d %H:%M:%S}",
+            _sign(mark.kind, str(mark)),
+            duration(mark.time - began),
+            f"{mark.round:,}",
+        ]
+        for mark in listed
+    )
+    which = f"The latest {_EVENTS_LISTED} deaths" if len(others) > _EVENTS_LISTED else "Deaths"
+    table = _table("events", ["UTC", "Event", "Into the run", "Round"], rows)
+    return _section("Events", f"{which}, rebuilds and resizes, and the last checkpoint", table)
 
 
 def _phases(record: Record) -> str:
@@ -135,6 +173,23 @@ def _parameters(record: Record) -> str:
     return heading + _table("parameters", ["Name", "Split", "Largest share", "Size"], rows)
 
 
+def _tables(record: Record) -> str:
+    tables = sorted((each for each in record.rows().items() if any(each[1])), key=lambda each: -each[1][0])
+    if not tables:
+        return ""
+    rows = (
+        [
+            f'<code title="{escape(name)}">{escape(name)}</code>',
+            _bar([("held", f"{stored:,} rows", stored)], tables[0][1][0]),
+            f"{stored:,}",
+            f"{evicted:,}",
+        ]
+        for name, (stored, evicted) in tables
+    )
+    table = _table("tables", ["Name", "", "Rows", "Evicted"], rows)
+    return _section("Tables", "The rows that each one holds, without replicas", table)
+
+
 def _section(title: str, subtitle: str, body: str) -> str:
     return f'<section>{_heading("h2", title, subtitle)}<div class="body">{body}</div></section>'
 
@@ -159,8 +214,8 @@ def _bar(parts: Iterable[tuple[str, str, float]], whole: float) -> str:
     return f'<div class="bar">{"".join(segments)}</div>'
 
 
-def _legend(keys: Iterable[str]) -> str:
-    return f'<div class="legend">{"".join(map(_swatch, keys))}</div>'
+def _sign(kind: MarkKind, text: str) -> str:
+    return f'<span class="sign {kind}"><i>{SIGNS[kind]}</i>{escape(text)}</span>'
 
 
 def _swatch(key: str) -> str:

@@ -9,6 +9,9 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
 
 
@@ -35,7 +38,7 @@ class Series:
 class Stats(Mapping[str, Series]):
     """Where a cluster's time went: a mapping from a key such as "worker.pull" to its series.
 
-    An unused key has count 0, and an unknown one is a `KeyError`. `a + b` merges every key and counter.
+    An unused key has count 0, and an unknown one is a `KeyError`. `a + b` merges keys, counters and metrics.
     `str(stats)` is a table.
     """
 
@@ -47,6 +50,14 @@ class Stats(Mapping[str, Series]):
     def counters(self) -> Mapping[str, int]:
         """`rounds`, `steps`, `steps_dropped`, `bytes_pulled` and `bytes_pushed`, summed over all processes."""
         return {name: self._record.counted(name) for name in PUBLIC_COUNTERS}
+
+    @property
+    def metrics(self) -> Mapping[str, tuple[NDArray[np.int64], NDArray[np.float64]]]:
+        """The rounds and values of each name given to `worker.log`. A value is the mean over a round's workers.
+
+        Past 1,000 points, neighbouring rounds are averaged. The last point is always the latest round alone.
+        """
+        return {name: curve.arrays() for name, curve in self._record.metrics.items()}
 
     def __getitem__(self, key: str) -> Series:
         if key not in PUBLIC_KEYS:
@@ -82,13 +93,13 @@ class Stats(Mapping[str, Series]):
         return as_table(self._record)
 
     def to_csv(self, path: str | PathLike[str]) -> None:
-        """Writes one CSV file, with a row for each process's phases, counters, parameters and kept spans."""
+        """Writes one CSV file, with rows for phases, counters, parameters, tables, metrics, events and spans."""
         from paramhub._stats.export import as_csv
 
         Path(path).write_text(as_csv(self._record), encoding="utf-8", newline="")
 
     def to_trace(self, path: str | PathLike[str]) -> None:
-        """Writes the kept spans in the Trace Event format (JSON), which Perfetto opens."""
+        """Writes the kept spans, the metrics and the events in the Trace Event format (JSON), which Perfetto opens."""
         from paramhub._stats.export import as_trace
 
         Path(path).write_text(as_trace(self._record), encoding="utf-8")

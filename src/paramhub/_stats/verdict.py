@@ -3,6 +3,9 @@
 from statistics import fmean, median
 from typing import NamedTuple
 
+import numpy as np
+
+from paramhub._stats.phase import MAX_SLICES, Floats
 from paramhub._stats.record import Key, Record
 from paramhub._stats.units import duration, percent
 
@@ -12,6 +15,8 @@ SERVING: tuple[Key, ...] = ("server.pull", "server.aggregate", "server.update")
 
 _STANDS_OUT = 1.5  # times its peers
 _COSTLY_WAIT = 0.2  # of the other workers' time
+_MOSTLY_COMPILING = 0.5  # of the workers' time
+_NOTABLE_COMPILING = 0.05  # likewise
 _MOSTLY_COMPUTING = 0.6  # of the workers' time
 _SERVER_EXPLAINS = 0.5  # of the time in which a worker does not compute
 
@@ -26,11 +31,14 @@ class Verdict(NamedTuple):
 
 
 class _Worker(NamedTuple):
+    """`compiling` includes the waits for others that compile, which are in neither `transfers` nor `waiting`."""
+
     who: str
     steps: int
     computing: float
     transfers: float
     waiting: float
+    compiling: float
 
     @property
     def total(self) -> float:
@@ -42,26 +50,54 @@ class _Worker(NamedTuple):
 
 
 def judge(record: Record) -> Verdict:
-    """Tries the causes in turn: a slow worker, computing, a busy server, the network, uneven steps."""
+    """Tries the causes in turn: compiling, a slow worker, computing, a busy server, the network, uneven steps."""
     workers = _workers(record)
     if not workers:
         return Verdict("No worker has recorded any time.", "Statistics appear once workers pull, push and step.")
-    return _slow_worker(workers) or _computing(workers) or _busy_server(record, workers) or _in_between(workers)
+    compiling = fmean(worker.compiling for worker in workers)
+    share = compiling / (compiling + fmean(worker.total for worker in workers))
+    if share >= _MOSTLY_COMPILING:
+        return Verdict(
+            "The time went to compiling.",
+            f"A worker spent {duration(compiling)}, {percent(share)} of its time, compiling or loading code, "
+            "or waiting for others to.",
+            "That happens only at the start, and compiled code is kept on disk. Run again, or for longer.",
+        )
+    verdict = _slow_worker(workers) or _computing(workers) or _busy_server(record, workers) or _in_between(workers)
+    if share >= _NOTABLE_COMPILING:
+        return verdict._replace(evidence=f"{verdict.evidence} This leaves out {duration(compiling)} of compiling.")
+    return verdict
 
 
 def _workers(record: Record) -> list[_Worker]:
     waits = record.phases_of("worker.wait")  # one for each step, be it applied or dropped
-    workers = (
-        _Worker(
-            who,
-            waits[who].count if who in waits else 0,
-            record.seconds(who, *COMPUTING),
-            record.seconds(who, *TRANSFERS),
-            record.seconds(who, "worker.wait"),
+    if not (window := record.extent()):
+        return []
+    edges = np.linspace(*window, 2 * MAX_SLICES + 1)
+
+    def spent(who: str, *keys: Key) -> Floats:
+        phases = (phase.seconds_between(edges) for key, phase in record.phases.get(who, {}).items() if key in keys)
+        return sum(phases, np.zeros(len(edges) - 1))
+
+    by_servers = sum(spent(who, "server.compile") for who in record.processes("server"))
+    by_workers = sum(spent(who, "worker.compile") for who in record.processes("worker"))
+    workers = []
+    for who in record.processes("worker"):
+        # Moment by moment, a transfer may be held up by a server that compiles, and a wait by any other process.
+        in_transfers = np.minimum(spent(who, *TRANSFERS), by_servers)
+        by_others = by_servers - in_transfers + by_workers - spent(who, "worker.compile")
+        held_up = float(in_transfers.sum()), float(np.minimum(spent(who, "worker.wait"), by_others).sum())
+        workers.append(
+            _Worker(
+                who,
+                waits[who].count if who in waits else 0,
+                record.seconds(who, *COMPUTING),
+                max(record.seconds(who, *TRANSFERS) - held_up[0], 0),
+                max(record.seconds(who, "worker.wait") - held_up[1], 0),
+                record.seconds(who, "worker.compile") + sum(held_up),
+            )
         )
-        for who in record.processes("worker")
-    )
-    return [worker for worker in workers if worker.total > 0]
+    return [worker for worker in workers if worker.total + worker.compiling > 0]
 
 
 def _slow_worker(workers: list[_Worker]) -> Verdict | None:
