@@ -113,6 +113,10 @@ class TensorSpec(Struct, frozen=True, tag="tensor", tag_field="kind"):
         return math.prod(self.shape)
 
     @property
+    def limits(self) -> tuple[int]:
+        return (min(self.bits, 8),)
+
+    @property
     def block(self) -> int:
         return max(self.size, 1) if self.rule.whole else BLOCK
 

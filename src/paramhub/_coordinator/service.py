@@ -15,7 +15,7 @@ from paramhub._errors import AuthenticationError, Error, Failure
 from paramhub._messages import control, entries
 from paramhub._messages.saved import Model, Source
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import this_process
+from paramhub._wire.endpoint import this_process
 from paramhub._wire.sockets import Acceptor
 
 _log = logging.getLogger("paramhub.coordinator")

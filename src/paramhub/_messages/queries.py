@@ -118,7 +118,7 @@ class Stage(Message, frozen=True):
 
 
 class Collect(Message, frozen=True):
-    """Extras: the encoded results of the asker's writing function of this number, if there was one."""
+    """Extras: the encoded results of the asker's writing function of this number, if there was one. Any epoch may ask."""
 
     number: Count = 0
 
@@ -136,6 +136,7 @@ class Feed(Message, frozen=True):
     The first pass over a partition gives all of it, and each later one what changed since the last.
     """
 
+    fill: Count  # the position of the `Fill`
     shard: Count
     shards: Count
 

@@ -238,7 +238,7 @@ def _sum_tables(work: Ids, segments: Ids, order: Ids, weights: np.ndarray, start
                 inverse[at : at + segments[segment, _COUNT]],
                 _factor(shard, weights, segments[segment, _STEP]),
             )
-            moves.scatter_add(floats_at(segments[segment, _GRADS], 0), dim, rows, total, factor)
+            moves.scatter_add(floats_at(segments[segment, _GRADS], 0), dim, rows, total, dim, factor)
             for i in range(len(rows) if len(divisors) else 0):
                 divisors[rows[i]] += factor
             at += len(rows)

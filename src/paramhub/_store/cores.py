@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from paramhub._cpus import usable_cores
+
 _T = TypeVar("_T")
 _GRAIN = 1 << 18  # consecutive values that are worth a thread
 _MOST_THREADS = 4
@@ -69,7 +71,7 @@ def _helpers() -> tuple[int, queue.SimpleQueue[_Part[Any]]]:
     offers: queue.SimpleQueue[_Part[Any]] = queue.SimpleQueue()
     threads = 1
     with contextlib.suppress(RuntimeError):  # under a limit on threads or memory, an update must still be applied
-        while threads < min(len(os.sched_getaffinity(0)), _MOST_THREADS):
+        while threads < min(usable_cores(), _MOST_THREADS):
             threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
             threads += 1
     return threads, offers

@@ -13,53 +13,96 @@ from paramhub._store.placement import shard_of
 
 
 class Merge:
-    """The distinct ids of one table or of several: by table, then by shard, then in order of first occurrence.
+    """The distinct ids of one table or of several, and where each one's row travels.
 
-    `ids` holds `sizes[k]` ids of each table k in turn. `inverse` gives each id's place among its own table's distinct
-    ids, and `counts[k, s]` says how many of those shard s holds.
+    `ids` holds `sizes[k]` ids of each table k in turn. `distinct` lists each table's `counts[k]` distinct ids in order
+    of first occurrence, and `inverse` gives each id's place among those of its table. `routed` has the same ids by
+    shard and then by table, which is the order of their rows on the wire. Shard s has `by_shard[s, k]` of table k.
     """
 
-    __slots__ = ("counts", "distinct", "inverse", "sizes", "unchanged")
-
-    def __init__(self, ids: Ids, shards: int = 1, modulo: bool | Mask = False, sizes: Ids | None = None) -> None:
-        self.sizes = np.array([len(ids)]) if sizes is None else sizes
-        by_modulo = modulo if isinstance(modulo, np.ndarray) else np.array([modulo])
-        self.distinct, self.inverse, self.counts = _merge(ids, self.sizes, by_modulo, shards)
+    def __init__(self, ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int) -> None:
+        self.sizes, self.dims, self.shards = sizes, dims, shards
+        self.distinct, self.inverse, self.counts, self.routed, self._places, self.by_shard, edges = _merge(
+            ids, sizes, dims, modulo, shards
+        )
+        self.id_edges: list[int]  # of the shards, among the routed ids
+        self.value_edges: list[int]
+        self.id_edges, self.value_edges = edges.tolist()
         self.unchanged = shards == 1 and len(self.distinct) == len(ids)
 
-    def describes(self, ids: Ids) -> bool:
+    def describes(self, ids: Ids, sizes: Ids) -> bool:
         """Whether these are the ids that were merged, which is far quicker to check than to merge them again."""
-        return len(ids) == len(self.inverse) and _same(ids, self.sizes, self.counts, self.distinct, self.inverse)
+        return _same(ids, sizes, self.sizes, self.counts, self.distinct, self.inverse)
 
-    def expand(self, rows: Floats, out: Floats, dims: Ids) -> None:
-        """From one row for each distinct id to one for each id."""
+    def expand(self, routed: Floats, out: Floats) -> None:
+        """From the routed rows to one row for each id."""
         if self.unchanged:
-            moves.copy(rows, out)
+            moves.copy(routed, out)
         else:
-            work = functools.partial(_expand, rows, out, dims, self.sizes, self.counts, self.inverse)
+            work = functools.partial(_expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places)
             in_parts(work, SLICES, len(out) / SLICES)
 
-    def add_up(self, rows: Floats, out: Floats, dims: Ids | int) -> bool:
-        """From one row for each id to their sum for each distinct id. Says whether all sums are finite."""
+    def add_up(self, rows: Floats, routed: Floats) -> bool:
+        """From one row for each id to their routed sums. Says whether all sums are finite."""
         if self.unchanged:
-            return moves.add_to_zero(rows, out)
-        widths = dims if isinstance(dims, np.ndarray) else np.array([dims])
-        return _add_up(rows, out, widths, self.sizes, self.counts, self.inverse)
+            return moves.add_to_zero(rows, routed)
+        return _add_up(rows, routed, self.dims, self.sizes, self.counts, self.inverse, self._places)
+
+    def route(self, rows: Floats, routed: Floats) -> bool:
+        """From one row for each of `distinct` to the routed rows. Says whether all are finite."""
+        if self.shards == 1:
+            return moves.add_to_zero(rows, routed)
+        return _route(rows, routed, self.dims, self.counts, self._places)
+
+    def keep_last(self, rows: Floats, routed: Floats) -> None:
+        """For one table: from one row for each id to the routed rows, where the last of repeated ids wins."""
+        moves.scatter(rows, self.dims.item(), self._places[self.inverse], routed, 1)
+
+
+def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:
+    """The distinct ids of one table in order of first occurrence, and the sum of each one's rows."""
+    merge = Merge(ids, np.array([len(ids)]), np.array([dim]), np.array([False]), 1)
+    merge.add_up(rows, sums := np.empty(len(merge.distinct) * dim, np.float32))
+    return merge.distinct, sums
 
 
 @kernel
-def _merge(ids: Ids, sizes: Ids, modulo: Mask, shards: int) -> tuple[Ids, Ids, Ids]:
+def _merge(ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int) -> tuple[Ids, Ids, Ids, Ids, Ids, Ids, Ids]:
     distinct, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-    counts, first, found = np.zeros((len(sizes), shards), np.int64), 0, 0
+    counts, first, found = np.empty(len(sizes), np.int64), 0, 0
     for table in range(len(sizes)):
         stop = first + sizes[table]
-        count = number_distinct(ids[first:stop], distinct[found:], inverse[first:stop])
-        if shards > 1:
-            _sort_by_shard(distinct[found : found + count], inverse[first:stop], modulo[table], counts[table])
-        else:
-            counts[table, 0] = count
-        first, found = stop, found + count
-    return distinct[:found], inverse, counts
+        counts[table] = number_distinct(ids[first:stop], distinct[found:], inverse[first:stop])
+        first, found = stop, found + counts[table]
+    distinct = distinct[:found]
+    places, by_shard = np.empty(found, np.int64), np.zeros((shards, len(sizes)), np.int64)
+    found = 0
+    for table in range(len(sizes)):
+        if shards == 1:
+            by_shard[0, table] = counts[table]
+        for i in range(found, found + counts[table] if shards > 1 else 0):
+            places[i] = shard_of(distinct[i], shards, modulo[table])
+            by_shard[places[i], table] += 1
+        found += counts[table]
+    edges, starts = np.zeros((2, shards + 1), np.int64), np.empty((len(sizes), shards, 2), np.int64)
+    for shard in range(shards):
+        at_id, at_value = edges[0, shard], edges[1, shard]
+        for table in range(len(sizes)):
+            starts[table, shard, 0], starts[table, shard, 1] = at_id, at_value
+            at_id, at_value = at_id + by_shard[shard, table], at_value + by_shard[shard, table] * dims[table]
+        edges[0, shard + 1], edges[1, shard + 1] = at_id, at_value
+    routed, found = distinct if shards == 1 else np.empty(found, np.int64), 0
+    for table in range(len(sizes)):
+        next_place, own, dim = pointer(starts, 2 * table * shards), pointer(places, found), dims[table]
+        for i in range(counts[table] if shards == 1 else 0):
+            own[i] = next_place[1] + i * dim
+        for i in range(counts[table] if shards > 1 else 0):
+            at = 2 * own[i]
+            routed[next_place[at]], own[i] = distinct[found + i], next_place[at + 1]
+            next_place[at] += 1
+            next_place[at + 1] += dim
+        found += counts[table]
+    return distinct, inverse, counts, routed, places, by_shard, edges
 
 
 @kernel
@@ -90,86 +133,66 @@ def number_distinct(ids: Ids, distinct: Ids, inverse: Ids) -> int:
     return count
 
 
-@inline
-def _sort_by_shard(distinct: Ids, inverse: Ids, modulo: bool, counts: Ids) -> None:
-    ids, moved_to, places = distinct.copy(), np.empty(len(distinct), np.int64), np.zeros(len(counts), np.int64)
-    for i in range(len(ids)):
-        moved_to[i] = shard_of(ids[i], len(counts), modulo)
-        counts[moved_to[i]] += 1
-    for shard in range(1, len(counts)):
-        places[shard] = places[shard - 1] + counts[shard - 1]
-    for i in range(len(ids)):
-        place = places[moved_to[i]]
-        places[moved_to[i]] += 1
-        distinct[place], moved_to[i] = ids[i], place
-    for i in range(len(inverse)):
-        inverse[i] = moved_to[inverse[i]]
-
-
-@inline
-def _total(counts: Ids, table: int) -> int:
-    total = 0
-    for shard in range(counts.shape[1]):
-        total += counts[table, shard]
-    return total
-
-
 @kernel
-def _same(ids: Ids, sizes: Ids, counts: Ids, distinct: Ids, inverse: Ids) -> bool:
+def _same(ids: Ids, sizes: Ids, merged_sizes: Ids, counts: Ids, distinct: Ids, inverse: Ids) -> bool:
     differences, first, found = 0, 0, 0
     for table in range(len(sizes)):
+        if differences or len(sizes) != len(merged_sizes) or sizes[table] != merged_sizes[table]:
+            return False
         merged, given, places = pointer(distinct, found), pointer(ids, first), pointer(inverse, first)
         for i in range(sizes[table]):
             differences |= given[i] ^ merged[places[i]]
-        first, found = first + sizes[table], found + _total(counts, table)
+        first, found = first + sizes[table], found + counts[table]
     return differences == 0
 
 
+@inline
+def _places_of(inverse: Ids, places: Ids, first: int) -> Ids:
+    found, own = np.empty(len(inverse), np.int64), pointer(places, first)
+    for i in range(len(inverse)):
+        found[i] = own[inverse[i]]
+    return found
+
+
 @kernel
-def _expand(rows: Floats, out: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, start: int, stop: int) -> None:
-    first, source, target = 0, 0, 0
+def _expand(
+    routed: Floats, out: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids, start: int, stop: int
+) -> None:
+    first, found, target = 0, 0, 0
     for table in range(len(sizes)):
         size, dim = sizes[table], dims[table]
         low, high = size * start // SLICES, size * stop // SLICES
-        moves.gather(rows[source:], dim, inverse[first + low : first + high], out[target + low * dim :], dim)
-        first, source, target = first + size, source + _total(counts, table) * dim, target + size * dim
+        sources = _places_of(inverse[first + low : first + high], places, found)
+        moves.gather(routed, 1, sources, out[target + low * dim :], dim)
+        first, found, target = first + size, found + counts[table], target + size * dim
 
 
 @kernel
-def _add_up(rows: Floats, out: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids) -> bool:
-    first, source, target, finite = 0, 0, 0, True
+def _add_up(rows: Floats, routed: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids) -> bool:
+    moves.clear(routed)
+    first, found, source = 0, 0, 0
     for table in range(len(sizes)):
         size, dim = sizes[table], dims[table]
-        total = out[target : target + _total(counts, table) * dim]
-        moves.clear(total)
-        moves.scatter_add(rows[source:], dim, inverse[first : first + size], total, np.float32(1))
-        finite &= moves.all_finite(total)
-        first, source, target = first + size, source + size * dim, target + len(total)
-    return finite
+        targets = _places_of(inverse[first : first + size], places, found)
+        moves.scatter_add(rows[source:], dim, targets, routed, 1, np.float32(1))
+        first, found, source = first + size, found + counts[table], source + size * dim
+    return moves.all_finite(routed)
+
+
+@kernel
+def _route(rows: Floats, routed: Floats, dims: Ids, counts: Ids, places: Ids) -> bool:
+    found, source = 0, 0
+    for table in range(len(counts)):
+        moves.scatter(rows[source:], dims[table], places[found : found + counts[table]], routed, 1)
+        found, source = found + counts[table], source + counts[table] * dims[table]
+    return moves.add_to_zero_at_once(routed, routed)
 
 
 @kernel
 def add_strided(rows: Floats, inverse: Ids, total: Floats) -> None:
-    """`add_up` for one table, onto `total`. `rows` has two dimensions, and each row's values lie side by side."""
+    """Adds each id's row to that of its distinct id in `total`. `rows` has two dimensions, and each row's values lie side by side."""
     dim, stride = rows.shape[1], rows.strides[0] // 4
     for i in range(len(inverse)):
         if i + AHEAD < len(inverse):
             prefetch(rows, (i + AHEAD) * stride)
         add_row(total, inverse[i] * dim, rows, i * stride, dim, np.float32(1))
-
-
-@kernel
-def transpose(source: np.ndarray, target: np.ndarray, counts: Ids, widths: Ids, by_shard: bool) -> None:
-    """Copies rows from their order by table into their order by shard, in which they travel, or back."""
-    starts, at = np.empty(counts.shape, np.int64), 0
-    for table in range(counts.shape[0]):
-        for shard in range(counts.shape[1]):
-            starts[table, shard], at = at, at + counts[table, shard] * widths[table]
-    at = 0
-    for shard in range(counts.shape[1]):
-        for table in range(counts.shape[0]):
-            read = pointer(source, starts[table, shard] if by_shard else at)
-            into = pointer(target, at if by_shard else starts[table, shard])
-            for i in range(counts[table, shard] * widths[table]):
-                into[i] = read[i]
-            at += counts[table, shard] * widths[table]

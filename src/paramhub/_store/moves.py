@@ -31,12 +31,12 @@ def scatter(source: Floats, width: int, rows: Ids, target: Floats, stride: int) 
 
 
 @kernel
-def scatter_add(source: Floats, width: int, rows: Ids, target: Floats, factor: np.float32) -> None:
+def scatter_add(source: Floats, width: int, rows: Ids, target: Floats, stride: int, factor: np.float32) -> None:
     """Adds `factor` times each row of `source` to the next of `rows`, in order."""
     for i in range(len(rows)):
         if i + AHEAD < len(rows):
-            prefetch_row(target, rows[i + AHEAD] * width, width)
-        add_row(target, rows[i] * width, source, i * width, width, factor)
+            prefetch_row(target, rows[i + AHEAD] * stride, width)
+        add_row(target, rows[i] * stride, source, i * width, width, factor)
 
 
 @inline
@@ -69,12 +69,12 @@ def copy(source: Floats, target: Floats) -> None:
 def add_to_zero(source: Floats, target: Floats) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
     if len(source) < _FEW:
-        return _add_to_zero(source, target)
-    return all(in_parts(lambda start, stop: _add_to_zero(source[start:stop], target[start:stop]), len(source)))
+        return add_to_zero_at_once(source, target)
+    return all(in_parts(lambda start, stop: add_to_zero_at_once(source[start:stop], target[start:stop]), len(source)))
 
 
 @kernel
-def _add_to_zero(source: Floats, target: Floats) -> bool:
+def add_to_zero_at_once(source: Floats, target: Floats) -> bool:
     worst = np.uint32(0)
     for i in range(len(source)):
         value = source[i] + np.float32(0)  # turns -0 into 0

@@ -27,6 +27,7 @@ class Shard(ABC, Generic[_Spec]):
         self.descriptor = new_descriptor()
         self.address: int = self.descriptor.ctypes.data
         self.damage = ""  # says which write failed halfway; such a shard must not be saved
+        self.limit_changes = 0
         self.descriptor[WIDTH] = self._width = width
         by_pushers = MEAN_OF_PUSHERS if spec.rule.replaces else MEAN
         self.descriptor[REDUCE] = SUM if spec.reduce == "sum" else by_pushers
@@ -57,6 +58,7 @@ class Shard(ABC, Generic[_Spec]):
 
     def respecify(self, spec: _Spec) -> None:
         """Takes other settings, limits or bits. The layout of values and state must be the same."""
+        self.limit_changes += spec.limits != self.spec.limits
         self.spec, self._update = spec, None
         self.rehook()
 

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from paramhub._jit import kernel
 from paramhub._spec import Spec
 from paramhub._store import moves
 from paramhub._store.arrays import Growing, Ids, Mask
+from paramhub._store.placement import shard_of
 from paramhub._store.recency import ROUND_SHIFT
 from paramhub._store.rows import Rows
 from paramhub._store.shard import PART, Part
@@ -20,6 +22,8 @@ from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 _SCANNED = 2**22  # marks that are searched at a time
+
+Share = tuple[int, int]  # a shard, and the number of shards
 
 
 class _RowChanges:
@@ -53,7 +57,7 @@ class _Changes:
     """What happens to one shard from now until `stop`."""
 
     def __init__(self, shard: AnyShard) -> None:
-        self.shard, self._limits = shard, _limits_of(shard)
+        self.shard, self._limit_changes = shard, shard.limit_changes
         self.tensor_written = False
         self.rows: dict[str, _RowChanges] = {}
         if isinstance(shard, TensorShard):
@@ -65,8 +69,8 @@ class _Changes:
         shard.rehook()
 
     def covers(self, shard: AnyShard) -> bool:
-        """New limits change the stamps of all rows, which no observer is told."""
-        return shard is self.shard and _limits_of(shard) == self._limits
+        """New limits or bits change the stamps of all rows or what is published, which no observer is told."""
+        return shard is self.shard and shard.limit_changes == self._limit_changes
 
     def stop(self) -> None:
         if isinstance(self.shard, TensorShard):
@@ -83,10 +87,6 @@ class _Changes:
 
     def _note(self) -> None:
         self.tensor_written = True
-
-
-def _limits_of(shard: AnyShard) -> object:
-    return isinstance(shard, TableShard) and shard.spec.limits
 
 
 class Tracker:
@@ -118,10 +118,12 @@ class Tracker:
 
 
 class _RowSnapshot:
-    def __init__(self, table: TableShard, prefix: str, changes: _RowChanges | None) -> None:
+    def __init__(self, table: TableShard, prefix: str, changes: _RowChanges | None, share: Share | None) -> None:
         self._table, self._prefix, self._store = table, prefix, table.stores[prefix]
         self._pending = changes.selection() if changes else self._store.index.occupied(0, self._store.index.end)
-        self._deleted = np.concatenate(changes.deleted) if changes and changes.deleted else np.empty(0, np.int64)
+        if share:
+            _keep_share(self._pending, self._store.index.ids, *share, table.spec.placement == "modulo")
+        self._deleted = np.unique(np.concatenate([np.empty(0, np.int64), *(changes.deleted if changes else ())]))
         self._recency, self._now = self._store.recency, table.t << ROUND_SHIFT
         self._part_rows = max(PART // (self._store.width + 4), 1)
         self._cursor = 0
@@ -207,11 +209,12 @@ class _TensorSnapshot:
 class Snapshot:
     """`shards` as they are now. Of those in `changes`, it holds only what changed.
 
-    With `published`, it includes what workers see of quantised tensors, which a replica needs and a save does not.
+    With a `share`, it is for a new replica. It then has only that shard's rows, and also what workers see of quantised
+    tensors.
     """
 
     def __init__(
-        self, shards: Mapping[str, AnyShard], changes: Mapping[str, _Changes] | None = None, published: bool = False
+        self, shards: Mapping[str, AnyShard], changes: Mapping[str, _Changes] | None = None, share: Share | None = None
     ) -> None:
         changes = changes or {}
         self.specs: list[Spec] = [shard.spec for shard in shards.values()]
@@ -226,9 +229,9 @@ class Snapshot:
                 if isinstance(shard, TableShard):
                     for prefix in shard.stores:
                         rows = changes[name].rows[prefix] if name in changes else None
-                        self._sources.append((number, _RowSnapshot(shard, prefix, rows)))
+                        self._sources.append((number, _RowSnapshot(shard, prefix, rows, share)))
                 elif name not in changes or changes[name].tensor_written:
-                    self._sources.append((number, _TensorSnapshot(shard, published)))
+                    self._sources.append((number, _TensorSnapshot(shard, published=share is not None)))
         except MemoryError as error:
             self.cancel(error)
 
@@ -259,3 +262,9 @@ class Snapshot:
 
 def _nbytes(part: Part) -> int:
     return sum(array.nbytes for array in part.values())
+
+
+@kernel
+def _keep_share(marks: Mask, ids: Ids, shard: int, shards: int, modulo: bool) -> None:
+    for row in range(len(marks)):
+        marks[row] &= shard_of(ids[row], shards, modulo) == shard

@@ -1,5 +1,6 @@
-"""A client's connection to one shard on one server."""
+"""A client's connection to one partition on one server."""
 
+import functools
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,15 +8,17 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from paramhub._messages.control import ServerAddress
 from paramhub._messages.queries import INLINE, Action, Attach, Query, Reply
+from paramhub._messages.shard_map import ServerAddress
 from paramhub._store.arrays import Bytes
 from paramhub._wire.channel import Channel
-from paramhub._wire.credentials import Credentials
+from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Buffer
-from paramhub._wire.sockets import Watch, dial, dial_local
+from paramhub._wire.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
+
+Answer = tuple[Reply, list[Bytes]]  # with its extra arrays
 
 
 class Ask(NamedTuple):
@@ -25,27 +28,27 @@ class Ask(NamedTuple):
     outputs: Sequence[Buffer] = ()
 
 
+def silence_limit(timeout: float) -> float:
+    """The seconds after which a link to a silent host fails. Two of them fit into a cluster's timeout."""
+    return max(0.35 * timeout, 1.0)
+
+
 class Link:
     """With `memory`, the descriptor of the client's shared file, it shares that if the server is on this host."""
 
-    def __init__(
-        self,
-        server: ServerAddress,
-        attach: Attach,
-        credentials: Credentials,
-        timeout: float,
-        memory: int | None,
-        watch: Watch,
-    ) -> None:
+    def __init__(self, member: Membership, server: ServerAddress, attach: Attach, memory: int | None) -> None:
+        credentials, timeout = member.endpoint.credentials, member.config.timeout
+        watch = functools.partial(member.watch, server=server)
         local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
-        self._channel: Channel = local or dial(server.tcp, credentials, timeout, watch=watch)
+        self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
         self._shares = local is not None
-        self.owed = 0  # replies
         if local and memory is not None:
             socket.send_fds(local.socket, [b"m"], [memory])
+        else:
+            limit_silence(self._channel.socket, silence_limit(timeout))
         self._channel.send(attach)
 
-    def send(self, ask: Ask, need: int) -> None:
+    def send(self, ask: Ask, need: int, seen: int = 0) -> None:
         shares, inputs, outputs, inline = self._shares, [], [], []
         for array, address in ask.inputs:
             inputs.append((address if shares else INLINE, array.nbytes))
@@ -53,14 +56,12 @@ class Link:
                 inline.append(array)
         for array, address in ask.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
-        self._channel.send((need, ask.query, inputs, outputs), inline)  # a `Request`
-        self.owed += 1
+        self._channel.send((need, seen, ask.query, inputs, outputs), inline)  # a `Request`
 
-    def receive(self, ask: Ask) -> tuple[Reply, list[Bytes]]:
-        """The reply and its extra arrays. The outputs are filled in."""
+    def receive(self, ask: Ask) -> Answer:
+        """The outputs are filled in."""
         reply = self._channel.receive(_replies)
-        self.owed -= 1
-        if reply.failure:
+        if reply.failure or reply.outdated:
             return reply, []
         skipped = set(reply.skipped) if reply.skipped else ()
         for number, (array, address) in enumerate(ask.outputs):

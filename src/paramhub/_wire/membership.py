@@ -1,168 +1,169 @@
-"""A process's membership of a cluster: its calls to the coordinator, and the news that end its waits."""
+"""A process's membership of a cluster: its calls to the coordinator, and the events that end its waits.
+
+When the coordinator is started again, the member joins again and repeats its open calls, so its callers notice nothing.
+"""
 
 import collections
 import contextlib
+import itertools
 import os
+import secrets
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
+from msgspec import structs
 
 from paramhub import _limits
-from paramhub._errors import ClusterLost, Failure
+from paramhub._errors import ClusterLost, Error
 from paramhub._messages import control
+from paramhub._messages.shard_map import ServerAddress, ShardMap
 from paramhub._stats import Record, Recorder
 from paramhub._wire.channel import Channel, shut_down
-from paramhub._wire.credentials import Credentials
+from paramhub._wire.endpoint import Endpoint, answers, expect, join, join_once, this_process
 from paramhub._wire.sockets import dial
 
 _A = TypeVar("_A", bound=control.Answer)
-_answers = msgspec.msgpack.Decoder(control.Answer)
 _events = msgspec.msgpack.Decoder(control.Event)
-_COORDINATOR = -1
 _members: "weakref.WeakSet[Membership]" = weakref.WeakSet()
+_LEAST_PATIENCE = 10.0  # seconds that a new coordinator gets to start, however short the timeout
+_PAUSE = 0.05  # seconds between two attempts to reach it
+
+Notice = control.Roster | control.Evicted | control.Write | control.Lost
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """How to reach a cluster. `timeout` bounds the first connection; then the cluster's own holds."""
+class _Lane:
+    """Carries one call at a time, so that the coordinator needs to remember only its last answer."""
 
-    address: str
-    credentials: Credentials
-    timeout: float = _limits.HANDSHAKE_SECONDS
-
-    @classmethod
-    def given(
-        cls, address: str | None, token: str | None, tls_ca: "str | os.PathLike[str] | None", timeout: float
-    ) -> "Endpoint":
-        """From a user's arguments or, for those that are None, from the environment."""
-        address = os.environ.get("PARAMHUB_ADDRESS") if address is None else address
-        token = os.environ.get("PARAMHUB_TOKEN") if token is None else token
-        if not isinstance(address, str | None) or not isinstance(token, str | None):
-            raise TypeError("the address and the token must be strings")
-        if not address or token is None:
-            missing = "token" if address else "address"
-            raise ValueError(f"the cluster's {missing} is needed: pass it, or set PARAMHUB_{missing.upper()}")
-        authority = os.fspath(tls_ca) if tls_ca else os.environ.get("PARAMHUB_TLS_CA") or None
-        return cls(address, Credentials(token.strip(), tls_ca=authority), _limits.real("timeout", timeout, 0.001))
-
-
-def this_process() -> control.Process:
-    return control.Process(socket.gethostname(), os.getpid())
-
-
-def call_once(endpoint: Endpoint, command: control.Command, kind: type[_A]) -> _A:
-    """One call, by a process that is no member."""
-    return _first_answer(endpoint, control.Call(0, command), kind, False)[1]
-
-
-def _first_answer(endpoint: Endpoint, message: object, kind: type[_A], privileged: bool) -> tuple[Channel, _A]:
-    try:
-        channel = dial(endpoint.address, endpoint.credentials, endpoint.timeout, privileged)
-        channel.socket.settimeout(endpoint.timeout)
-        channel.send(message)
-        return channel, _expect(channel.receive(_answers), kind)
-    except OSError as error:
-        hint = "; check whether it uses TLS" if "SSL" in str(error) or isinstance(error, ConnectionResetError) else ""
-        raise ClusterLost(
-            f"cannot reach a coordinator at {endpoint.address}: {error.strerror or error}{hint}"
-        ) from None
-
-
-def _expect(answer: control.Answer, kind: type[_A]) -> _A:
-    if isinstance(answer, kind):
-        return answer
-    if isinstance(answer, Failure):
-        raise answer.exception()
-    raise ConnectionError(f"expected {kind.__name__}, not {type(answer).__name__}")
+    def __init__(self, number: int) -> None:
+        self.number, self.calls = number, 0
+        self.channel: Channel | None = None
 
 
 class Membership:
-    """A thread watches the coordinator. When that or a server is lost, it cuts the sockets that wait for them."""
+    """A thread watches the coordinator. When that or a server is lost, it shuts down the sockets that wait for them."""
 
-    def __init__(self, endpoint: Endpoint, hello: control.JoinWorker | control.JoinServer | control.JoinDriver) -> None:
-        self.endpoint = endpoint
-        self._privileged = isinstance(hello, control.JoinDriver)
-        if not self._privileged:
-            from paramhub._wire import heartbeat  # the driver needs no pulse, and so no Numba
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        role: control.Role,
+        rank: int | None = None,
+        ticket: int = 0,
+        address: ServerAddress | None = None,
+    ) -> None:
+        self.endpoint, self.number, self._role = endpoint, secrets.randbits(62) + 1, role
+        if role in ("worker", "server"):
+            from paramhub._wire import heartbeat  # The driver sends no heartbeats, and so needs no Numba.
 
             heartbeat.prepare()
-        events, self.joined = _first_answer(endpoint, hello, control.Joined, self._privileged)
+        self._join = control.Join(self.number, role, this_process(), rank, ticket, address)
+        events, self.joined = join(endpoint, self._join)
         self.config = self.joined.config
-        role = type(hello).__name__.removeprefix("Join").lower()
-        self.recorder = Recorder(role if self._privileged else f"{role} {self.joined.rank}")
+        self.recorder = Recorder(f"{role} {self.joined.rank}" if role in ("worker", "server") else role)
         self.lost: str | None = None
-        self.servers: list[control.ServerAddress | None] = []
-        self.on_event: Callable[[control.Evicted | control.Lost], None] = lambda _: None
-        self._pid = os.getpid()
-        self._news = threading.Condition()
-        self._sockets: dict[int, weakref.WeakSet[socket.socket]] = collections.defaultdict(weakref.WeakSet)
-        self._idle: list[Channel] = []
-        self._events = events
-        self.watch(events.socket)
+        self.map: ShardMap | None = None  # once the first servers have joined
+        self.invalid_before = self.oldest_question = 0  # as the last `Ping` gave them
+        self.on_silence: Callable[[], None] = lambda: None
+        self._epoch, self._connected, self._pid = self.joined.epoch, True, os.getpid()
+        self._unheard: list[Notice] = []
+        self._listener: Callable[[Notice], None] = self._unheard.append
+        self._delivery, self._news = threading.RLock(), threading.Condition()
+        self._sockets: dict[ServerAddress | None, weakref.WeakSet[socket.socket]]
+        self._sockets = collections.defaultdict(weakref.WeakSet)
+        self._to_coordinator: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._idle: list[_Lane] = []
+        self._lane_numbers = itertools.count()
+        self._watch_coordinator(events.socket)
         _members.add(self)
-        threading.Thread(target=self._watch_events, name="paramhub watcher", daemon=True).start()
-        if not self._privileged:
-            beats = self.dial()
-            self._exchange(beats, control.Heartbeat(self.joined.member), control.Reached)
-            heartbeat.start(beats, self.config.tick)
+        threading.Thread(target=self._keep_in_touch, args=([events],), name="paramhub watcher", daemon=True).start()
 
     @property
     def forked(self) -> bool:
         return self._pid != os.getpid()
 
-    def call(self, command: control.Command, kind: type[_A]) -> _A:
-        """Any thread may call. An interrupted call leaves its connection behind, so no answer goes astray."""
+    def listen(self, listener: Callable[[Notice], None]) -> None:
+        """Has the watcher's thread hand on events. Those that came earlier are handed on now."""
+        with self._delivery:
+            self._listener = listener
+            while self._unheard:
+                listener(self._unheard.pop(0))
+
+    def call(self, command: control.Command, kind: type[_A], meanwhile: Callable[[], None] | None = None) -> _A:
+        """Any thread may call. `meanwhile` runs once the call is on its way."""
         self.check()
         try:
-            channel = self._idle.pop()
+            lane = self._idle.pop()
         except IndexError:
-            channel = self.dial()
-        return self._exchange(channel, control.Call(self.joined.member, command), kind, reuse=True)
+            lane = _Lane(next(self._lane_numbers))
+        lane.calls += 1
+        call = control.Call((self.number, lane.number, lane.calls), command)
+        while True:  # An interrupted call leaves its lane behind, so no answer goes astray.
+            try:
+                channel = lane.channel = lane.channel or self.dial()
+                channel.send(call)
+                if action := meanwhile:
+                    meanwhile = None
+                    action()
+                answer = channel.receive(answers)
+                break
+            except OSError:
+                lane.channel = None
+                self.pause()
+        self._idle.append(lane)
+        return expect(answer, kind)
 
     def dial(self) -> Channel:
-        try:
-            return dial(
-                self.endpoint.address, self.endpoint.credentials, self.config.timeout, self._privileged, self.watch
-            )
-        except OSError as error:
-            raise self.broken(error) from None
+        """A new connection to the coordinator, once there is one."""
+        since = time.monotonic()
+        while True:
+            self.wait_for(lambda: self._connected)
+            epoch = self._epoch
+            try:
+                return self._dial()
+            except OSError as error:
+                self.pause()
+                if epoch != self._epoch or not self._connected:
+                    since = time.monotonic()
+                elif time.monotonic() - since > 2 * self.config.timeout:
+                    self.close(f"the connection to the coordinator at {self.endpoint.address} failed: {error}")
+
+    def pause(self) -> None:
+        """After a connection to the coordinator failed: gives the watcher a moment to learn why."""
+        self.wait_for(lambda: not self._connected, _PAUSE)
 
     def check(self) -> None:
         """Raises `ClusterLost` if the membership has ended."""
         if self.lost is not None:
             raise ClusterLost(self.lost)
 
-    def watch(self, sock: socket.socket, server: int = _COORDINATOR) -> None:
-        """Has the socket cut when the cluster, or this server, is lost."""
+    def is_live(self, server: ServerAddress) -> bool:
+        return self.map is None or server in self.map.servers.values()
+
+    def watch(self, sock: socket.socket, server: ServerAddress | None = None) -> None:
+        """Has the socket shut down when the cluster, or this server, is lost."""
         with self._news:
             self._sockets[server].add(sock)
-            if self.lost is not None or (server != _COORDINATOR and self.servers[server] is None):
+            if self.lost is not None or (server and not self.is_live(server)):
                 shut_down(sock)
 
     def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Waits for news that make the condition true."""
+        """Waits for events that make the condition true."""
         with self._news:
             happened = self._news.wait_for(lambda: self.lost is not None or condition(), timeout)
         self.check()
         return bool(happened)
 
-    def wait_for_servers(self) -> None:
+    def wait_for_servers(self) -> ShardMap:
         patience = max(self.config.timeout, _limits.STARTUP_SECONDS)
-        if not self.wait_for(lambda: self.servers, patience):
+        self.wait_for(lambda: self.map, patience)
+        if not self.map:
             joined = sum(server.alive for server in self.call(control.GetStatus(), control.Status).servers)
             raise ClusterLost(f"only {joined} of {self.config.servers} servers have joined after {patience:g} s")
-
-    def broken(self, error: OSError) -> ClusterLost:
-        """The error for a failed connection to the coordinator. The watcher usually knows the cause."""
-        with self._news:
-            self._news.wait_for(lambda: self.lost, 1.0)
-        self.close(f"the connection to the coordinator at {self.endpoint.address} failed: {error}")
-        return ClusterLost(self.lost)
+        return self.map
 
     def close(self, cause: str) -> None:
         """Ends the membership. Every wait, now or later, raises `ClusterLost` with the first cause."""
@@ -175,25 +176,37 @@ class Membership:
                     shut_down(sock)
             self._idle = []
             self._news.notify_all()
-        self.on_event(control.Lost(cause))
+        self._deliver(control.Lost(cause))
 
-    def _exchange(self, channel: Channel, message: object, kind: type[_A], reuse: bool = False) -> _A:
+    def _dial(self) -> Channel:
+        endpoint, privileged = self.endpoint, self._role == "driver"
+        return dial(endpoint.address, endpoint.credentials, self.config.timeout, privileged, self._watch_coordinator)
+
+    def _watch_coordinator(self, sock: socket.socket) -> None:
+        with self._news:
+            self._to_coordinator.add(sock)
+            self.watch(sock)
+
+    def _deliver(self, event: Notice) -> None:
+        with self._delivery:
+            self._listener(event)
+
+    def _keep_in_touch(self, first: list[Channel]) -> None:
+        events: Channel | None = first.pop()
         try:
-            channel.send(message)
-            answer = channel.receive(_answers)
-            if reuse:
-                self._idle.append(channel)
-        except OSError as error:
-            raise self.broken(error) from None
-        except BaseException:
-            channel.close()
-            raise
-        return _expect(answer, kind)
+            while events:
+                events = self._rejoin(self._read_events(events))
+        except Error as error:
+            self.close(str(error))
+        finally:
+            self.close("the thread that watches the coordinator has failed")
 
-    def _watch_events(self) -> None:
-        events, silent = self._events, 0
-        del self._events
+    def _read_events(self, events: Channel) -> str:
+        """Returns what became of the coordinator."""
+        silent = 0
         events.socket.settimeout(self.config.tick)
+        if self._role in ("worker", "server"):
+            self._start_heartbeat()
         while self.lost is None:
             try:
                 event, silent = events.receive(_events), 0
@@ -201,34 +214,75 @@ class Membership:
             except TimeoutError:
                 silent += 1
                 if silent > self.config.patience:
-                    self.close(f"the coordinator at {self.endpoint.address} was silent for {self.config.timeout:g} s")
+                    self.on_silence()
+                    return f"was silent for {self.config.timeout:g} s"
             except OSError:
-                self.close(f"the coordinator at {self.endpoint.address} is gone")
+                break
+        return "is gone"
+
+    def _start_heartbeat(self) -> None:
+        from paramhub._wire import heartbeat
+
+        with contextlib.suppress(OSError):  # The events tell what is wrong.
+            beats = self._dial()
+            beats.socket.settimeout(self.config.timeout)
+            beats.send(control.Heartbeat(self.number))
+            beats.receive(answers)
+            heartbeat.start(beats, self.config.tick)
+
+    def _rejoin(self, what: str) -> Channel | None:
+        with self._news:
+            self._connected = False
+            for sock in list(self._to_coordinator):
+                shut_down(sock)
+            self._news.notify_all()
+        patience = max(self.config.timeout, _LEAST_PATIENCE)
+        deadline, again = time.monotonic() + patience, structs.replace(self._join, again=True)
+        while self.lost is None and (left := deadline - time.monotonic()) > 0:
+            try:
+                events, joined = join_once(self.endpoint, again, left)
+            except OSError as error:
+                # A driver keeps the address open while it starts a new coordinator, so a refusal means that it is gone.
+                if isinstance(error, ConnectionRefusedError) and not self.joined.persistent:
+                    break
+            else:
+                if joined.epoch >= self._epoch:  # An earlier coordinator that has woken is ignored.
+                    with self._news:
+                        self._watch_coordinator(events.socket)
+                        self._epoch, self._connected = joined.epoch, True
+                        self._news.notify_all()
+                    return events
+            time.sleep(_PAUSE)
+        self.close(f"the coordinator at {self.endpoint.address} {what}")
+        return None
 
     def _handle(self, event: control.Event, events: Channel) -> None:
         if isinstance(event, control.Ping):
-            if (record := self.recorder.drain()) != Record() or event.serial:
+            self.invalid_before = max(self.invalid_before, event.invalid_before)
+            self.oldest_question = max(self.oldest_question, event.oldest_question)
+            record = Record() if event.invalid_before or self._role == "reader" else self.recorder.drain()
+            if event.serial or record != Record():
                 events.socket.settimeout(self.config.timeout)
-                with contextlib.suppress(OSError):  # the coordinator's last words are still to be read
-                    events.send(control.Recorded(event.serial, record))
+                with contextlib.suppress(OSError):  # The coordinator's last words are still to be read.
+                    events.send(control.Pong(event.serial, record))
                 events.socket.settimeout(self.config.tick)
-        elif isinstance(event, control.Servers):
+        elif isinstance(event, ShardMap):
             with self._news:
-                self.servers = event.addresses
-                for server, address in enumerate(event.addresses):
-                    for sock in list(self._sockets.pop(server, ())) if address is None else ():
+                self.map = event
+                for server in [server for server in self._sockets if server and not self.is_live(server)]:
+                    for sock in list(self._sockets.pop(server)):
                         shut_down(sock)
                 self._news.notify_all()
         elif isinstance(event, control.Lost):
             self.close(event.cause)
         else:
-            self.on_event(event)
+            self._deliver(event)
 
 
 def _disown() -> None:
     for member in _members:
         member.lost = "a connection to a cluster does not work in a forked process; connect again there"
-        member._news = threading.Condition()  # a thread that the child lacks may have held it
+        member._news = threading.Condition()  # A thread that the child lacks may have held it.
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -5,6 +5,7 @@ last of them, and the size of /dev/shm does not matter. The file is cut into reg
 can grow in place. Where there can be no such file, the same regions are private and their arrays go by socket.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import itertools
@@ -84,10 +85,23 @@ class Region:
         self.used = stop + -stop % _ALIGNMENT
         return Buffer(self._bytes[start:stop].view(dtype), self._address + start if self._mapping else INLINE)
 
+    def extend(self, count: int, dtype: np.dtype) -> None:
+        """Makes the region's one array longer. `contents` gives it."""
+        before, used = self._bytes, self.used
+        self.used += count * dtype.itemsize
+        if self.used > len(before):
+            self._grow(self.used)
+            if not self._mapping:
+                self._bytes[:used] = before[:used]
+
+    def contents(self, dtype: np.dtype) -> Buffer:
+        return Buffer(self._bytes[: self.used].view(dtype), self._address if self._mapping else INLINE)
+
     def release(self) -> None:
         """Gives the pages back. No server may need them any more."""
         if self._mapping:
-            self._mapping.madvise(mmap.MADV_REMOVE)
+            with contextlib.suppress(OSError):  # A sandbox such as gVisor frees them only with the file.
+                self._mapping.madvise(mmap.MADV_REMOVE)
         self._mapping, self._bytes, self.used = None, np.empty(0, np.uint8), 0
 
     def _grow(self, needed: int) -> None:

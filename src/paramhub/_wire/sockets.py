@@ -106,6 +106,14 @@ def _tune(sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
+def limit_silence(sock: socket.socket, seconds: float) -> None:
+    """Has the system end the connection when the other host acknowledges nothing for this long."""
+    probe = min(max(int(seconds / 4), 1), 30)
+    for option, value in ((socket.TCP_KEEPIDLE, probe), (socket.TCP_KEEPINTVL, probe)):
+        sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(1000 * seconds), 2**31 - 1))
+
+
 def bind(address: str) -> socket.socket:
     """A listening socket. Port 0 is any free one, and `[::]` takes IPv4 callers too."""
     host, port = split_address(address)

@@ -1,0 +1,110 @@
+"""Finding a cluster's coordinator, and the first words with it."""
+
+import os
+import secrets
+import socket
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from paramhub import _limits
+from paramhub._errors import ClusterLost, Failure, RankTaken
+from paramhub._messages import control
+from paramhub._wire.channel import Channel
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.sockets import dial
+
+_A = TypeVar("_A", bound=control.Answer)
+_PAUSE = 0.2  # seconds between two attempts
+_RESETS = 3  # A coordinator may die during the first words, but one that keeps hanging up speaks another protocol.
+
+answers = msgspec.msgpack.Decoder(control.Answer)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How to reach a cluster. `timeout` bounds the first connection; then the cluster's own holds.
+
+    A `patient` process keeps trying for that long if the cluster is not there yet, or if its rank is not free yet.
+    """
+
+    address: str
+    credentials: Credentials
+    timeout: float = _limits.HANDSHAKE_SECONDS
+    patient: bool = False
+
+    @classmethod
+    def given(
+        cls, address: str | None, token: str | None, tls_ca: "str | os.PathLike[str] | None", timeout: float
+    ) -> "Endpoint":
+        """From a user's arguments or, for those that are None, from the environment."""
+        address = os.environ.get("PARAMHUB_ADDRESS") if address is None else address
+        token = os.environ.get("PARAMHUB_TOKEN") if token is None else token
+        if not isinstance(address, str | None) or not isinstance(token, str | None):
+            raise TypeError("the address and the token must be strings")
+        if not address or token is None:
+            missing = "token" if address else "address"
+            raise ValueError(f"the cluster's {missing} is needed: pass it, or set PARAMHUB_{missing.upper()}")
+        authority = os.fspath(tls_ca) if tls_ca else os.environ.get("PARAMHUB_TLS_CA") or None
+        credentials = Credentials(token.strip(), tls_ca=authority)
+        return cls(address, credentials, _limits.real("timeout", timeout, 0.001), patient=True)
+
+
+def this_process() -> control.Process:
+    return control.Process(socket.gethostname(), os.getpid())
+
+
+def call_once(endpoint: Endpoint, command: control.Command, kind: type[_A]) -> _A:
+    """One call, by a process that is no member. A resize may take any time, so only its connection is timed."""
+    try:
+        channel = dial(endpoint.address, endpoint.credentials, endpoint.timeout)
+        channel.socket.settimeout(None if isinstance(command, control.Resize) else endpoint.timeout)
+        channel.send(control.Call((0, secrets.randbits(63), 0), command))
+        return expect(channel.receive(answers), kind)
+    except OSError as error:
+        raise _unreachable(endpoint, error) from None
+
+
+def join(endpoint: Endpoint, message: control.Join) -> tuple[Channel, control.Joined]:
+    deadline, resets = time.monotonic() + endpoint.timeout, 0
+    while True:
+        try:
+            return join_once(endpoint, message, max(deadline - time.monotonic(), min(endpoint.timeout, 1.0)))
+        except (OSError, RankTaken) as error:
+            # An error with no number from the system is one of TLS or of our own protocol.
+            absent = isinstance(error, RankTaken) or (bool(error.errno) and "SSL" not in str(error))
+            if not absent or isinstance(error, ConnectionResetError | BrokenPipeError):
+                resets += 1
+            elif not endpoint.patient:
+                resets = _RESETS
+            if resets >= _RESETS or time.monotonic() + _PAUSE > deadline:
+                raise (error if isinstance(error, RankTaken) else _unreachable(endpoint, error)) from None
+        time.sleep(_PAUSE)
+
+
+def join_once(endpoint: Endpoint, message: control.Join, timeout: float) -> tuple[Channel, control.Joined]:
+    channel = dial(endpoint.address, endpoint.credentials, timeout, message.role == "driver")
+    channel.socket.settimeout(timeout)
+    channel.send(message)
+    return channel, expect(channel.receive(answers), control.Joined)
+
+
+def expect(answer: control.Answer, kind: type[_A]) -> _A:
+    if isinstance(answer, kind):
+        return answer
+    if isinstance(answer, Failure):
+        raise answer.exception()
+    if isinstance(answer, control.Restage):
+        raise Outdated
+    raise ClusterLost(f"the coordinator answered with {type(answer).__name__}, not {kind.__name__}")
+
+
+class Outdated(Exception):
+    """The shard map has changed, and nothing of the call took effect."""
+
+
+def _unreachable(endpoint: Endpoint, error: OSError) -> ClusterLost:
+    hint = "; check whether it uses TLS" if "SSL" in str(error) or isinstance(error, ConnectionResetError) else ""
+    return ClusterLost(f"cannot reach a coordinator at {endpoint.address}: {error.strerror or error}{hint}")
