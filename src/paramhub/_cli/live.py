@@ -16,7 +16,7 @@ from paramhub._errors import ClusterLost
 from paramhub._messages import control
 from paramhub._stats.units import duration
 from paramhub._text import columns, for_standard_output
-from paramhub._wire.membership import Endpoint, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
 
 
 def show(endpoint: Endpoint, as_json: bool) -> None:

@@ -29,7 +29,7 @@ def status(
       paramhub status 10.0.0.1:7400 --token-file token
     """
     from paramhub._cli import live
-    from paramhub._wire.membership import Endpoint
+    from paramhub._wire.endpoint import Endpoint
 
     endpoint = Endpoint.given(address, read_token(token_file), tls_ca, timeout)
     (live.watch if watch else live.show)(endpoint, as_json)

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from paramhub._errors import ClusterLost
 from paramhub._messages import control
 from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
-from paramhub._wire.membership import Endpoint, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
 from paramhub._wire.sockets import join_address, split_address
 
 _SCRAPE_SECONDS = 5.0  # Half of Prometheus's default timeout.

@@ -14,7 +14,7 @@ from rich.console import Console
 from paramhub._errors import Error
 from paramhub._messages import control
 from paramhub._text import printable
-from paramhub._wire.membership import Endpoint, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
 
 SECONDS_ON_A_TERMINAL, SECONDS_IN_A_LOG = 0.5, 10.0
 _ANSWER_SECONDS = 2.0
