@@ -11,6 +11,8 @@ from paramhub._settings import ASP, BSP, SSP, BalanceCheck, Checkpoints, Groups
 
 if TYPE_CHECKING:
     from paramhub import functions, init, rules
+    from paramhub._client.follower import follow
+    from paramhub._client.models import attach
     from paramhub._client.saved import load
     from paramhub._client.table import Table
     from paramhub._client.tensor import Tensor
@@ -31,8 +33,10 @@ _HOMES = {
     "Table": "_client.table",
     "Tensor": "_client.tensor",
     "Worker": "_client.worker",
+    "attach": "_client.models",
     "connect": "_client.worker",
     "fit": "_fit.fit",
+    "follow": "_client.follower",
     "function": "_function",
     "hash_ids": "_ids",
     "load": "_client.saved",
@@ -58,8 +62,10 @@ __all__ = [
     "UnbalancedError",
     "Worker",
     "WorkerFailed",
+    "attach",
     "connect",
     "fit",
+    "follow",
     "function",
     "functions",
     "hash_ids",

@@ -96,7 +96,7 @@ class Failure(msgspec.Struct, frozen=True, tag=True, array_like=True):
         return next((kind for kind in _PASSED_ON if kind.__name__ == self.kind), Error)(self.text)
 
 
-def blame(what: str, error: BaseException) -> Exception:
+def blame(what: str, error: BaseException, note: str = "") -> Exception:
     """Wraps an exception from a user's code, so that it reaches the caller with its traceback."""
     kind = next((base.__name__ for base in type(error).__mro__ if _PLAIN_BUILTINS.get(base.__name__) is base), "Error")
-    return _code_error(kind, f"{what} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return _code_error(kind, f"{what} failed:\n{''.join(traceback.format_exception(error))}{note}".rstrip())

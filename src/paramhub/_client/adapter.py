@@ -1,19 +1,23 @@
 """The interface on which training loops such as `paramhub.torch` and `fit` are built, beside the public one."""
 
 import contextlib
+import hashlib
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub._client.parameter import Parameter
-from paramhub._client.tensor import Tensor, pull_together
+from paramhub._client.tensor import Tensor, setting
 from paramhub._client.worker import Worker
 from paramhub._messages import control, queries
 from paramhub._settings import ClusterConfig
 from paramhub._spec import Change, Spec, TableSpec, TensorSpec
 from paramhub._stats.record import Key
 from paramhub._store.arrays import Floats
+
+_NOTHING = np.empty(0, np.float32)
 
 
 class WorkerAdapter:
@@ -34,7 +38,7 @@ class WorkerAdapter:
     def find(self, name: str) -> Spec | None:
         """The parameter of this name, if the cluster has one now."""
         with self._session.outside_compute():
-            return self._session.open(control.Open(name)).spec
+            return self._session.find(name)
 
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         """Like `Tensor.configure`, for a caller that checks the change against the current spec itself."""
@@ -42,7 +46,22 @@ class WorkerAdapter:
 
     def recreate(self, tensor: Tensor, values: ArrayLike) -> None:
         """Like `Tensor.assign`, but it also resets the optimiser's state and its count of rounds."""
-        self._session.perform(tensor._staging(queries.Create(tensor._spec), values))
+        self._session.perform(setting(queries.Create(tensor._spec), [(tensor._spec, values)]))
+
+    def overwrite(self, values: Mapping[Tensor, ArrayLike]) -> None:
+        """Assigns tensors at once. Of the workers that overwrite the same ones within a round, the lowest rank wins."""
+        names, pairs = [tensor.name for tensor in values], [(tensor._spec, each) for tensor, each in values.items()]
+        contest = hashlib.sha256(repr(sorted(names)).encode()).hexdigest()
+        self._session.perform(setting(queries.Assign(names), pairs), contest=contest)
+
+    def unclaimed(self) -> list[str]:
+        """The parameters that were loaded, and that no worker has opened since."""
+        with self._session.outside_compute():
+            return self._session.membership.call(control.ListNames(unclaimed=True), control.Names).names
+
+    def prefetch(self, tensors: Sequence[Tensor]) -> None:
+        """`Worker.prefetch` for hundreds of tensors."""
+        self._session.prefetch((), [(tensor._layout, _NOTHING) for tensor in tensors], False)
 
     def outside_compute(self, key: Key | None = None) -> contextlib.AbstractContextManager[None]:
         """Keeps a stretch of time out of `worker.compute`, and records it under `key`."""
@@ -64,4 +83,5 @@ def spec_of(parameter: Parameter[TableSpec] | Parameter[TensorSpec]) -> Spec:
 
 def pull_into(tensors: Sequence[Tensor], outs: Sequence[Floats]) -> None:
     """Pulls tensors of one worker, driver or saved model into flat float32 arrays, in one request to each server."""
-    pull_together(tensors, outs)
+    if tensors:
+        tensors[0]._session.pull((), [(tensor._layout, out) for tensor, out in zip(tensors, outs, strict=True)])

@@ -20,11 +20,14 @@ class Balance:
 
     def note(self, loads: dict[str, tuple[list[int], int]]) -> None:
         """Takes a step's `sparse_loads`. After the last step to look at, it gives its verdict."""
-        if not any(edges[-1] >= _IDS_PER_SERVER * self._shards for edges, _ in loads.values()):
+        if any(len(counts) != self._shards for counts, _ in loads.values()):  # The cluster was resized.
+            self.watching = False
+            return
+        if not any(sum(counts) >= _IDS_PER_SERVER * self._shards for counts, _ in loads.values()):
             return
         total, degree = np.zeros(self._shards, np.int64), self._check.degree
-        for name, (edges, row_bytes) in loads.items():
-            sent = np.diff(edges) * row_bytes
+        for name, (counts, row_bytes) in loads.items():
+            sent = np.array(counts) * row_bytes
             self._bytes[name] += sent
             total += sent
         self._seen += 1

@@ -42,7 +42,7 @@ class Follower:
         self._root, self._pid = root, os.getpid()
         self._lock, self._closed = SharedLock(), threading.Event()
         self._shards: dict[str, AnyShard] = {}
-        self._session = LocalSession(self._shards)
+        self._session = LocalSession(self._shards, 0)
         self._model = ReadOnlyModel(self._session)
         self._whole = False  # Whether the shards hold one round.
         self._problem: Exception | None = None
@@ -78,7 +78,7 @@ class Follower:
         self.close()
 
     def __repr__(self) -> str:
-        at = f"at round {self._session.round:,}" if self._whole else "waiting for a checkpoint"
+        at = f"at round {self._session.latest_round():,}" if self._whole else "waiting for a checkpoint"
         return f"<follower of {folder.shown(self._root)}, {'closed' if self._closed.is_set() else at}>"
 
     def _enter(self, key: object, timeout: float | None) -> ReadOnlyModel:
@@ -172,9 +172,8 @@ class Follower:
         self._checkpoint, self._last_number, self._last_parts = source.parts, source.last_delta, source.last_parts
 
     def _install(self, shards: dict[str, AnyShard], round: int, state: Lineage | None) -> None:
-        self._shards.clear()
-        self._shards.update(shards)
-        self._session.round, self._state, self._whole = round, state, True
+        self._session.replace(shards, round)
+        self._shards, self._state, self._whole = shards, state, True
         if state:
             self._passed[state.history] = state.position
 

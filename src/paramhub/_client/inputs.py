@@ -9,13 +9,14 @@ from paramhub import _limits
 from paramhub._store.arrays import Floats, Ids
 
 INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_MOST = {"min_count": 2**24, "max_rows": 2**63 - 1, "expire_after": _limits.EXPIRY_ROUNDS}
 
 
-def name(value: object) -> str:
+def name(value: object, of: str = "a parameter") -> str:
     if not isinstance(value, str):
-        raise TypeError(f"a parameter's name must be a string, not {value!r:.80}")
+        raise TypeError(f"the name of {of} must be a string, not {value!r:.80}")
     if not 0 < len(value.encode()) <= _limits.NAME_LENGTH:
-        raise ValueError(f"a parameter's name must have 1 to {_limits.NAME_LENGTH} bytes, not {len(value.encode())}")
+        raise ValueError(f"the name of {of} must have 1 to {_limits.NAME_LENGTH} bytes, not {len(value.encode())}")
     return str(value)
 
 
@@ -37,18 +38,37 @@ def _check_count(count: int, dim: int) -> None:
         raise ValueError(f"{count:,} ids are past the limit of {most:,} for one call at dim {dim}; split them")
 
 
-def numbers(value: ArrayLike, what: str) -> np.ndarray[Any, Any]:
+def check_total(count: int, values: int) -> None:
+    if count > _limits.IDS_PER_CALL or values > _limits.VALUES_PER_CALL:
+        raise ValueError(
+            f"{count:,} ids with {values:,} values are past the limits of {_limits.IDS_PER_CALL:,} and "
+            f"{_limits.VALUES_PER_CALL:,} for one call; split them"
+        )
+
+
+def limit(option: str, value: object) -> int | None:
+    """One of a table's limits."""
+    return None if value is None else _limits.whole(option, value, 1, _MOST[option])
+
+
+def bits(value: object, of: str, *choices: int) -> int | None:
+    if value is not None and _limits.whole("bits", value) not in choices:
+        raise ValueError(f"bits of {of} must be one of {', '.join(map(str, choices))}, not {value}")
+    return None if value is None else _limits.whole("bits", value)
+
+
+def numbers(value: ArrayLike, what: str, name: str) -> np.ndarray[Any, Any]:
     array = np.asarray(value)
     if array.dtype.kind not in "fiu":
-        raise TypeError(f"{what} must be real numbers, not {array.dtype}")
+        raise TypeError(f"{what} {name!r} must be real numbers, not {array.dtype}")
     return array
 
 
-def floats(value: ArrayLike, shape: tuple[int, ...], what: str) -> Floats:
+def floats(value: ArrayLike, shape: tuple[int, ...], what: str, name: str) -> Floats:
     """The flat values. One too large for float32 becomes infinite, which the callers refuse."""
-    array = numbers(value, what)
+    array = numbers(value, what, name)
     if array.shape != shape and not (array.shape == (0,) and 0 in shape):
-        raise ValueError(f"{what} must have shape {shape}, not {array.shape}")
+        raise ValueError(f"{what} {name!r} must have shape {shape}, not {array.shape}")
     if array.dtype != FLOAT32:
         with np.errstate(over="ignore"):
             array = array.astype(FLOAT32, order="C")

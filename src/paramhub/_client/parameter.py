@@ -7,7 +7,7 @@ from paramhub._client.session import Session
 from paramhub._function import Bound, Function
 from paramhub._messages import values
 from paramhub._messages.queries import Compute
-from paramhub._rule import checked_change
+from paramhub._declaration import configured_change
 from paramhub._spec import TableSpec, TensorSpec
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import Buffer
@@ -31,7 +31,7 @@ class Parameter(Generic[_Spec]):
         They hold from this worker's current step on or, from the driver, from the next round. They belong to the
         parameter and are saved with it. If workers differ within a round, the lowest rank wins.
         """
-        self._session.configure(self.name, lambda spec: checked_change(spec.rule, settings))
+        self._session.configure(self.name, lambda spec: configured_change(spec.rule, settings))
 
     def compute(self, function: Function | Bound, /, *args: Any, slot: int | None = None, **kwargs: Any) -> Any:
         """Runs a `@ph.function` on the servers, over the stored values or a `slot` of the optimiser's state.
@@ -49,13 +49,16 @@ class Parameter(Generic[_Spec]):
             raise TypeError(f"{function.__name__} takes {function.__signature__}: {error}") from None
         query = Compute(self.name, function.key, None if slot is None else _limits.whole("slot", slot))
         session, arguments = self._session, [Buffer(values.encode([args, kwargs]))]
-        asks = [Ask(shard, query, arguments) for shard in range(session.shards)]
         session.offer(function)
+
+        def asking(shards: int) -> list[Ask]:
+            return [Ask(shard, query, arguments) for shard in range(shards)]
+
         if function.writes:
-            answers = session.perform(lambda _: asks)
+            encoded = session.perform(lambda _, shards: asking(shards), results=True)
         else:
-            answers = session.read(session.ask, asks, None, slot is not None)
-        results = [result for _, extras in answers for extra in extras for result in values.decode_each(extra)]
+            encoded = [extras[0] for _, extras in session.ask(asking, state=slot is not None)]
+        results = [result for each in encoded for result in values.decode_each(each)]
         if function.merge:
             return function.merge(results)
         return results if any(result is not None for result in results) else None

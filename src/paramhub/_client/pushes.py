@@ -1,92 +1,179 @@
 """What a worker has pushed in its current step, merged and laid out where the servers will read it."""
 
+import collections
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from paramhub._client.inputs import FLOAT32, INT64
-from paramhub._messages.queries import Step
-from paramhub._spec import TableSpec, TensorSpec
-from paramhub._store import moves
-from paramhub._store.arrays import Floats
+from paramhub._client.layouts import TableList, TensorLayout
+from paramhub._messages.queries import Section, Step
+from paramhub._store import codec, moves
+from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import Merge
 from paramhub._wire.link import Ask
-from paramhub._wire.memory import NO_IDS, Buffer, Region
+from paramhub._wire.memory import NO_IDS, Buffer, Memory, Region
 
-Ranges = list[tuple[int, int]]  # of a tensor's flat positions, by shard
+# What rounding has added to each tensor's pushes so far, by `TensorLayout.key`. The next push makes up for it.
+Residuals = dict[object, Floats]
 
 
 class _Rows(NamedTuple):
-    spec: TableSpec
-    edges: list[int]
+    tables: TableList
+    merge: Merge
     ids: Buffer
-    grads: Buffer
+    grads: Buffer  # both routed
+
+    def by_table(self) -> Iterator[tuple[TableList, Ids, Floats]]:
+        counts, count = self.merge.by_shard, len(self.tables.names)
+        ids = np.split(self.ids.array, np.cumsum(counts)[:-1])
+        grads = np.split(self.grads.array, np.cumsum(counts * self.tables.dims)[:-1])
+        for k, spec in enumerate(self.tables.specs):
+            tables = self.tables if count == 1 else TableList([spec])
+            yield tables, np.concatenate(ids[k::count]), np.concatenate(grads[k::count])
 
 
 class Pushes:
-    def __init__(self, region: Region, shards: int) -> None:
-        self._region, self._shards = region, shards
-        self.clear()
+    """Tensors lie one after another in a region for each shard, so that any number of them are one array there."""
 
-    def clear(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._region = memory, memory.region()
+        self._tensor_regions: list[Region] = []
+        self.clear(1)
+
+    def clear(self, shards: int) -> None:
         self._region.used = 0
+        self.names: dict[str, None] = {}
         self.not_finite: str | None = None  # the name of a parameter whose gradient is not
-        self.has_whole_rule = False
-        self._tables: dict[str, list[_Rows]] = {}
-        self._tensors: dict[str, tuple[Ranges, Buffer]] = {}
+        self.has_whole_rule = self._has_repeats = False
+        self.residuals: Residuals = {}  # as they will be if the step is applied
+        self._rows: list[_Rows] = []
+        self._rounded: dict[str, tuple[TensorLayout, Floats]] = {}
+        self._clear_tensors(shards)
 
-    @property
-    def names(self) -> list[str]:
-        return [*self._tables, *self._tensors]
-
-    def add_rows(self, spec: TableSpec, merge: Merge, grads: Floats) -> None:
-        self._tables.setdefault(spec.name, []).append(self._merged(spec, merge, grads))
-
-    def add_values(self, spec: TensorSpec, ranges: Ranges, grad: Floats) -> None:
-        if spec.name in self._tensors:
-            total = self._tensors[spec.name][1]
-            moves.add_scaled(grad, total.array, np.float32(1))
-            finite = moves.all_finite(total.array)
-        else:
-            total = self._region.take(len(grad), FLOAT32)
-            finite = moves.add_to_zero(grad, total.array)
-            self._tensors[spec.name] = ranges, total
-            self.has_whole_rule |= spec.rule.whole
+    def add_rows(self, tables: TableList, merge: Merge, grads: Floats, summed: bool = False) -> None:
+        """`grads` has a row for each of the merged ids or, if `summed`, for each distinct one."""
+        ids, routed = self._region.take(len(merge.routed), INT64), self._region.take(merge.value_edges[-1], FLOAT32)
+        ids.array[:] = merge.routed
+        finite = merge.route(grads, routed.array) if summed else merge.add_up(grads, routed.array)
+        self._rows.append(rows := _Rows(tables, merge, ids, routed))
+        before = len(self.names)
+        self.names.update(dict.fromkeys(tables.names))
+        self._has_repeats |= len(self.names) - before < len(tables.names)
         if not finite:
-            self.not_finite = spec.name
+            self.not_finite = next(one.names[0] for one, _, values in rows.by_table() if not moves.all_finite(values))
 
-    def asks(self) -> list[Ask]:
-        """Each shard's part of the step."""
-        names: list[list[str]] = [[] for _ in range(self._shards)]
-        inputs: list[list[Buffer]] = [[] for _ in range(self._shards)]
-        for name, pushes in self._tables.items():
-            if len(pushes) > 1:
-                pushes[:] = [self._joined(pushes)]
-            spec, edges, ids, grads = pushes[0]
-            for shard in range(self._shards):
-                if (start := edges[shard]) < (stop := edges[shard + 1]):
-                    names[shard].append(name)
-                    inputs[shard] += ids.part(start, stop), grads.part(start * spec.dim, stop * spec.dim)
-        for name, (ranges, grad) in self._tensors.items():
-            for shard, (start, stop) in enumerate(ranges):
+    def add_values(self, layout: TensorLayout, grad: Floats) -> None:
+        name, finite = layout.name, True
+        if layout.spec.bits < 32:
+            total = self._rounded.setdefault(name, (layout, np.zeros(len(grad), np.float32)))[1]
+            finite = _add(grad, total)
+        elif name in self._tensors:
+            for part, (_, start, stop) in zip(self._parts_of(name), layout.ranges(self._shards), strict=True):
+                finite &= _add(grad[start:stop], part)
+        else:
+            offsets = []
+            for shard, start, stop in layout.ranges(self._shards):
+                offsets.append((region := self._tensor_regions[shard]).used // 4)
+                finite &= moves.add_to_zero(grad[start:stop], region.extend(stop - start, FLOAT32))
+                self._tensor_names[shard].append(name)
+            self._tensors[name] = layout, offsets
+        self.names[name] = None
+        self.has_whole_rule |= layout.spec.rule.whole
+        if not finite:
+            self.not_finite = name
+
+    def asks(self, shards: int, residuals: Residuals, seed: int) -> list[Ask]:
+        """Each shard's part of the step. Rows are rounded at random, by `seed`, which must not be 0."""
+        self._lay_out(shards)
+        if self.not_finite:
+            raise ValueError(f"the gradient of {self.not_finite!r} has NaN or infinity; the step is discarded")
+        asks = []
+        for shard in range(shards):
+            sections: list[Section] = []
+            inputs: list[Buffer] = []
+            for tables, merge, ids, grads in self._rows:
+                start, stop = merge.id_edges[shard : shard + 2]
                 if start < stop:
-                    names[shard].append(name)
-                    inputs[shard] += NO_IDS, grad.part(start, stop)
-        return [Ask(shard, Step(names[shard]), inputs[shard]) for shard in range(self._shards)]
+                    if shards > 1:
+                        ids, grads = ids.part(start, stop), grads.part(*merge.value_edges[shard : shard + 2])
+                    if tables.bits:
+                        arguments = merge.by_shard[shard], tables.dims, np.array(tables.bits), ids.array, seed
+                        grads = Buffer(codec.encode_rows(grads.array, *arguments))
+                    sections.append(Section(tables.names, merge.by_shard[shard].tobytes(), tables.bits))
+                    inputs += ids, grads
+            if names := self._tensor_names[shard]:
+                sections.append(Section(tuple(names), bytes(8 * len(names))))
+                inputs += NO_IDS, self._tensor_regions[shard].contents(FLOAT32)
+            asks.append(Ask(shard, Step(sections), inputs))
+        for layout, grad in self._rounded.values():
+            self._encode(layout, grad, residuals.get(layout.key), asks)
+        return asks
 
     def sparse_loads(self) -> dict[str, tuple[list[int], int]]:
-        """After `asks`: for each table, the edges of its shards among the distinct ids, and the bytes of a row."""
-        return {name: (rows.edges, 8 + 4 * rows.spec.dim) for name, (rows,) in self._tables.items()}
+        """After `asks`: for each table, its distinct ids on each shard, and the bytes of a row."""
+        return {
+            spec.name: (counts, 8 + 4 * spec.dim)
+            for rows in self._rows
+            for spec, counts in zip(rows.tables.specs, rows.merge.by_shard.T.tolist(), strict=True)
+        }
 
-    def _merged(self, spec: TableSpec, merge: Merge, grads: Floats) -> _Rows:
-        count = len(merge.distinct)
-        ids, total = self._region.take(count, INT64), self._region.take(count * spec.dim, FLOAT32)
-        ids.array[:] = merge.distinct
-        if not merge.add_up(grads, total.array, spec.dim):
-            self.not_finite = spec.name
-        return _Rows(spec, merge.edges, ids, total)
+    def _encode(self, layout: TensorLayout, grad: Floats, residual: Floats | None, asks: list[Ask]) -> None:
+        """Error feedback: it sends the gradient less what earlier rounding added, and notes what this one adds."""
+        with np.errstate(over="ignore"):
+            wanted = grad.copy() if residual is None else grad - residual
+        if not moves.all_finite(wanted):  # A gradient near the largest float32 has no room for the residual.
+            wanted = grad.copy()
+        bits = layout.spec.bits
+        for shard, start, stop in layout.ranges(len(asks)):
+            code = codec.encode_blocks(part := wanted[start:stop], bits)
+            codec.add_blocks(code, bits, np.negative(part, out=part))
+            asks[shard].query.sections.append(Section((layout.name,), bytes(8), (bits,)))  # type: ignore[union-attr]
+            asks[shard].inputs.extend((NO_IDS, Buffer(code)))  # type: ignore[attr-defined]
+        self.residuals[layout.key] = wanted
 
-    def _joined(self, pushes: list[_Rows]) -> _Rows:
-        spec = pushes[0].spec
-        merge = Merge(np.concatenate([rows.ids.array for rows in pushes]), self._shards, spec.placement == "modulo")
-        return self._merged(spec, merge, np.concatenate([rows.grads.array for rows in pushes]))
+    def _lay_out(self, shards: int) -> None:
+        """Gives each table one place in the step, and routes anew what was pushed before a resize."""
+        if self._has_repeats or any(rows.merge.shards != shards for rows in self._rows):
+            uses = collections.Counter(name for rows in self._rows for name in rows.tables.names)
+            pieces: dict[str, list[tuple[TableList, Ids, Floats]]] = {}
+            all_rows, self._rows = self._rows, []
+            for rows in all_rows:
+                if rows.merge.shards == shards and all(uses[name] == 1 for name in rows.tables.names):
+                    self._rows.append(rows)
+                else:
+                    for piece in rows.by_table():
+                        pieces.setdefault(piece[0].names[0], []).append(piece)
+            for its in pieces.values():
+                tables, ids = its[0][0], np.concatenate([ids for _, ids, _ in its])
+                merge = tables.merge(ids, np.array([len(ids)]), shards)
+                self.add_rows(tables, merge, np.concatenate([grads for _, _, grads in its]))
+            self._has_repeats = False
+        if shards != self._shards:
+            tensors = [(layout, np.empty(layout.size, np.float32)) for layout, _ in self._tensors.values()]
+            for layout, grad in tensors:
+                for part, (_, start, stop) in zip(self._parts_of(layout.name), layout.ranges(self._shards), strict=True):
+                    grad[start:stop] = part
+            self._clear_tensors(shards)
+            for layout, grad in tensors:
+                self.add_values(layout, grad)
+
+    def _clear_tensors(self, shards: int) -> None:
+        while len(self._tensor_regions) < shards:
+            self._tensor_regions.append(self._memory.region())
+        for region in self._tensor_regions:
+            region.used = 0
+        self._shards = shards
+        self._tensors: dict[str, tuple[TensorLayout, list[int]]] = {}  # with its offset in each of its shards' regions
+        self._tensor_names: list[list[str]] = [[] for _ in range(shards)]
+
+    def _parts_of(self, name: str) -> Iterator[Floats]:
+        layout, offsets = self._tensors[name]
+        for offset, (shard, start, stop) in zip(offsets, layout.ranges(self._shards), strict=True):
+            yield self._tensor_regions[shard].contents(FLOAT32).array[offset : offset + stop - start]
+
+
+def _add(grad: Floats, total: Floats) -> bool:
+    moves.add_scaled(grad, total, np.float32(1))
+    return moves.all_finite(total)

@@ -19,9 +19,7 @@ def load(path: "str | os.PathLike[str]", *, names: folder.Names = None, state: b
     A missing, truncated or altered file is a `CheckpointError`.
     """
     _, model, shards = read_whole(folder.absolute(path), reading.renames(names), state)
-    session = LocalSession(shards)
-    session.round = model.round
-    return ReadOnlyModel(session)
+    return ReadOnlyModel(LocalSession(shards, model.round))
 
 
 def read_whole(path: str, names: dict[str, str] | None, state: bool) -> tuple[Source, Model, dict[str, AnyShard]]:

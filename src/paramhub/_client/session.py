@@ -3,169 +3,293 @@
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from paramhub._client.fetch import Fetch, TensorCopy, room_for
+from paramhub._client.layouts import RowsRead, TensorRead
+from paramhub._client.links import Again, Dial, Links
 from paramhub._client.pushes import Pushes
-from paramhub._client.servers import Again, Answer, OnReply, Servers
 from paramhub._code import Definition
-from paramhub._errors import ClusterLost
+from paramhub._errors import ClusterLost, Error
 from paramhub._messages import control, queries
 from paramhub._spec import Change, Spec
-from paramhub._wire.link import Ask
+from paramhub._store import moves
+from paramhub._store.arrays import Bytes
+from paramhub._wire.endpoint import Outdated
+from paramhub._wire.link import Answer, Ask, Link
 from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Buffer, Memory, Region
 
 _T = TypeVar("_T")
 _KEPT_BYTES = 1 << 26  # of shared memory that one large call leaves for the next
 
-Staging = Callable[[Region], list[Ask]]  # lays an action's arrays out, and gives each shard's ask
+Asking = Callable[[int], list[Ask]]  # gives the asks for a number of shards, which a resize may change at any time
+Staging = Callable[[Region, int], list[Ask]]  # lays an action's arrays out, and gives an ask for each of so many shards
 Publisher = Callable[[Definition], None]
 
 
 class Session(ABC):
-    """`scratch` is for one read. `copies` holds a worker's last pulled tensors, with the version of each piece."""
+    """It can only read."""
 
-    keeps_copies = False
+    shards = 1
 
-    def __init__(self, shards: int, share: bool) -> None:
-        self.shards = shards
-        self.lock = threading.RLock()
-        self.memory = Memory(share)
-        self.scratch, self.copies_region = self.memory.region(), self.memory.region()
-        self.copies: dict[str, tuple[Buffer, list[int]]] = {}
+    @abstractmethod
+    def names(self) -> list[str]: ...
 
-    def read(self, operation: Callable[..., _T], *args: Any) -> _T:
-        """Runs an operation that only asks, again if a link breaks."""
-        with self.lock:
-            self.catch_up()
-            while True:
-                self.scratch.used = 0
-                try:
-                    return operation(*args)
-                except Again:
-                    continue
-                finally:
-                    if self.scratch.used > _KEPT_BYTES:
-                        self.scratch.release()
+    @abstractmethod
+    def find(self, name: str) -> Spec | None: ...
 
-    def pull(self, operation: Callable[..., int], *args: Any) -> None:
-        """A read of values. The operation returns how many bytes it moved."""
-        self.read(operation, *args)
+    @abstractmethod
+    def latest_round(self) -> int: ...
 
-    def push(self, operation: Callable[[Pushes], None]) -> None:
-        raise TypeError("only a worker can push; from the driver, use assign")
+    @abstractmethod
+    def pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead]) -> None: ...
 
-    def catch_up(self) -> None:  # noqa: B027
-        """Makes the next read see what the caller may expect."""
+    @abstractmethod
+    def ask(self, asking: Asking, state: bool = False) -> list[Answer]:
+        """Any other query that changes nothing. With `state`, it wants the optimiser's state, which a master lacks."""
+
+    def row_order(self, shard: int) -> object:
+        """Stays the same for as long as this shard's rows keep their numbers. Call it after `ask`."""
+        return None
 
     def offer(self, definition: Definition) -> None:  # noqa: B027
         """Sees to it that the servers have this code, if this process may send it."""
 
-    @abstractmethod
-    def ask(self, asks: list[Ask], on_reply: OnReply | None = None, state: bool = False) -> list[Answer]:
-        """Only within `read`. With `state`, the optimiser's state is wanted, which a master copy lacks."""
+    def prefetch(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], stale: bool) -> None:  # noqa: B027
+        """Only a worker takes hints."""
 
-    @abstractmethod
-    def perform(self, staging: Staging) -> list[Answer]:
-        """Has an action performed between two rounds, and waits for it."""
+    def push(self, operation: Callable[..., None], *args: Any) -> None:
+        """Calls `operation(pushes, *args)`."""
+        raise self._read_only()
 
-    @abstractmethod
-    def configure(self, name: str, change: Callable[[Spec], Change]) -> None: ...
+    def perform(self, staging: Staging, results: bool = False, contest: str = "") -> list[Bytes]:
+        """Has an action performed between two rounds, and waits for it. It may return each shard's `results`."""
+        raise self._read_only()
+
+    def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
+        raise self._read_only()
+
+    def set_options(self, name: str, options: Mapping[Any, int | None]) -> None:
+        raise self._read_only()
+
+    def _read_only(self) -> TypeError:
+        return TypeError("this model is read-only; to change it, load it into a cluster, or connect as a worker")
 
 
-class ClusterSession(Session):
-    """The driver's session: each read sees the latest round of the master copy."""
+class ReaderSession(Session):
+    """Reads a live cluster. Each read sees the latest round."""
 
-    def __init__(self, member: Membership, publisher: Publisher | None) -> None:
-        member.wait_for_servers()
-        super().__init__(member.config.shards, member.config.transport == "auto")
-        self.membership = member
-        self.position = member.joined.position
-        self._publisher = publisher
-        self._copy, self._state_copy = member.config.master, 0
-        self._servers = Servers(member, self.memory, self._abandon_outputs)
-        self._stage_numbers = itertools.count(1)
-        self._actions = self.memory.region()
+    def __init__(self, member: Membership, dial: Dial = Link) -> None:
+        self.membership, self.lock = member, threading.RLock()
+        self._use(Memory(member.config.transport == "auto"))
+        self._links = Links(member, self._memory.descriptor, self._abandon_outputs, dial)
+        self.shards, self.position = self._links.map.shards, max(member.joined.position, self._links.map.position)
 
-    def catch_up(self) -> None:
-        self.position = self.membership.call(control.Begin(), control.Reached).position
+    def names(self) -> list[str]:
+        return self.membership.call(control.ListNames(), control.Names).names
+
+    def find(self, name: str) -> Spec | None:
+        return self.open(control.Open(name)).spec
+
+    def latest_round(self) -> int:
+        return self.membership.call(control.GetStatus(), control.Status).round
+
+    def open(self, command: control.Open | control.Declare) -> control.Opened:
+        with self.lock:
+            opened = self.membership.call(command, control.Opened)
+            self.position = max(self.position, opened.position)
+            return opened
+
+    def pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead]) -> None:
+        with self.lock:
+            self._catch_up()
+            self._pull(rows, tensors)
+
+    def ask(self, asking: Asking, state: bool = False) -> list[Answer]:
+        with self.lock:
+            self._catch_up()
+            while True:
+                self._refresh()
+                try:
+                    sent = self._links.to_first(asking(self.shards), self._partitions(state))
+                    return self._links.exchange(sent, self.position)
+                except Again:
+                    continue
+
+    def row_order(self, shard: int) -> object:
+        """The first replicas number their rows alike. One that was filled later has an order of its own."""
+        map = self._links.map
+        return (map.shards, map.epoch and map.servers[map.holders[self._partitions()[shard % map.shards]][0]])
+
+    def close(self) -> None:
+        """Frees the shared memory, once the membership has ended. Servers keep what they still need of it."""
+        with self.lock:
+            self._links.close()
+            self._use(Memory(share=False))
+
+    def _use(self, memory: Memory) -> None:
+        self._memory, self._scratch = memory, memory.region()
+
+    def _catch_up(self) -> None:
+        """Makes the next read see what the caller may expect."""
+        self._note(self.membership.call(control.Begin(), control.Reached))
+
+    def _note(self, reached: control.Reached) -> None:
+        self.position = max(self.position, reached.position)
+
+    def _refresh(self) -> None:
+        """Call it before the links are used."""
+        self.membership.check()
+        if self._links.map is not self.membership.map and self._links.refresh():
+            self.shards, self.position = self._links.map.shards, max(self.position, self._links.map.position)
+            self._abandon_outputs()
+
+    def _partitions(self, state: bool = False) -> range:
+        return self._links.map.with_state if state else self._links.map.master
+
+    def _copies_of(self, tensors: Sequence[TensorRead]) -> list[TensorCopy]:
+        return [TensorCopy(layout, Buffer(out), self.shards, 32) for layout, out in tensors]
+
+    def _pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], rounded: bool = False) -> int:
+        """Returns the bytes that came."""
+        while True:
+            self._refresh()
+            region, shards, routed = self._scratch, self.shards, []
+            region.used = 0
+            for read in rows:
+                merge = read.merge = read.tables.merge(read.ids, read.sizes, shards)
+                direct = merge.unchanged and self._memory.descriptor is None
+                routed.append((read.tables, merge, Buffer(read.out) if direct else room_for(merge, region)))
+            copies = self._copies_of(tensors) if tensors else []
+            fetch = Fetch(routed, copies, shards, region, rounded)
+            try:
+                moved = fetch.finish(self._links.exchange(self._links.to_first(fetch.asks, self._partitions()), self.position))
+            except Again:
+                continue
+            for read, (_, merge, (values, _)) in zip(rows, routed, strict=True):
+                if values is not read.out:
+                    merge.expand(values, read.out)
+            for (_, out), copy in zip(tensors, copies, strict=True):
+                if copy.values is not out:
+                    moves.copy(copy.values, out)
+            if region.used > _KEPT_BYTES:
+                region.release()
+            return moved
+
+    def _abandon_outputs(self) -> None:
+        """A frozen server may yet wake, and write to the memory that it was given."""
+        self._scratch.release()
+        self._scratch = self._memory.region()
+
+
+class ClusterSession(ReaderSession):
+    """The driver's session, which may also change parameters between two rounds."""
+
+    def __init__(self, member: Membership, publisher: Publisher | None, dial: Dial = Link) -> None:
+        super().__init__(member, dial)
+        self._publisher, self._stage_numbers = publisher, itertools.count(1)
 
     def offer(self, definition: Definition) -> None:
         if self._publisher:
             self._publisher(definition)
 
-    def ask(self, asks: list[Ask], on_reply: OnReply | None = None, state: bool = False) -> list[Answer]:
-        return self._servers.read(asks, self._state_copy if state else self._copy, self.position, on_reply)
+    def push(self, operation: Callable[[Pushes], None], *args: Any) -> None:
+        raise TypeError("only a worker can push; from the driver, use assign")
 
-    def open(self, command: control.Open | control.Declare) -> control.Opened:
+    def perform(self, staging: Staging, results: bool = False, contest: str = "") -> list[Bytes]:
+        def act(number: int, epoch: int) -> int:
+            self._changed(self.membership.call(control.Act(number, epoch, contest), control.Reached))
+            return number
+
         with self.lock:
-            opened = self.membership.call(command, control.Opened)
-            self.position = opened.position
-            return opened
+            number = self.stage_action(staging, act)
+            return self._collect(number) if results else []
 
-    def perform(self, staging: Staging) -> list[Answer]:
-        def run(number: int) -> None:
-            self.position = self.membership.call(control.Run(number), control.Reached).position
-
-        return self.stage_and_commit(staging, run)[1]
-
-    def stage_and_commit(self, staging: Staging, commit: Callable[[int], _T]) -> tuple[_T, list[Answer]]:
+    def stage_action(self, staging: Staging, commit: Callable[[int, int], _T]) -> _T:
+        """`commit` gets the stage's number and epoch, and returns once the servers are done with the action."""
         with self.lock:
-            self.catch_up()
-            region, copies = self._actions, range(self.membership.config.master + 1)
-            self._actions = self.memory.region()  # if this is interrupted, servers may read the old one at any time
+            self._catch_up()
+            region = self._actions
+            self._actions = self._memory.region()  # If this is interrupted, servers may read the old one at any time.
             region.used = 0
             try:
-                outcome = self._stage(staging(region), copies, commit)
-                answers = self._collect(copies)
+                outcome = self._stage(lambda shards: staging(region, shards), lambda: self._links.map.partitions, commit)
             except Exception:
                 self._actions = region
                 raise
             if region.used > _KEPT_BYTES:
                 region.release()
             self._actions = region
-            return outcome, answers
+            return outcome
 
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         spec = self.open(control.Open(name, wait=True)).spec
         assert spec
         self.membership.call(control.Set({name: change(spec)}), control.Reached)
 
+    def set_options(self, name: str, options: Mapping[Any, int | None]) -> None:
+        with self.lock:
+            self._changed(self.membership.call(control.SetOptions(name, dict(options)), control.Reached))
+
     def redefine(self, name: str, change: Change) -> None:
         """Gives a parameter's rule new code from the next round on, if every server can run it."""
-        asks = [Ask(shard, queries.Prepare(name, change)) for shard in range(self.shards)]
-        self._servers.tell_all(asks, range(self.membership.config.copies), self.position)
-        self.position = self.membership.call(control.Set({name: change}), control.Reached).position
+        self._tell_all(queries.Prepare(name, change), lambda: self._links.map.partitions)
+        self._note(self.membership.call(control.Set({name: change}), control.Reached))
 
-    def close(self) -> None:
-        """Frees the shared memory, once the membership has ended. Servers keep what they still need of it."""
-        with self.lock:
-            self._servers.close()
-            self.memory = Memory(share=False)
-            self.scratch, self.copies_region, self._actions = (self.memory.region() for _ in range(3))
-            self.copies = {}
-            self._servers = Servers(self.membership, self.memory, self._abandon_outputs)
+    def _use(self, memory: Memory) -> None:
+        super()._use(memory)
+        self._actions = memory.region()
 
-    def _stage(self, asks: list[Ask], copies: range, commit: Callable[[int], _T]) -> _T:
+    def _changed(self, reached: control.Reached) -> None:
+        """After this session has changed values outside a round."""
+        self._note(reached)
+
+    def _stage(self, asking: Asking, partitions: Callable[[], Iterable[int]], commit: Callable[[int, int], _T]) -> _T:
         """Stages each ask's query, an action, at every holder of its shard. Then it has `commit` name the stage."""
-        number = next(self._stage_numbers)
-        staged = [Ask(shard, queries.Stage(number, action), inputs) for shard, action, inputs, _ in asks]  # type: ignore[arg-type]
-        try:
-            self._servers.tell_all(staged, copies, self.position)
-            return commit(number)
-        except ClusterLost:
-            raise
-        except Exception:
-            self.membership.call(control.Abandon(number), control.Reached)
-            raise
+        number, links, epoch = next(self._stage_numbers), self._links, -1
+        while True:
+            try:
+                self._refresh()
+                if epoch != links.map.epoch:
+                    epoch, asks = links.map.epoch, asking(self.shards)
+                    staged = [Ask(shard, queries.Stage(number, action), inputs) for shard, action, inputs, _ in asks]  # type: ignore[arg-type]
+                if staged:
+                    links.exchange(links.to_all(staged, partitions()), self.position)
+                return commit(number, epoch)
+            except Again:
+                continue
+            except Outdated:
+                links.await_new_epoch()
+            except ClusterLost:
+                raise
+            except Exception:
+                self.membership.call(control.Abandon(number), control.Reached)
+                raise
 
-    def _collect(self, copies: range) -> list[Answer]:
+    def _tell_all(self, query: queries.Query, partitions: Callable[[], Iterable[int]]) -> None:
         """Waits until every holder has applied all that this session did, and raises what failed there."""
-        asks = [Ask(shard, queries.Collect()) for shard in range(self.shards)]
-        return self._servers.tell_all(asks, copies, self.position)
+        while True:
+            self._refresh()
+            try:
+                asks = [Ask(shard, query) for shard in range(self.shards)]
+                self._links.exchange(self._links.to_all(asks, partitions()), self.position)
+                return
+            except Again:
+                continue
 
-    def _abandon_outputs(self) -> None:
-        self.scratch.release()
-        self.copies_region.release()
-        self.scratch, self.copies_region, self.copies = self.memory.region(), self.memory.region(), {}
+    def _collect(self, number: int) -> list[Bytes]:
+        """Only the servers of the action's epoch have its results, so this keeps to that epoch's map."""
+        links, asks = self._links, [Ask(shard, queries.Collect(number)) for shard in range(self.shards)]
+        while True:
+            routed = links.to_all(asks, self._partitions(state=True))
+            sent = [(route, ask) for route, ask in routed if self.membership.is_live(links.map.servers[route[1]])]
+            try:
+                answers = links.exchange(sent, self.position)
+            except Again:
+                continue
+            found = {ask.shard: extras[0] for (_, ask), (_, extras) in zip(sent, answers, strict=True) if extras}
+            if len(found) < len(asks):
+                raise Error("the function has written its changes, but a server with its results has left the cluster")
+            return [found[shard] for shard in range(len(asks))]

@@ -2,60 +2,70 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 from msgspec import structs
 
 from paramhub._client.balance import Balance
-from paramhub._client.pushes import Pushes
-from paramhub._client.session import ClusterSession, Publisher
+from paramhub._client.layouts import RowsRead, TensorRead
+from paramhub._client.links import Dial
+from paramhub._client.metrics import PendingMetrics
+from paramhub._client.pulling import PullingSession
+from paramhub._client.pushes import Pushes, Residuals
+from paramhub._client.session import Publisher
+from paramhub._client.tasks import TaskLoops
 from paramhub._code import Definition
 from paramhub._errors import ClusterLost
-from paramhub._messages import control
+from paramhub._messages import control, queries
 from paramhub._spec import Change, Spec
 from paramhub._stats.record import Key
+from paramhub._wire.endpoint import Outdated
+from paramhub._wire.link import Ask, Link
 from paramhub._wire.membership import Membership
+from paramhub._wire.memory import Memory
 
 
-class WorkerSession(ClusterSession):
-    keeps_copies = True
+_ANSWERS = (Outdated, KeyError, ValueError)  # with which the coordinator refuses a call
 
-    def __init__(self, member: Membership, publisher: Publisher | None) -> None:
-        super().__init__(member, publisher)
+
+class WorkerSession(PullingSession):
+    def __init__(self, member: Membership, publisher: Publisher | None, dial: Dial = Link) -> None:
+        super().__init__(member, publisher, dial)
         config = member.config
         self.steps = member.joined.steps
         self.specs: dict[str, Spec] = {}
-        self._copy = self._state_copy = config.copy_of(member.joined.rank)
-        self._own_copy = range(self._copy, self._copy + 1)
-        self._recorder = member.recorder
-        # Servers read a step from shared memory when they apply it. They have done so once they accept the next.
-        self._pushes, self._last_pushes = (Pushes(self.memory.region(), self.shards) for _ in range(2))
+        self.metrics, self.tasks = PendingMetrics(), TaskLoops(self._take_task)
         self._changes: dict[str, Change] = {}
+        self._residuals: Residuals = {}
+        self._seed = (config.seed * 0x9E3779B1 + member.joined.rank << 40) % 2**62 + 1
         self._balance = Balance(config.balance_check, self.shards)
         self._may_drop = self._must_begin = config.max_lag is not None
         self._left = False
+        self._pushes.clear(self.shards)
         self._returned_at = perf_counter()  # since when the user's own code has run
-
-    def catch_up(self) -> None:
-        self.membership.check()
 
     def offer(self, definition: Definition) -> None:
         super().offer(definition)
         self.open(control.Open("-"))  # for a position at which the servers have all code that the driver has sent
 
-    def pull(self, operation: Callable[..., int], *args: Any) -> None:
+    def pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead]) -> None:
         with self.lock:
             start = self._begin()
-            self._recorder.count("bytes_pulled", self.read(operation, *args))
+            super().pull(rows, tensors)
             self._end("worker.pull", start)
 
-    def push(self, operation: Callable[[Pushes], None]) -> None:
+    def prefetch(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], stale: bool) -> None:
         with self.lock:
-            self.membership.check()
             start = self._begin()
-            operation(self._pushes)
+            super().prefetch(rows, tensors, stale)
+            self._end("worker.pull", start)
+
+    def push(self, operation: Callable[..., None], *args: Any) -> None:
+        with self.lock:
+            start = self._begin()
+            operation(self._pushes, *args)
             self._end("worker.push", start)
 
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
@@ -72,36 +82,49 @@ class WorkerSession(ClusterSession):
     def step(self, weight: float) -> bool:
         with self.lock:
             self.membership.check()
-            pushes, start = self._pushes, self._stop_computing()
+            pushes, start, done, steps = self._pushes, self._stop_computing(), self.tasks.done(), self.steps
+            names = list(pushes.names) if weight else []
+            asks: list[Ask] = []
+
+            def asking(shards: int) -> list[Ask]:
+                asks[:] = pushes.asks(shards, self._residuals, self._seed + steps) if names else ()
+                return asks
+
+            def commit(number: int, epoch: int) -> bool:
+                self._end("worker.push", start)
+                return self._commit(number, epoch, weight, names, done)
+
             try:
-                names = pushes.names if weight else []
-                asks = pushes.asks() if names else []
-                if names and pushes.not_finite:
-                    raise ValueError(
-                        f"the gradient of {pushes.not_finite!r} has NaN or infinity; the step is discarded"
-                    )
-
-                def commit(number: int) -> bool:
-                    self._end("worker.push", start)
-                    return self._commit(control.Commit(number, weight, names, self._changes))
-
-                applied = self._stage(asks, self._own_copy, commit) if names else commit(0)
+                applied = self._stage(asking, self._partitions, commit)
                 if names:
+                    # Servers read a step from shared memory when they apply it. They have once they accept the next.
                     self._pushes, self._last_pushes = self._last_pushes, pushes
                     self._recorder.count("bytes_pushed", sum(each.array.nbytes for ask in asks for each in ask.inputs))
-                    if pushes.has_whole_rule:  # plain Python may raise, which belongs to this step
-                        self._collect(self._own_copy)
-                    if self._balance.watching:
-                        self._balance.note(pushes.sparse_loads())
-                return applied
+                    if applied and pushes.residuals:
+                        self._residuals |= pushes.residuals
+            except Exception:
+                if done and self.membership.lost is None:
+                    self.membership.call(control.ReturnTasks(done), control.Reached)
+                raise
             finally:
-                self._pushes.clear()
+                self._pushes.clear(self.shards)
+                self.tasks.end_step()
+                self._end_step()
                 self._must_begin = self._may_drop
+            if names and pushes.has_whole_rule:  # Plain Python may raise, which belongs to this step.
+                self._tell_all(queries.Collect(), self._partitions)
+            if names and self._balance.watching:
+                self._balance.note(pushes.sparse_loads())
+            return applied
 
-    def barrier(self) -> None:
+    def barrier(self, site: str) -> None:
         with self.lock, self.outside_compute():
-            self.position = self._wait(control.Barrier(self._changes)).position
+            if self._pushes.names and self.tasks.done():
+                raise ValueError("a barrier deals unfinished tasks again, so call worker.step() after work.done first")
+            self._settle()
+            self._note(self._wait(control.Barrier(self._changes, site)))
             self._changes = {}
+            self.tasks.release()
             if not self._pushes.names:
                 self._must_begin = self._may_drop
 
@@ -122,51 +145,70 @@ class WorkerSession(ClusterSession):
         self._left = True
         try:
             if failed:
-                with contextlib.suppress(ClusterLost):  # the caller's own exception matters more
-                    self.membership.call(control.Leave({}, failed=True), control.Reached)
+                with contextlib.suppress(ClusterLost):  # The caller's own exception matters more.
+                    self.membership.call(control.Leave({}, True, self.metrics.values()), control.Reached)
                 return
             with self.lock:
                 self._return()
         finally:
             self.membership.close(f"worker {self.membership.joined.rank} has left the cluster")
             self.close()
-            self._pushes = self._last_pushes = Pushes(self.memory.region(), self.shards)
+
+    def _use(self, memory: Memory) -> None:
+        super()._use(memory)
+        self._pushes, self._last_pushes = Pushes(memory), Pushes(memory)
 
     def _return(self) -> None:
-        if names := self._pushes.names:
+        if names := list(self._pushes.names):
             text = f"pushes to {', '.join(map(repr, names[:5]))} are discarded, as no worker.step() followed them"
             warnings.warn(text, RuntimeWarning, stacklevel=4)
         failed = True
         try:
-            self.membership.check()
-            self._collect(self._own_copy)  # a rule's exception in the last round must not pass unseen
+            self._tell_all(queries.Collect(), self._partitions)  # A rule's exception in the last round must not pass unseen.
             failed = False
         finally:
-            self.membership.call(control.Leave(self._changes, failed), control.Reached)
+            self.membership.call(control.Leave(self._changes, failed, self.metrics.values()), control.Reached)
 
-    def _commit(self, commit: control.Commit) -> bool:
-        start, reached = self._returned_at, self._wait(commit)
-        self.position = reached.position
+    def _commit(self, number: int, epoch: int, weight: float, names: list[str], done: dict[str, list[int]]) -> bool:
+        send_hints = self._lay_out_hints(number)
+        commit = control.Commit(
+            number, epoch, weight, names, self._changes, self._prefetches, self.metrics.values(), done
+        )
+        start, reached = self._returned_at, self._wait(commit, send_hints)
+        self._note(reached)
         self.steps += 1
-        if reached.applied:  # a dropped step's settings go with the next
+        self.metrics.clear()
+        if reached.applied:  # A dropped step's settings go with the next.
             self._changes = {}
+        if reached.tasks:
+            self.tasks.receive(reached.tasks)
         self._end("worker.wait", start)
         return reached.applied
 
-    def _wait(self, command: control.Commit | control.Barrier) -> control.Reached:
+    def _take_task(self, name: str, count: int) -> None:
+        with self.lock, self.outside_compute("worker.wait"):
+            self._settle()
+            self._note(reached := self._wait(control.TakeTask(name, count)))
+            self.tasks.receive(reached.tasks)
+            if not self._pushes.names:
+                self._must_begin = self._may_drop
+
+    def _wait(self, command: control.WorkerCommand, meanwhile: Callable[[], None] | None = None) -> control.Reached:
         try:
-            return self.membership.call(command, control.Reached)
+            return self.membership.call(command, control.Reached, meanwhile)
         except ClusterLost as lost:
             self.membership.close(str(lost))
             raise
-        except BaseException:  # after an interrupt it is unknown whether the call took effect
-            self.membership.close("this worker was interrupted while it waited for the others; connect again")
+        except BaseException as error:
+            if not isinstance(error, _ANSWERS):  # After an interrupt it is unknown whether the call took effect.
+                self.membership.close("this worker was interrupted while it waited for the others; connect again")
             raise
 
     def _begin(self) -> float:
+        self.membership.check()
         start = self._stop_computing()
         if self._must_begin:
-            self.position = self.membership.call(control.Begin(), control.Reached).position
+            self._note(self.membership.call(control.Begin(), control.Reached))
             self._must_begin = False
         return start
 

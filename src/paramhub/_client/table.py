@@ -1,6 +1,7 @@
 """`Table`: rows by id."""
 
 from collections.abc import Iterator
+from types import EllipsisType
 from typing import Literal
 
 import numpy as np
@@ -9,17 +10,18 @@ from numpy.typing import ArrayLike
 from paramhub import _limits
 from paramhub._client import inputs
 from paramhub._client.inputs import FLOAT32, INT64
+from paramhub._client.layouts import RowsRead, TableList
 from paramhub._client.parameter import Parameter
+from paramhub._client.pushes import Pushes
 from paramhub._client.session import Session
+from paramhub._errors import Error
 from paramhub._messages import queries
 from paramhub._spec import TableSpec
 from paramhub._store import moves
-from paramhub._store.arrays import Floats, Ids
+from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.merge import Merge
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import Buffer, Region
-
-_FEW_VALUES = 256  # these go in the message itself sooner than their ids are merged
 
 
 class Table(Parameter[TableSpec]):
@@ -31,8 +33,8 @@ class Table(Parameter[TableSpec]):
 
     def __init__(self, session: Session, spec: TableSpec) -> None:
         super().__init__(session, spec)
-        self._pulls = {"init": queries.PullRows(spec.name, False), "zeros": queries.PullRows(spec.name, True)}
-        self._last_merge: Merge | None = None
+        self._alone, self._with_zeros = TableList([spec]), TableList([spec], [True])
+        self._last_merge: Merge | None = None  # A push mostly names the ids of the pull before it.
 
     @property
     def dim(self) -> int:
@@ -44,87 +46,107 @@ class Table(Parameter[TableSpec]):
 
         An id that is not stored gives its initial row, or zeros with `missing="zeros"`.
         """
-        query = self._pulls[_limits.one_of("missing", missing, "init", "zeros")]
+        zeros = missing != "init" and _limits.one_of("missing", missing, "init", "zeros")
         flat, shape = inputs.ids(ids, self._spec.dim)
         out = np.empty((*shape, self._spec.dim), FLOAT32)
-        self._session.pull(self._pull, query, flat, out.ravel())
+        read = RowsRead(self._with_zeros if zeros else self._alone, flat, np.array([len(flat)]), out.ravel())
+        self._session.pull((read,), ())
+        self._last_merge = read.merge
         return out
 
     def push(self, ids: ArrayLike, grads: ArrayLike) -> None:
         """Adds a gradient for each id to this step. Repeats and several pushes are summed before the rule runs."""
-        flat, shape = inputs.ids(ids, self.dim)
-        values = inputs.floats(grads, (*shape, self.dim), f"the gradients for {self.name!r}")
-        self._session.push(lambda pushes: pushes.add_rows(self._spec, self._merge(flat), values))
+        flat, shape = inputs.ids(ids, self._spec.dim)
+        values = inputs.floats(grads, (*shape, self._spec.dim), "the gradients for", self._spec.name)
+        self._session.push(self._push, flat, values)
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Sets and stores rows, between two rounds, and keeps the optimiser's state. Of repeated ids the last wins."""
-        flat, shape = inputs.ids(ids, dim := self.dim)
-        values = inputs.floats(rows, (*shape, dim), f"the rows for {self.name!r}")
+        flat, shape = inputs.ids(ids, self.dim)
+        values = inputs.floats(rows, (*shape, self.dim), "the rows for", self.name)
         if not moves.all_finite(values):
             raise ValueError(f"the rows for {self.name!r} have NaN or infinity")
 
-        def staging(region: Region) -> list[Ask]:
-            merge = self._merge(flat, keep=False)
-            distinct, merged = self._lay_out(merge, region)
-            moves.scatter(values, dim, merge.inverse, merged.array, dim)
-            action = queries.Assign(self.name)
-            return [Ask(shard, action, part) for shard, part in enumerate(self._split(merge, distinct, merged))]
+        def staging(region: Region, shards: int) -> list[Ask]:
+            merge = self._merge(flat, shards)
+            routed = region.take(merge.value_edges[-1], FLOAT32)
+            merge.keep_last(values, routed.array)
+            parts = (routed.part(*merge.value_edges[shard : shard + 2]) for shard in range(shards))
+            pairs = enumerate(zip(_ids_by_shard(merge), parts, strict=True))
+            return [Ask(shard, queries.Assign([self.name]), pair) for shard, pair in pairs]
 
         self._session.perform(staging)
 
+    def delete(self, ids: ArrayLike) -> None:
+        """Removes rows, their optimiser state and their admission counts, between two rounds. It ignores unknown ids."""
+        flat, action = inputs.ids(ids, 1)[0], queries.Delete(self.name)
+
+        def staging(_: Region, shards: int) -> list[Ask]:
+            return [Ask(shard, action, (part,)) for shard, part in enumerate(_ids_by_shard(self._merge(flat, shards)))]
+
+        self._session.perform(staging)
+
+    def contains(self, ids: ArrayLike) -> Mask:
+        """Whether each id has a stored row, in the shape of `ids`."""
+        (flat, shape), merges = inputs.ids(ids, 1), []
+
+        def asking(shards: int) -> list[Ask]:
+            merges.append(merge := self._merge(flat, shards))
+            return [Ask(shard, queries.Contains(self.name), (part,)) for shard, part in enumerate(_ids_by_shard(merge))]
+
+        routed = np.concatenate([extras[0].view(np.bool) for _, extras in self._session.ask(asking)])
+        return routed[merges[-1].routed_positions()].reshape(shape)
+
+    def set_limits(
+        self,
+        *,
+        min_count: int | None | EllipsisType = ...,
+        max_rows: int | None | EllipsisType = ...,
+        expire_after: int | None | EllipsisType = ...,
+    ) -> None:
+        """Changes the limits that are given, between two rounds; `None` removes one. Rows past the new ones leave at once.
+
+        If the table had neither `max_rows` nor `expire_after`, its rows count as written in this round.
+        """
+        given = {"min_count": 1 if min_count is None else min_count, "max_rows": max_rows, "expire_after": expire_after}
+        limits = {name: inputs.limit(name, value) for name, value in given.items() if value is not ...}
+        self._session.set_options(self.name, limits)
+
     def __len__(self) -> int:
         """The number of stored rows."""
-        asks = [Ask(shard, queries.CountRows(self.name)) for shard in range(self._session.shards)]
-        return sum(reply.numbers[0] for reply, _ in self._session.read(self._session.ask, asks))
+        query = queries.CountRows(self.name)
+        answers = self._session.ask(lambda shards: [Ask(shard, query) for shard in range(shards)])
+        return sum(reply.numbers[0] for reply, _ in answers)
 
     def __bool__(self) -> bool:
         return True
 
     def chunks(self) -> Iterator[tuple[Ids, Floats]]:
-        """All stored rows, as `(ids, rows)` in chunks of a few megabytes, in any order."""
-        for shard in range(self._session.shards):
-            start = 0
-            while True:
-                ((_, (ids, rows)),) = self._session.read(
-                    self._session.ask, [Ask(shard, queries.ReadChunk(self.name, start))]
-                )
-                if not ids.size:
-                    break
-                start += ids.nbytes // 8
+        """All stored rows, as `(ids, rows)` in chunks of a few megabytes, in any order.
+
+        If a resize or a rebuild moves the rows meanwhile, it raises `ph.Error` sooner than skip or repeat any.
+        """
+        session, shard, start, order, shards = self._session, 0, 0, None, 0
+        while shard < max(shards, 1):
+            ask = Ask(shard, queries.ReadChunk(self.name, start))
+            answers = session.ask(lambda now: [ask] if ask.shard < now else [])  # noqa: B023
+            if (shards and shards != session.shards) or (start and order != session.row_order(shard)):
+                raise Error(f"the rows of {self.name!r} moved to other servers while they were read; read them again")
+            ((reply, (ids, rows)),), order, shards = answers, session.row_order(shard), session.shards
+            if ids.size:
                 yield ids.view(INT64), rows.view(FLOAT32).reshape(-1, self.dim)
+            start = reply.numbers[0]
+            shard += not start
 
-    def _merge(self, ids: Ids, keep: bool = True) -> Merge:
-        """A push mostly names the ids of the pull before it."""
+    def _merge(self, ids: Ids, shards: int) -> Merge:
+        return self._alone.merge(ids, np.array([len(ids)]), shards)
+
+    def _push(self, pushes: Pushes, ids: Ids, grads: Floats) -> None:
         merge = self._last_merge
-        if not (merge and merge.describes(ids)):
-            merge = Merge(ids, self._session.shards, self._spec.placement == "modulo")
-        self._last_merge = merge if keep else None
-        return merge
+        if not (merge and len(ids) == len(merge.inverse) and merge.describes(ids, merge.sizes)):
+            merge = self._last_merge = self._merge(ids, self._session.shards)
+        pushes.add_rows(self._alone, merge, grads)
 
-    def _lay_out(self, merge: Merge, region: Region) -> tuple[Buffer, Buffer]:
-        count = len(merge.distinct)
-        ids = region.take(count, INT64)
-        ids.array[:] = merge.distinct
-        return ids, region.take(count * self._spec.dim, FLOAT32)
 
-    def _split(self, merge: Merge, ids: Buffer, rows: Buffer) -> list[tuple[Buffer, Buffer]]:
-        if len(merge.edges) == 2:
-            return [(ids, rows)]
-        dim, ranges = self._spec.dim, zip(merge.edges, merge.edges[1:], strict=False)
-        return [(ids.part(start, stop), rows.part(start * dim, stop * dim)) for start, stop in ranges]
-
-    def _pull(self, query: queries.PullRows, ids: Ids, out: Floats) -> int:
-        if len(out) <= _FEW_VALUES and self._session.shards == 1:
-            self._session.ask([Ask(0, query, (Buffer(ids),), (Buffer(out),))])
-            return out.nbytes
-        merge = self._last_merge = Merge(ids, self._session.shards, self._spec.placement == "modulo")
-        distinct, rows = self._lay_out(merge, self._session.scratch)
-        if direct := merge.unchanged and rows.address == queries.INLINE:
-            rows = Buffer(out)
-        parts = enumerate(self._split(merge, distinct, rows))
-        self._session.ask(
-            [Ask(shard, query, (wanted,), (into,)) for shard, (wanted, into) in parts if len(wanted.array)]
-        )
-        if not direct:
-            merge.expand(rows.array, out, self._spec.dim)
-        return rows.array.nbytes
+def _ids_by_shard(merge: Merge) -> list[Buffer]:
+    return [Buffer(merge.routed[slice(*merge.id_edges[shard : shard + 2])]) for shard in range(merge.shards)]

@@ -1,31 +1,37 @@
 """`Worker`: one rank of a cluster."""
 
 import atexit
+import functools
 import os
 import sys
-from collections.abc import Callable
+import warnings
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
-from msgspec import structs
 from numpy.typing import ArrayLike
 
 from paramhub import _limits
 from paramhub._client import inputs
+from paramhub._client.batch import TableBatch
+from paramhub._client.declaring import declare
+from paramhub._client.layouts import RowsRead, TensorRead
 from paramhub._client.session import Publisher, Staging
 from paramhub._client.stepping import WorkerSession
 from paramhub._client.table import Table
-from paramhub._client.tensor import Tensor
-from paramhub._messages import control, queries
-from paramhub._rule import Rule, checked_rule, require_room
-from paramhub._spec import Change, Placement, Reduce, Spec, TableSpec, TensorSpec
+from paramhub._client.tasks import Tasks
+from paramhub._client.tensor import Tensor, setting
+from paramhub._messages import queries
+from paramhub._rule import Rule, checked_rule
+from paramhub._spec import Placement, Reduce, Spec, TableSpec, TensorSpec
+from paramhub._store.arrays import Floats
+from paramhub._wire.endpoint import Endpoint
 from paramhub._wire.link import Ask
-from paramhub._wire.membership import Endpoint, Membership, this_process
+from paramhub._wire.membership import Membership
 from paramhub._wire.memory import NO_IDS, Buffer
 from paramhub.init import Zeros, _Initialiser
 
-_Spec = TypeVar("_Spec", TableSpec, TensorSpec)
+Read = Tensor | tuple[Table, ArrayLike]
 
 
 class Worker:
@@ -41,7 +47,7 @@ class Worker:
         self, endpoint: Endpoint, rank: int | None, ticket: int = 0, publisher: Publisher | None = None
     ) -> None:
         rank = None if rank is None else _limits.whole("rank", rank)
-        member = Membership(endpoint, control.JoinWorker(this_process(), rank, ticket))
+        member = Membership(endpoint, "worker", rank, ticket)
         try:
             self._session = WorkerSession(member, publisher)
         except BaseException:
@@ -49,6 +55,7 @@ class Worker:
             raise
         self.rank: int = member.joined.rank
         self.size: int = member.config.workers
+        self._batch_of = functools.lru_cache(maxsize=256)(TableBatch)
         atexit.register(self._leave_at_exit)
 
     @property
@@ -67,58 +74,117 @@ class Worker:
         placement: Placement | None = None,
         min_count: int | None = None,
         max_rows: int | None = None,
+        expire_after: int | None = None,
+        bits: int | None = None,
     ) -> Table:
         """Creates a table, or opens it and changes no value. With the name alone, it waits for another to create it.
 
         `init` defaults to `ph.init.Zeros()`. `reduce` is "mean" or, for `Add`, "sum". `placement` is "hash", or
         "modulo" for id mod servers. An id is stored once `min_count` (1) rounds have pushed it. Past `max_rows`, which
-        is split evenly over the servers, the rows updated longest ago leave. Another `dim`, kind of rule or option
-        than the table has is a `ValueError`; other settings of its rule act like `configure`.
+        is split evenly over the servers, the rows updated longest ago leave. A row also leaves when `expire_after`
+        of the table's rounds have passed since it was last pushed or assigned. `bits` is what a value costs on the
+        wire: 32, 16 or 8.
+
+        Another `dim`, kind of rule or option than the table has is a `ValueError`. Other settings of its rule act like
+        `configure`, and other `bits` take effect.
         """
         name = inputs.name(name)
         stated: dict[str, Any] = _stated(
             reduce=None if reduce is None else _limits.one_of("reduce", reduce, "mean", "sum"),
             dim=None if dim is None else _limits.whole("dim", dim, 1, _limits.DIM),
             placement=None if placement is None else _limits.one_of("placement", placement, "hash", "modulo"),
-            min_count=None if min_count is None else _limits.whole("min_count", min_count, 1, 2**24),
-            max_rows=None if max_rows is None else _limits.whole("max_rows", max_rows, 1),
+            min_count=inputs.limit("min_count", min_count),
+            max_rows=inputs.limit("max_rows", max_rows),
+            expire_after=inputs.limit("expire_after", expire_after),
+            bits=inputs.bits(bits, "a table", 32, 16, 8),
         )
         if not isinstance(init, _Initialiser | None):
             raise TypeError(f"init must be one of ph.init, such as ph.init.Normal(std=0.01), not {init!r:.80}")
 
-        def creation() -> tuple[Spec, Staging]:
-            if rule is None or dim is None:
-                raise TypeError(f"table {name!r} does not exist yet, so it needs both dim and rule")
-            options: dict[str, Any] = {"reduce": rule._kind.traits.reduce} | stated
-            spec = TableSpec(name, rule=rule._spec, init=(init or Zeros())._spec(), seed=config.seed, **options)
-            nothing = (NO_IDS, Buffer(np.empty(0, np.float32)))
-            return spec, lambda _: [Ask(shard, queries.Create(spec), nothing) for shard in range(config.shards)]
+        rule = None if rule is None else checked_rule(rule)
 
-        config = self._session.membership.config
-        return Table(self._session, self._declare(TableSpec, name, rule, stated, creation))
+        def creation(loaded: TableSpec | None) -> tuple[Spec, Staging]:
+            if rule is None or (dim is None and not loaded):
+                raise TypeError(f"table {name!r} does not exist yet, so it needs both dim and rule")
+            kept = {"dim": loaded.dim, "placement": loaded.placement} if loaded else {}
+            options: dict[str, Any] = {"reduce": rule._kind.traits.reduce} | kept | stated
+            seed = self._session.membership.config.seed
+            spec = TableSpec(name, rule=rule._spec, init=(init or Zeros())._spec(), seed=seed, **options)
+            nothing = (NO_IDS, Buffer(np.empty(0, np.float32)))
+            return spec, lambda _, shards: [Ask(shard, queries.Create(spec), nothing) for shard in range(shards)]
+
+        return Table(self._session, declare(self._session, TableSpec, name, rule, stated, creation))
 
     def tensor(
-        self, name: str, initial: ArrayLike | None = None, rule: Rule | None = None, *, reduce: Reduce | None = None
+        self,
+        name: str,
+        initial: ArrayLike | None = None,
+        rule: Rule | None = None,
+        *,
+        reduce: Reduce | None = None,
+        bits: int | None = None,
     ) -> Tensor:
         """Creates a tensor, or opens it and changes no value. With the name alone, it waits for another to create it.
 
-        `reduce` is "mean" or, for `Add`, "sum". Another shape, kind of rule or `reduce` than the tensor has is a
-        `ValueError`; other settings of its rule act like `configure`.
+        `reduce` is "mean" or, for `Add`, "sum". `bits` is what a value costs on the wire: 32, 16 or 8 or, under BSP,
+        4, 2 or 1. Another shape, kind of rule or `reduce` than the tensor has is a `ValueError`. Other settings of its
+        rule act like `configure`, and other `bits` take effect.
         """
         name = inputs.name(name)
-        values = None if initial is None else inputs.numbers(initial, f"the values of {name!r}")
+        values = None if initial is None else inputs.numbers(initial, "the values of", name)
         stated: dict[str, Any] = _stated(
             shape=None if values is None else values.shape,
             reduce=None if reduce is None else _limits.one_of("reduce", reduce, "mean", "sum"),
+            bits=inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1),
         )
+        rule = None if rule is None else checked_rule(rule)
 
-        def creation() -> tuple[Spec, Staging]:
-            if rule is None or values is None:
+        def creation(loaded: TensorSpec | None) -> tuple[Spec, Staging]:
+            first = Tensor(self._session, loaded).pull() if loaded else values
+            if rule is None or first is None:
                 raise TypeError(f"tensor {name!r} does not exist yet, so it needs both initial values and a rule")
-            spec = TensorSpec(name, values.shape, rule._spec, stated.get("reduce", rule._kind.traits.reduce))
-            return spec, Tensor(self._session, spec)._staging(queries.Create(spec), values)
+            options: dict[str, Any] = {"reduce": rule._kind.traits.reduce, "shape": first.shape} | stated
+            spec = TensorSpec(name, rule=rule._spec, **options)
+            return spec, setting(queries.Create(spec), [(spec, first)])
 
-        return Tensor(self._session, self._declare(TensorSpec, name, rule, stated, creation))
+        return Tensor(self._session, declare(self._session, TensorSpec, name, rule, stated, creation))
+
+    def pull(self, *reads: Read) -> list[Floats]:
+        """The arrays of any tables and tensors, in order, for one request to each server.
+
+        A read is a `Tensor` or a `(Table, ids)` pair, and gives what its own `pull` would.
+        """
+        rows, tensors, arrays = self._plan(reads, hint=False)
+        self._session.pull(rows, tensors)
+        return arrays
+
+    def prefetch(self, *reads: Read, stale: bool = False) -> None:
+        """Says what will be pulled after this step, so that it arrives with the step's reply. Call it before `step`.
+
+        A later pull returns the same bits as without it, so a wrong or unused hint only costs time. With `stale`, the
+        values are read now, in the background, and miss this step's round.
+        """
+        rows, tensors, _ = self._plan(reads, hint=True)
+        self._session.prefetch(rows, tensors, bool(stale))
+
+    def log(self, /, **values: Any) -> None:
+        """Notes numbers such as `loss=0.31` for `stats.metrics`. They travel with the next step."""
+        with self._session.lock:
+            self._session.metrics.add(values)
+
+    def tasks(self, name: str, count: int) -> Tasks:
+        """The numbers of `range(count)` that this worker is dealt. Make the same call on every worker.
+
+            for number in (work := worker.tasks("epoch 3", count=10_000)):
+                ...  # pull, compute, push
+                work.done(number)
+                worker.step()
+
+        Each number is done in exactly one applied step. It is dealt again if its step is dropped or discarded, or if
+        its holder dies, leaves or reaches a barrier first. When none is free, the loop ends for a worker that still
+        holds one; any other waits, out of the rounds, until all are done or one comes back.
+        """
+        return self._session.tasks.open(inputs.name(name, "tasks"), _limits.whole("count", count, 0, _limits.TASKS))
 
     def step(self, weight: float = 1.0) -> bool:
         """Ends a step, whose pushes count on all servers or on none, and waits as the sync mode asks.
@@ -131,7 +197,8 @@ class Worker:
 
     def barrier(self) -> None:
         """Waits for all live workers, and is out of the rounds meanwhile. Then pulls see all earlier steps."""
-        self._session.barrier()
+        caller = sys._getframe(1)  # A restarted worker does not wait again where its earlier process has passed.
+        self._session.barrier(f"{caller.f_code.co_qualname}:{caller.f_lineno}")
 
     def close(self) -> None:
         """Leaves the cluster, so that the others go on without this rank. Pending pushes are discarded."""
@@ -153,56 +220,36 @@ class Worker:
     def _leave_at_exit(self) -> None:
         self._session.leave(failed=self._session.membership.lost is not None or hasattr(sys, "last_value"))
 
-    def _declare(
-        self,
-        kind: type[_Spec],
-        name: str,
-        rule: Rule | None,
-        stated: dict[str, Any],
-        creation: Callable[[], tuple[Spec, Staging]],
-    ) -> _Spec:
-        rule = None if rule is None else checked_rule(rule)
-        session, declared = self._session, Change(rule._spec.settings) if rule else None
-        with session.lock, session.outside_compute():
-            if rule and not rule._kind.built_in:
-                session.offer(rule._kind)
-            opened = session.open(control.Open(name, wait=not (rule or stated), declared=declared))
-            if not opened.spec:
-                spec, staging = creation()
-                opened, _ = session.stage_and_commit(staging, lambda stage: session.open(control.Declare(spec, stage)))
-            existing = _matching(opened.spec, kind, rule, stated)
-            resumed, pending = session.membership.joined.resumed, session.has_pending_change(name)
-            if rule and rule._spec.code != existing.rule.code:
-                require_room(existing.rule, rule._spec)
-                kept = {
-                    key: value
-                    for key, value in existing.rule.settings.items()
-                    if resumed and key in rule._spec.settings
-                }
-                session.redefine(name, change := Change(rule._spec.settings | kept, rule._spec.code))
-                session.specs[name] = existing = structs.replace(existing, rule=existing.rule.changed(change))
-            elif not pending:
-                session.specs[name] = existing
-            if rule and (opened.news or pending) and not resumed:
-                require_room(existing.rule, rule._spec)
-                session.configure(name, lambda _: Change(rule._spec.settings))
-        return existing
+    def _plan(self, reads: tuple[Read, ...], hint: bool) -> tuple[list[RowsRead], list[TensorRead], list[Floats]]:
+        """Lays the reads out, with the arrays that they will fill."""
+        tables, all_ids, shapes, tensors, arrays = [], [], [], [], list[Any]()
+        for read in reads:
+            parameter = read[0] if isinstance(read, tuple | list) and len(read) == 2 else read
+            if not isinstance(parameter, Tensor if parameter is read else Table):
+                raise TypeError(f"a read is a Tensor or a (Table, ids) pair, not {read!r:.80}")
+            if parameter._session is not self._session:
+                raise ValueError(f"{parameter!r} is not this worker's; open it with worker.table or worker.tensor")
+            if isinstance(parameter, Tensor):
+                arrays.append(np.empty(0 if hint else parameter._spec.shape, np.float32))
+                tensors.append((parameter._layout, arrays[-1].reshape(-1)))
+            else:
+                ids, shape = inputs.ids(read[1], parameter._spec.dim)  # type: ignore[index]
+                tables.append(parameter)
+                all_ids.append(ids)
+                shapes.append((len(arrays), len(ids) * parameter._spec.dim, (*shape, parameter._spec.dim)))
+                arrays.append(None)
+        if not tables:
+            return [], tensors, arrays
+        rows = self._batch_of(tuple(tables)).read(np.concatenate(all_ids), [len(ids) for ids in all_ids], hint)
+        start = 0
+        for number, size, shape in () if hint else shapes:
+            arrays[number] = rows.out[start : start + size].reshape(shape)
+            start += size
+        return [rows], tensors, arrays
 
 
 def _stated(**options: Any) -> dict[str, Any]:
     return {option: value for option, value in options.items() if value is not None}
-
-
-def _matching(existing: Spec | None, kind: type[_Spec], rule: Rule | None, stated: dict[str, Any]) -> _Spec:
-    assert existing
-    if not isinstance(existing, kind):
-        raise ValueError(f"{existing.name!r} is {existing}, not a {'table' if kind is TableSpec else 'tensor'}")
-    if rule and rule._spec.name != existing.rule.name:
-        raise ValueError(f"{existing.name!r} has the rule {existing.rule}, but is declared here with {rule}")
-    for option, value in stated.items():
-        if (has := getattr(existing, option)) != value:
-            raise ValueError(f"{existing.name!r} has {option}={has!r}, but is declared here with {option}={value!r}")
-    return existing
 
 
 def connect(
@@ -216,8 +263,8 @@ def connect(
     """Joins a running cluster as a worker, by default with the lowest free rank. Use it in a `with` block.
 
     What is not given comes from `PARAMHUB_ADDRESS`, `PARAMHUB_TOKEN`, `RANK` (as torchrun sets it) and
-    `PARAMHUB_TLS_CA`, the certificate to trust if the cluster uses TLS. `timeout` bounds the wait for an answer from
-    that address. Under `paramhub run`, a bare `connect()` returns this process's worker.
+    `PARAMHUB_TLS_CA`, the certificate to trust if the cluster uses TLS. For `timeout` seconds it keeps trying
+    if the cluster is not there yet, or the rank is not free yet. Under `paramhub run`, a bare `connect()` returns this process's worker.
     """
     if address is None and Worker._launched:
         return Worker._launched
@@ -225,4 +272,8 @@ def connect(
         if not text.isdecimal():
             raise ValueError(f"RANK must be a whole number, not {text!r}")
         rank = int(text)
-    return Worker(Endpoint.given(address, token, tls_ca, timeout), rank)
+    worker = Worker(Endpoint.given(address, token, tls_ca, timeout), rank)
+    if (world := os.environ.get("WORLD_SIZE", "").strip()) not in ("", str(worker.size)):
+        text = f"WORLD_SIZE is {world}, but the cluster has workers={worker.size}"
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    return worker

@@ -253,7 +253,7 @@ class Run:
         if changes := [step.commit.changes for step in steps if step.commit.changes]:
             self._catalog.configure(_merged(changes))
         keys = [((step.call[0], step.commit.stage), step.commit.weight, bool(step.commit.names)) for step in steps]
-        self._log.append(entries.Round(steps[0].rank, keys, list(names)))
+        self._log.append(entries.Round(steps[0].rank, keys, tuple(names)))
         self._groups.after_round(steps[0].rank)
 
     def _settle(self, step: Step, applied: bool) -> None:

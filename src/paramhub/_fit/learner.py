@@ -7,9 +7,9 @@ from paramhub._client.worker import Worker
 from paramhub._fit import examples
 from paramhub._fit.examples import Examples
 from paramhub._fit.job import Gradients, Parameters
+from paramhub._store.applying import apply_gradients
 from paramhub._store.arrays import Floats
 from paramhub._store.tensor import TensorShard
-from paramhub._wire.memory import NO_IDS
 
 
 class Learner:
@@ -53,20 +53,17 @@ class Learner:
             tensor.push(values.reshape(tensor.shape))
 
     def _update(self, grads: list[Floats]) -> None:
-        grads = [grad.copy() for grad in grads]  # One may be a view of the model, and a rule may write to it.
-        for local, grad in zip(self._local_tensors, grads, strict=True):
-            local.t += 1
-            local.update(NO_IDS.array, grad, 0)
+        apply_gradients(self._local_tensors, grads)
 
     def _start_optimiser(self) -> None:
         if self._average == "state":
             for local, state in zip(self._local_tensors, self._states, strict=True):
-                local._state[:], local.t = state[:-1], round(float(state[-1]))
+                local.state[:], local.t = state[:-1], round(float(state[-1]))
         else:
             for local in self._local_tensors:
-                local._state[:], local.t = 0, 0
+                local.state[:], local.t = 0, 0
 
     def _push_state(self) -> None:
         for tensor, local, state in zip(self._state_tensors, self._local_tensors, self._states, strict=True):
-            state[:-1], state[-1] = local._state, local.t
+            state[:-1], state[-1] = local.state, local.t
             tensor.push(state)

@@ -12,7 +12,7 @@ from paramhub._spec import Change, Count, Name, Spec
 class Round(Message, frozen=True):
     rank: Count  # of one of its workers, which decides the partitions that it applies to
     steps: list[tuple[StageKey, float, bool]]  # in the order of ranks, with their weights and whether they are staged
-    names: list[Name]
+    names: tuple[Name, ...]
 
 
 class Configure(Message, frozen=True):

@@ -3,12 +3,12 @@
 import numpy as np
 
 from paramhub import _code
-from paramhub._checkpoint.parts import AnyShard
 from paramhub._errors import blame
 from paramhub._function import Function
 from paramhub._messages import values
 from paramhub._messages.queries import Compute
 from paramhub._store.arrays import Bytes
+from paramhub._store.shards import AnyShard
 
 
 def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int | None = None) -> Bytes:
@@ -23,8 +23,12 @@ def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int |
         try:
             result = function.function(ids, rows, *args, **kwargs)
             if function.writes and not np.isfinite(rows).all():
-                raise ValueError("it gave NaN or infinity, so nothing was changed")
+                raise ValueError("it gave NaN or infinity")
             results.append(values.encode(result))
         except (Exception, SystemExit) as error:
-            raise blame(f"the function {function.__name__}", error) from None
+            note = "Nothing was changed." if function.writes else ""
+            if writing_at is not None:  # Earlier chunks, and other shards, are written by now.
+                shard.damage = f"the function {function.__name__} passed its trial run, and then failed"
+                note = shard.damage_report()
+            raise blame(f"the function {function.__name__}", error, note) from None
     return values.join(results)

@@ -9,7 +9,7 @@ import numpy as np
 from paramhub import _limits
 from paramhub._errors import Failure
 from paramhub._messages.queries import INLINE, Attach, Blob, Reply, Request
-from paramhub._server.applier import Applier
+from paramhub._server.running import RunningState
 from paramhub._store.arrays import Bytes, zeros
 from paramhub._wire.channel import Channel
 from paramhub._wire.memory import ClientMemory
@@ -21,8 +21,8 @@ _KEPT = 4
 
 
 class Connection:
-    def __init__(self, channel: Channel, applier: Applier) -> None:
-        self._channel, self._applier = channel, applier
+    def __init__(self, channel: Channel, running: RunningState) -> None:
+        self._channel, self._running = channel, running
         self._memory: ClientMemory | None = None
         self._pool: list[tuple[Bytes, weakref.ref[Bytes]]] = []
 
@@ -32,8 +32,6 @@ class Connection:
             for descriptor in socket.recv_fds(self._channel.socket, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
                 self._memory = ClientMemory(descriptor)
         attach = self._channel.receive(_attachments)
-        if (attach.copy, attach.shard) not in self._applier.holdings:
-            raise ConnectionError(f"this server does not hold shard {attach.shard} of copy {attach.copy}")
         while True:
             self._answer(attach, self._channel.receive(_requests))
 
@@ -48,10 +46,10 @@ class Connection:
         for at, (address, _) in enumerate(request.inputs):
             if address == INLINE:
                 channel.receive_into(arrays[at])
-        holdings, outputs = self._applier.holdings[attach.copy, attach.shard], arrays[count:]
-        reply, extras = self._applier.answer(holdings, attach.member, request, arrays[:count], outputs)
+        outputs = arrays[count:]
+        reply, extras = self._running.answer(attach, request, arrays[:count], outputs)
         inline = []
-        if not reply.failure:
+        if not (reply.failure or reply.outdated):
             skipped = set(reply.skipped) if reply.skipped else ()
             for at, (address, _) in enumerate(request.outputs):
                 if address == INLINE and at not in skipped:

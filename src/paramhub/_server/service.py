@@ -1,5 +1,6 @@
 """A server's process: it listens, joins the cluster and follows the log."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -7,17 +8,21 @@ import traceback
 
 import msgspec
 
-from paramhub import _torch_rule, functions, rules  # noqa: F401  (importing them makes them known by name)
-from paramhub._errors import ClusterLost
-from paramhub._messages import control
-from paramhub._server.applier import Applier
+from paramhub._checkpoint import folder
+from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control, entries, queries
+from paramhub._messages.shard_map import ServerAddress
 from paramhub._server.connection import Connection
+from paramhub._server.running import RunningState
 from paramhub._wire.channel import Channel, shut_down
-from paramhub._wire.membership import Endpoint, Membership, this_process
+from paramhub._wire.endpoint import Endpoint
+from paramhub._wire.membership import Membership, Notice
 from paramhub._wire.sockets import Acceptor, advertised, bind, bind_local, host_towards, join_address, split_address
 
 _log = logging.getLogger("paramhub.server")
-_entries = msgspec.msgpack.Decoder(control.Entry)
+_entries = msgspec.msgpack.Decoder(entries.Entry | Failure)
+_ACKNOWLEDGED = 256  # entries at a time, which the coordinator may then forget
+_SIZE_SECONDS = 2.0
 
 
 class Server:
@@ -28,19 +33,28 @@ class Server:
     """
 
     def __init__(
-        self, endpoint: Endpoint, index: int | None = None, listen: str | None = None, advertise: str | None = None
+        self,
+        endpoint: Endpoint,
+        index: int | None = None,
+        listen: str | None = None,
+        advertise: str | None = None,
+        ticket: int = 0,
     ) -> None:
         listen = listen or join_address(host_towards(endpoint.address), 0)
         listener, (local_listener, local_name) = bind(listen), bind_local()
         self._listeners = listener, local_listener
         self.address = advertised(advertise or split_address(listen)[0], listener.getsockname()[1])
         acceptor = Acceptor(endpoint.credentials, self._serve)
-        hello = control.JoinServer(this_process(), index, control.ServerAddress(self.address, local_name))
-        self.membership = Membership(endpoint, hello)
-        self._applier = Applier(self.membership)
+        self.membership = Membership(endpoint, "server", index, ticket, ServerAddress(self.address, local_name))
+        self._running = RunningState(self.membership, self._report)
+        self._sending = threading.Lock()  # guards the next two
+        self._log_channel: Channel | None = None
+        self._answers: dict[int, entries.Done] = {}  # until the coordinator has surely journalled them
+        self.membership.listen(self._on_event)
         for each in self._listeners:
             acceptor.open(each)
         threading.Thread(target=self._follow, name="paramhub applier", daemon=True).start()
+        threading.Thread(target=self._watch_for_stuck_work, name="paramhub watchdog", daemon=True).start()
         _log.info("server %d listens on %s", self.membership.joined.rank, self.address)
 
     def wait(self) -> None:
@@ -52,28 +66,90 @@ class Server:
             for listener in self._listeners:
                 shut_down(listener)
 
+    def _on_event(self, event: Notice) -> None:
+        if isinstance(event, control.Write):
+            self._running.write(event)
+        elif isinstance(event, control.Lost):
+            self._running.lock.close()
+
     def _serve(self, channel: Channel) -> None:
         self.membership.watch(channel.socket)
         try:
-            Connection(channel, self._applier).serve()
+            Connection(channel, self._running).serve()
         except OSError as error:
             _log.debug("a connection ended: %s", error)
         finally:
             channel.close()
 
+    def _report(self, done: entries.Done) -> None:
+        with self._sending:
+            oldest = self.membership.oldest_question
+            self._answers = {at: each for at, each in self._answers.items() if at >= oldest} | {done.position: done}
+            self._send(done)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # The next coordinator is told again.
+            if self._log_channel:
+                self._log_channel.send(message)
+
     def _follow(self) -> None:
+        member = self.membership
         try:
-            log, noted = self.membership.dial(), time.monotonic()
-            log.send(control.Follow(self.membership.joined.member))
             while True:
-                if done := self._applier.apply(log.receive(_entries)):
-                    log.send(done)
-                if time.monotonic() > noted + 2:
-                    self._applier.note_sizes()
-                    noted = time.monotonic()
-        except OSError as error:
-            self.membership.broken(error)
-        except BaseException as error:  # a server that has skipped an entry must not go on
-            if not isinstance(error, ClusterLost):
-                _log.error("server %d cannot apply the log:\n%s", self.membership.joined.rank, traceback.format_exc())
-            self.membership.close(f"the server could not apply the log: {error!r}")
+                self._apply_from(member.dial())
+                member.pause()
+        except BaseException as error:  # A server that has skipped an entry must not go on.
+            if not isinstance(error, ClusterLost) and member.lost is None:
+                _log.error("server %d cannot apply the log:\n%s", member.joined.rank, traceback.format_exc())
+            member.close(str(error) if isinstance(error, ClusterLost) else f"the server could not apply the log: {error!r}")
+
+    def _apply_from(self, log: Channel) -> None:
+        """Returns when the connection ends."""
+        state, noted = self._running.state, time.monotonic()
+        with self._sending:
+            self._log_channel = log
+            for message in (control.Follow(self.membership.number, state.position), *self._answers.values()):
+                self._send(message)
+        while True:
+            try:
+                entry = log.receive(_entries)
+            except OSError:
+                return
+            if isinstance(entry, Failure):
+                raise entry.exception()
+            if type(entry) is entries.Confirm or time.monotonic() > noted + _SIZE_SECONDS:
+                self._running.note_sizes()
+                noted = time.monotonic()
+            self._running.apply(entry)
+            if not state.position % _ACKNOWLEDGED:
+                with self._sending:
+                    self._send(control.Follow(self.membership.number, state.position))
+
+    def _watch_for_stuck_work(self) -> None:
+        member, seen = self.membership, dict[int, tuple[object, int]]()
+        with contextlib.suppress(ClusterLost):
+            while not member.wait_for(lambda: False, member.config.tick):
+                earlier, seen = seen, {}
+                for thread, work in self._running.busy.copy().items():
+                    ticks = earlier[thread][1] + 1 if thread in earlier and earlier[thread][0] is work else 0
+                    seen[thread] = work, ticks
+                    if ticks == member.config.patience + 2:
+                        seconds, what = member.config.timeout, _describe(work)
+                        _log.warning("server %d has been busy for over %g s with %s", member.joined.rank, seconds, what)
+
+
+def _describe(work: object) -> str:
+    match work:
+        case entries.Round():
+            return f"the rules of {', '.join(map(repr, work.names[:10]))}"
+        case queries.Stage():
+            return _describe(work.action)
+        case queries.Compute():
+            return f"the function {work.code.partition('#')[0]} on {work.name!r}"
+        case entries.Perform():
+            return "an assignment or a writing function"
+        case entries.Load():
+            return f"reading {folder.shown(work.source.path)}"
+        case control.Write():
+            return f"writing {folder.shown(work.folder)}"
+    return f"a request of the kind {type(work).__name__}"

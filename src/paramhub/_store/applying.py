@@ -59,7 +59,7 @@ def segments_of(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: Fl
 
 class Applied(NamedTuple):
     summed_at: float  # a reading of `time.perf_counter`
-    failures: list[tuple[AnyShard, Exception]]
+    failures: list[tuple[AnyShard, Exception, bool]]  # and whether the shard was changed in part
     overflowed: list[AnyShard]
 
 
@@ -80,7 +80,7 @@ class RoundPlan:
     """For rounds that push to one list of parameters. It is valid until one of them is replaced or configured."""
 
     def __init__(self, shards: Sequence[AnyShard], handles: Sequence[int]) -> None:
-        self._unusable: list[tuple[AnyShard, Exception]] = []
+        self._unusable: list[tuple[AnyShard, Exception, bool]] = []
         groups: dict[object, list[tuple[AnyShard, int, Update | None]]] = {}
         for shard, handle in zip(shards, handles, strict=True):
             try:
@@ -88,7 +88,7 @@ class RoundPlan:
             except MemoryError:
                 raise
             except Exception as error:
-                self._unusable.append((shard, error))
+                self._unusable.append((shard, error, False))
                 continue
             # Parameters with equal built-in rules share a call. A user's rule runs apart, as it may raise.
             groups.setdefault(shard if update.may_raise else update, []).append((shard, handle, update))
@@ -107,11 +107,14 @@ class RoundPlan:
         scratch: Scratch,
         before_update: Callable[[AnyShard, Ids], None] | None = None,
     ) -> Applied:
-        """Sums the steps' segments in their order, and runs each parameter's rule once. It may raise `MemoryError`."""
+        """Sums the steps' segments in their order, and runs each parameter's rule once. It may raise `MemoryError`.
+
+        Weights past those of `steps` belong to steps that pushed nothing.
+        """
         segments = steps[0] if len(steps) == 1 else _joined(steps)
-        work, order, words, rows, values = _plan(self._descriptors, self._handles, segments, len(steps) > 1, now)
+        work, order, words, rows, values = _plan(self._descriptors, self._handles, segments, len(weights) > 1, now)
         _lay_out(work, scratch.address(words))
-        if len(steps) > 1:
+        if len(weights) > 1:
             arguments = work, segments, order, _factors(weights)
             in_parts(
                 functools.partial(_sum_tables, *arguments), len(work) * bool(rows), 2 * JUMP * rows / max(len(work), 1)
@@ -136,7 +139,7 @@ class RoundPlan:
             except MemoryError:
                 raise  # to go on would lose part of a step in silence
             except Exception as error:
-                applied.failures.append((self._shards[first], error))
+                applied.failures.append((self._shards[first], error, not self._shards[first].spec.rule.whole))
         for k in hooked:
             self._shards[k].after_round(pushed=bool(work[k, _COUNT]))
         applied.overflowed.extend(self._shards[number // 2] for number in jobs[:, job.OVERFLOWED].nonzero()[0])
@@ -150,6 +153,15 @@ class RoundPlan:
             if before_update:
                 before_update(shard, ids)
             shard.before_round(ids, view_ids(work[_ROWS], count), work[_MISSING])
+
+
+def apply_gradients(tensors: Sequence[TensorShard], grads: Sequence[Floats]) -> None:
+    """One round on tensors that lie in this process, with the arithmetic of a server."""
+    handles, none = np.arange(len(tensors)), np.empty(0, np.int64)
+    flat, descriptors = np.concatenate(grads), np.array([tensor.address for tensor in tensors])
+    step = segments_of(handles, descriptors, np.zeros_like(handles), none, flat)
+    for _, error, _ in RoundPlan(tensors, handles.tolist()).apply([step], [1.0], 0, Scratch()).failures:
+        raise error
 
 
 def _joined(steps: Sequence[Ids]) -> Ids:

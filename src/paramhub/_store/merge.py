@@ -42,6 +42,19 @@ class Merge:
             work = functools.partial(_expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places)
             in_parts(work, SLICES, len(out) / SLICES)
 
+    def ids_of(self, table: int) -> Ids:
+        """One table's ids, as they were given."""
+        ids: Ids = self.distinct[self.counts[:table].sum() :][self._inverse_of(table)]
+        return ids
+
+    def all_ids(self) -> Ids:
+        return np.concatenate([self.ids_of(table) for table in range(len(self.sizes))])
+
+    def expand_table(self, table: int, routed: Floats, out: Floats) -> None:
+        """One table's part of `expand`."""
+        places = self._places[self.counts[:table].sum() :][self._inverse_of(table)]
+        moves.gather(routed, 1, places, out, self.dims.item(table))
+
     def add_up(self, rows: Floats, routed: Floats) -> bool:
         """From one row for each id to their routed sums. Says whether all sums are finite."""
         if self.unchanged:
@@ -57,6 +70,14 @@ class Merge:
     def keep_last(self, rows: Floats, routed: Floats) -> None:
         """For one table: from one row for each id to the routed rows, where the last of repeated ids wins."""
         moves.scatter(rows, self.dims.item(), self._places[self.inverse], routed, 1)
+
+    def routed_positions(self) -> Ids:
+        """For one table: where each id is among the routed ones."""
+        positions: Ids = self._places[self.inverse] // self.dims.item()
+        return positions
+
+    def _inverse_of(self, table: int) -> Ids:
+        return self.inverse[self.sizes[:table].sum() :][: self.sizes[table]]
 
 
 def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:

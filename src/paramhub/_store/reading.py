@@ -28,7 +28,8 @@ class TableReader:
         self._tables = tables  # so that their memory outlives a drop
         self._descriptors = np.array([table.address for table in tables], np.int64)
         self._zeros = np.array(zeros, np.bool)
-        self.dims = np.array([table.spec.dim for table in tables], np.int64)
+        self.widths = [table.spec.dim for table in tables]
+        self.dims = np.array(self.widths, np.int64)
         if len(zeros) != len(tables):
             raise ValueError("a read must say for each table what a missing id gives")
 

@@ -62,6 +62,12 @@ class Shard(ABC, Generic[_Spec]):
         self.spec, self._update = spec, None
         self.rehook()
 
+    def damage_report(self) -> str:
+        return (
+            f"{self.spec.name!r} is changed only in part, as {self.damage}. "
+            "The model cannot be saved until that parameter is loaded again or dropped."
+        )
+
     def rehook(self) -> None:
         """Call it when observers come or go."""
         self.descriptor[HOOKED] = self._needs_hooks()

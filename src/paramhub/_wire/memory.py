@@ -85,14 +85,15 @@ class Region:
         self.used = stop + -stop % _ALIGNMENT
         return Buffer(self._bytes[start:stop].view(dtype), self._address + start if self._mapping else INLINE)
 
-    def extend(self, count: int, dtype: np.dtype) -> None:
-        """Makes the region's one array longer. `contents` gives it."""
+    def extend(self, count: int, dtype: np.dtype) -> np.ndarray:
+        """Makes the region's one array longer, and returns the new part. `contents` gives all of it."""
         before, used = self._bytes, self.used
         self.used += count * dtype.itemsize
         if self.used > len(before):
             self._grow(self.used)
             if not self._mapping:
                 self._bytes[:used] = before[:used]
+        return self._bytes[used : self.used].view(dtype)
 
     def contents(self, dtype: np.dtype) -> Buffer:
         return Buffer(self._bytes[: self.used].view(dtype), self._address if self._mapping else INLINE)

@@ -12,8 +12,8 @@ from torch import nn
 
 from paramhub._client.table import Table
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.merge import Merge
-from paramhub.torch._batch import Lookup, TableBatch
+from paramhub._store.merge import sum_repeats
+from paramhub._client.batch import Lookup, TableBatch
 from paramhub.torch._host import to_host
 
 
@@ -82,9 +82,8 @@ class TableConnection:
         earlier = self.anchor.grad
         if earlier is not None and earlier.any():  # `model.zero_grad(set_to_none=False)` leaves zeros.
             # Repeats are summed now, so that clipping sees the true norm.
-            merge, both = Merge(np.concatenate([self._grad_ids, ids])), np.append(to_host(earlier), rows)
-            ids, rows, self._sums = merge.distinct, np.empty(len(merge.distinct) * dim, np.float32), None
-            merge.add_up(both, rows, dim)
+            ids, rows = sum_repeats(np.concatenate([self._grad_ids, ids]), np.append(to_host(earlier), rows), dim)
+            self._sums = None
         else:
             self._sums = sums
         grad = torch.from_numpy(rows.reshape(-1, dim))

@@ -1,0 +1,82 @@
+"""A worker's declaration of a parameter: it creates it, or checks it against the one that exists."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from paramhub._client.session import Staging
+from paramhub._client.stepping import WorkerSession
+from paramhub._declaration import declared_change
+from paramhub._messages import control
+from paramhub._rule import Rule
+from paramhub._spec import Spec, TableSpec, TensorSpec
+
+_Spec = TypeVar("_Spec", TableSpec, TensorSpec)
+_LIMITS = ("min_count", "max_rows", "expire_after")
+
+
+def declare(
+    session: WorkerSession,
+    kind: type[_Spec],
+    name: str,
+    rule: Rule | None,
+    stated: dict[str, Any],
+    creation: Callable[[_Spec | None], tuple[Spec, Staging]],
+) -> _Spec:
+    """`stated` has the options that the user gave. `creation` gets the parameter, if it was loaded without its state."""
+    with session.lock, session.outside_compute():
+        if rule and not rule._kind.built_in:
+            session.offer(rule._kind)
+        opened = session.open(control.Open(name, not (rule or stated), rule._spec.settings if rule else None))
+        if not opened.spec or (rule and not opened.spec.rule.code):
+            fixed = {option: stated[option] for option in ("dim", "shape", "placement") if option in stated}
+            spec, staging = creation(opened.spec and _matching(opened.spec, kind, None, fixed, False))
+            opened = session.stage_action(staging, lambda stage, epoch: session.open(control.Declare(spec, stage, epoch)))
+        restarted, pending = session.membership.joined.resumed, session.has_pending_change(name)
+        bits = stated.pop("bits", None)
+        existing = _matching(opened.spec, kind, rule, stated, restarted)
+        if bits and bits != existing.bits:
+            session.set_options(name, {"bits": bits})
+            existing = structs.replace(existing, bits=bits)
+        if not pending:
+            session.specs[name] = existing
+        if not rule:
+            return existing
+        change = declared_change(existing.rule, rule._spec, opened.standing, restarted=restarted, pending=pending)
+        if change and change.code:
+            session.redefine(name, change)
+            session.specs[name] = existing = structs.replace(existing, rule=existing.rule.changed(change))
+        elif change:
+            session.configure(name, lambda _: change)
+        if restarted and existing.rule.settings != rule._spec.settings:
+            _warn_of_restart(name, str(existing.rule), str(rule))
+        return existing
+
+
+def _matching(
+    existing: Spec | None, kind: type[_Spec], rule: Rule | None, stated: dict[str, Any], restarted: bool
+) -> _Spec:
+    assert existing
+    if not isinstance(existing, kind):
+        raise ValueError(f"{existing.name!r} is {existing}, not a {'table' if kind is TableSpec else 'tensor'}")
+    if rule and rule._spec.name != existing.rule.name:
+        raise ValueError(
+            f"{existing.name!r} has the rule {existing.rule}, but is declared here with {rule}; "
+            "to change the optimiser, load the model with state=False"
+        )
+    for option, value in stated.items():
+        if (has := getattr(existing, option)) == value:
+            continue
+        if option in _LIMITS and restarted:  # The job may have called `set_limits` since its set-up code first ran.
+            _warn_of_restart(existing.name, f"{option}={has!r}", f"{option}={value!r}")
+            continue
+        cure = "; change it with set_limits" if option in _LIMITS else ""
+        raise ValueError(f"{existing.name!r} has {option}={has!r}, but is declared here with {option}={value!r}{cure}")
+    return existing
+
+
+def _warn_of_restart(name: str, kept: str, declared: str) -> None:
+    text = f"{name!r} keeps {kept}, not {declared}, as this worker was restarted or its job has resumed"
+    warnings.warn(text, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,55 @@
+"""What requests need to know of their parameters. It is worked out once, and not in every step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from paramhub._spec import TableSpec, TensorSpec
+from paramhub._store.arrays import Floats, Ids
+from paramhub._store.merge import Merge
+from paramhub._store.placement import tensor_range
+
+
+class TableList:
+    """Tables that are read or pushed to together. `zeros` says for each whether an id that is not stored gives zeros."""
+
+    def __init__(self, specs: Sequence[TableSpec], zeros: Sequence[bool] | None = None) -> None:
+        self.specs = specs
+        self.names = tuple(spec.name for spec in specs)
+        self.zeros = tuple(zeros) if zeros else (False,) * len(specs)
+        self.key = self.names, self.zeros
+        self.has_repeats = len(set(self.names)) < len(specs)
+        self.widths = [spec.dim for spec in specs]
+        self.dims = np.array(self.widths, np.int64)
+        self.bits = tuple(spec.bits for spec in specs) if any(spec.bits < 32 for spec in specs) else ()
+        self._modulo = np.array([spec.placement == "modulo" for spec in specs], np.bool)
+
+    def merge(self, ids: Ids, sizes: Ids, shards: int) -> Merge:
+        return Merge(ids, sizes, self.dims, self._modulo, shards)
+
+
+class RowsRead:
+    """Asks for `sizes[k]` of the ids from each table k in turn. A session fills `out`, and leaves its `merge` here."""
+
+    __slots__ = ("ids", "merge", "out", "sizes", "tables")
+
+    def __init__(self, tables: TableList, ids: Ids, sizes: Ids, out: Floats) -> None:
+        self.tables, self.ids, self.sizes, self.out = tables, ids, sizes, out
+        self.merge: Merge | None = None
+
+
+class TensorLayout:
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec, self.name, self.size = spec, spec.name, spec.size
+        self.key = spec.name, spec.size, spec.rule.whole, spec.bits
+        self._ranges: dict[int, list[tuple[int, int, int]]] = {}
+
+    def ranges(self, shards: int) -> list[tuple[int, int, int]]:
+        """Each shard that holds any of it, with its first flat position and the one after its last."""
+        if shards not in self._ranges:
+            spans = ((shard, *tensor_range(self.spec, shard, shards)) for shard in range(shards))
+            self._ranges[shards] = [(shard, start, stop) for shard, start, stop in spans if start < stop]
+        return self._ranges[shards]
+
+
+TensorRead = tuple[TensorLayout, Floats]  # with the flat array to fill

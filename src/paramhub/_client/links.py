@@ -1,0 +1,134 @@
+"""A client's links to the servers: it sends to all before it waits for any, and turns to a replica when one is lost."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control
+from paramhub._messages.queries import Attach
+from paramhub._wire.link import Answer, Ask, Link, silence_limit
+from paramhub._wire.membership import Membership
+
+Route = tuple[int, int]  # a partition and a server
+Sent = list[tuple[Route, Ask]]
+Dial = Callable[..., Link]  # with the arguments of `Link`
+
+
+class Again(Exception):
+    """A link broke, or the shard map has changed. Ask again."""
+
+
+class Links:
+    """Each link has one request at a time. `on_break` is called when one may have been left unanswered."""
+
+    def __init__(self, member: Membership, memory: int | None, on_break: Callable[[], None], dial: Dial = Link) -> None:
+        self.map = member.wait_for_servers()
+        self._member, self._memory, self._on_break, self._dial = member, memory, on_break, dial
+        self._links: dict[Route, Link] = {}
+        self._failing_since: dict[int, float] = {}
+        self._seen = 0  # the position of the last deferred error that was raised
+
+    def refresh(self) -> bool:
+        """Takes the latest map, and says whether it has another epoch."""
+        earlier = self.map
+        self.map = self._member.map or earlier
+        if self.map.epoch != earlier.epoch:
+            self.close()
+            return True
+        return False
+
+    def to_first(self, asks: list[Ask], partitions: range) -> Sent:
+        """Routes each ask to the first holder of its shard."""
+        holders = self.map.holders
+        return [((partitions[ask.shard], holders[partitions[ask.shard]][0]), ask) for ask in asks]
+
+    def to_all(self, asks: list[Ask], partitions: Iterable[int]) -> Sent:
+        """Routes `asks`, one for each shard, to every holder of these partitions."""
+        map = self.map
+        return [((each, server), asks[each % map.shards]) for each in partitions for server in map.holders[each]]
+
+    def exchange(self, sent: Sent, need: int) -> list[Answer]:
+        """Raises what failed on a server, be it this request or a rule in an earlier round."""
+        self.send(sent, need)
+        answers, failure = self.receive(sent), None
+        for reply, _ in answers:
+            if reply.deferred and reply.deferred[0] > self._seen:  # Every holder gives the same one.
+                self._seen, failure = reply.deferred
+        if failure := failure or first_failure(answers):
+            raise failure.exception()
+        return answers
+
+    def send(self, sent: Sent, need: int) -> None:
+        links = self._links
+        try:
+            for route, ask in sent:
+                (links.get(route) or self._open(route)).send(ask, need, self._seen)
+        except OSError as error:
+            self._fail(route[1], error)
+        except BaseException:
+            self._break()
+            raise
+
+    def receive(self, sent: Sent) -> list[Answer]:
+        links, answers, outdated = self._links, [], False
+        try:
+            for route, ask in sent:
+                answers.append(answer := links[route].receive(ask))
+                outdated |= answer[0].outdated
+        except OSError as error:
+            self._fail(route[1], error)
+        except BaseException:
+            self._break()
+            raise
+        if self._failing_since:
+            for (_, server), _ in sent:
+                self._failing_since.pop(server, None)
+        if outdated:
+            self.await_new_epoch()
+            raise Again
+        return answers
+
+    def await_new_epoch(self) -> None:
+        member = self._member
+        member.wait_for(lambda: member.map and member.map.epoch > self.map.epoch)
+
+    def close(self) -> None:
+        links, self._links = self._links, {}
+        for link in links.values():
+            link.close()
+
+    def _open(self, route: Route) -> Link:
+        partition, server = route
+        attach = Attach(self._member.number, self.map.epoch, partition)
+        link = self._links[route] = self._dial(self._member, self.map.servers[server], attach, self._memory)
+        return link
+
+    def _break(self) -> None:
+        self.close()
+        self._on_break()
+
+    def _fail(self, server: int, error: OSError) -> None:
+        """Only the coordinator may call a server lost. Skipping one that it counts on would let replicas drift."""
+        self._break()
+        member, address, timeout = self._member, self.map.servers[server], self._member.config.timeout
+        silent = silence_limit(timeout) if isinstance(error, TimeoutError) else 0
+        since = self._failing_since.setdefault(server, time.monotonic() - silent)
+        if member.wait_for(lambda: not member.is_live(address), member.config.tick):
+            self._failing_since.pop(server, None)
+        # A replica can take over, so a server that has one is given up sooner than one that ends this process's work.
+        elif time.monotonic() - since > (1.1 if [server] in self.map.holders else 0.6) * timeout:
+            try:
+                member.call(control.Unreachable(server, address, str(error)), control.Reached)
+            except ClusterLost as lost:
+                member.close(str(lost))
+                raise
+            member.wait_for(lambda: not member.is_live(address))
+            self._failing_since.pop(server, None)
+        raise Again from None
+
+
+def first_failure(answers: list[Answer]) -> Failure | None:
+    for reply, _ in answers:
+        if reply.failure:
+            return reply.failure
+    return None

@@ -1,0 +1,88 @@
+"""Read-only models: what `ph.load`, `ph.attach` and a follower give."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from paramhub import _limits
+from paramhub._client.session import ReaderSession, Session
+from paramhub._client.table import Table
+from paramhub._client.tensor import Tensor
+from paramhub._spec import Spec, TableSpec
+from paramhub._wire.endpoint import Endpoint
+from paramhub._wire.membership import Membership
+
+
+def handle(session: Session, spec: Spec) -> Table | Tensor:
+    return Table(session, spec) if isinstance(spec, TableSpec) else Tensor(session, spec)
+
+
+class ReadOnlyModel(Mapping[str, Any]):
+    """A mapping from name to `Table` or `Tensor`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._handles: dict[str, Table | Tensor] = {}
+
+    @property
+    def round(self) -> int:
+        """The number of rounds that have been applied to the model."""
+        return self._session.latest_round()
+
+    def __getitem__(self, name: str) -> Any:
+        if not (isinstance(name, str) and 0 < len(name) <= _limits.NAME_LENGTH and (spec := self._session.find(name))):
+            raise KeyError(f"the model has no parameter {name!r}; it has {self._session.names()!r:.400}")
+        found = self._handles.get(name)
+        if found is None or (found._spec is not spec and found._spec != spec):
+            found = self._handles[name] = handle(self._session, spec)
+        return found
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._session.names())
+
+    def __len__(self) -> int:
+        return len(self._session.names())
+
+    def __repr__(self) -> str:
+        return f"<model with {list(self.values())}>"
+
+
+class AttachedModel(ReadOnlyModel):
+    """What `ph.attach` returns. Use it in a `with` block, or call `close`."""
+
+    def __init__(self, session: ReaderSession) -> None:
+        super().__init__(session)
+        self._reader = session
+
+    def close(self) -> None:
+        """Leaves the cluster."""
+        self._reader.membership.close("this attached model is closed")
+        self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<model of the cluster at {self._reader.membership.endpoint.address}>"
+
+
+def attach(
+    address: str | None = None,
+    token: str | None = None,
+    *,
+    tls_ca: "str | os.PathLike[str] | None" = None,
+    timeout: float = _limits.HANDSHAKE_SECONDS,
+) -> AttachedModel:
+    """Opens a live cluster read-only, as a mapping like that of `ph.load`. Each read sees the latest round.
+
+    It takes no rank and holds up no round. The arguments and their defaults are those of `ph.connect`.
+    """
+    member = Membership(Endpoint.given(address, token, tls_ca, timeout), "reader")
+    try:
+        return AttachedModel(ReaderSession(member))
+    except BaseException:
+        member.close("the model could not be attached")
+        raise

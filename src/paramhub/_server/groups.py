@@ -1,0 +1,110 @@
+"""Server groups: a group's change since it last met the master, and the master's news for each group."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from paramhub._messages import entries, queries
+from paramhub._messages.queries import Reply
+from paramhub._messages.shard_map import ShardMap
+from paramhub._server.parameters import Parameters
+from paramhub._server.reads import Arrays
+from paramhub._server.replica import Replica
+from paramhub._server.staging import typed
+from paramhub._store.arrays import Bytes, Floats, Ids
+from paramhub._store.index import Index
+from paramhub._store.shards import AnyShard
+from paramhub._wire.link import Answer, Ask
+from paramhub._wire.memory import Buffer
+
+Values = dict[str, tuple[Ids, Floats]]
+AskMaster = Callable[[int, Ask, int], Answer]  # with the master's partition, and the position that it must have reached
+
+
+class ServerGroup:
+    """A server's part in reconciling. The first group's servers also hold the master."""
+
+    def __init__(self, map: ShardMap, replicas: Mapping[int, Replica], ask_master: AskMaster) -> None:
+        self._group, self._shard = divmod(own := min(replicas), map.shards)
+        self._master_partition, self._ask_master = map.master[self._shard], ask_master
+        self._drift, master = _Drift(replicas[own]), replicas.get(self._master_partition)
+        self._master = _Master(master.parameters, len(map.group_ends)) if master else None
+        self._exchanged_at = 0
+
+    def is_ready(self, entry: entries.Reconcile, now: int) -> bool:
+        """The master changes at this position of the log and no other, so it waits for the other group's exchange."""
+        return not self._master or entry.group == self._group or self._exchanged_at == now
+
+    def reconcile(self, entry: entries.Reconcile, now: int) -> None:
+        if entry.group != self._group:
+            return
+        changes = self._drift.take_changes()
+        if self._master:
+            self._drift.adopt(self._master.exchange(self._group, changes, now), now)
+            return
+        arrays = [Buffer(array) for pair in changes.values() for array in pair]
+        ask = Ask(self._shard, queries.Exchange(self._group, list(changes)), arrays)
+        reply, extras = self._ask_master(self._master_partition, ask, now - 1)
+        if reply.failure:
+            raise reply.failure.exception()
+        self._drift.adopt(dict(zip(reply.names, typed(extras), strict=True)), now)
+
+    def answer(self, query: queries.Exchange, inputs: list[Bytes], now: int) -> tuple[Reply, Arrays]:
+        if not self._master:
+            raise ValueError("this server does not hold the master")
+        news = self._master.exchange(query.group, dict(zip(query.names, typed(inputs), strict=True)), now)
+        self._exchanged_at = now
+        return Reply(names=list(news)), [array for pair in news.values() for array in pair]
+
+
+class _Drift:
+    """Remembers the values that a group's rounds overwrite, the first time that they do."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._parameters = replica.parameters
+        self._bases: dict[str, tuple[Index, list[Floats]]] = {}
+        replica.before_update = self._remember
+
+    def take_changes(self) -> Values:
+        bases, self._bases = self._bases, {}
+        return {
+            name: (seen.ids.copy(), self._parameters.get(name).values_of(seen.ids) - np.concatenate(base))
+            for name, (seen, base) in bases.items()
+        }
+
+    def adopt(self, values: Values, now: int) -> None:
+        for name, (ids, rows) in values.items():
+            self._parameters.get(name).assign(ids, rows, now)
+
+    def _remember(self, shard: AnyShard, ids: Ids) -> None:
+        if shard.spec.name not in self._bases:
+            self._bases[shard.spec.name] = Index(), []
+        seen, base = self._bases[shard.spec.name]
+        if len(new := _note(seen, ids)) or not base:  # A tensor has no ids, and is remembered whole.
+            base.append(shard.values_of(new))
+
+
+class _Master:
+    def __init__(self, parameters: Parameters, groups: int) -> None:
+        self._parameters = parameters
+        self._news: list[dict[str, Index]] = [{} for _ in range(groups)]
+
+    def exchange(self, group: int, changes: Values, now: int) -> Values:
+        """Adds a group's changes, and returns all that has changed here since that group last asked."""
+        for name, (ids, change) in changes.items():
+            shard = self._parameters.get(name)
+            shard.check(ids, change)
+            shard.assign(ids, shard.values_of(ids) + change, now)
+            for news in self._news:
+                if name not in news:
+                    news[name] = Index()
+                _note(news[name], ids)
+        news, self._news[group] = self._news[group], {}
+        return {name: (seen.ids.copy(), self._parameters.get(name).values_of(seen.ids)) for name, seen in news.items()}
+
+
+def _note(seen: Index, ids: Ids) -> Ids:
+    """Adds those of the distinct ids that are new, and returns them."""
+    new: Ids = ids[seen.find(ids)[0] < 0]
+    seen.add(new)
+    return new

@@ -1,0 +1,97 @@
+"""One shard of every parameter, by name."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from paramhub._store.applying import RoundPlan
+from paramhub._store.arrays import Ids
+from paramhub._store.reading import TableReader
+from paramhub._store.shards import AnyShard
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
+
+_Kind = TypeVar("_Kind", TableShard, TensorShard)
+_MOST_CACHED = 4096  # lists of names; a model with optional inputs may use ever new ones
+
+
+class Targets(NamedTuple):
+    """The parameters that one section of a step pushes to."""
+
+    shards: list[AnyShard]
+    handles: Ids
+    descriptors: Ids
+
+
+class Parameters:
+    """A job names the same lists of parameters in every step, so what a list needs is looked up once and kept.
+
+    A handle is a parameter's number here. It outlives a load, so that a step staged before still finds its parameter.
+    """
+
+    def __init__(self, shard: int, shards: int) -> None:
+        self.shard, self.shards = shard, shards
+        self._by_name: dict[str, AnyShard] = {}
+        self.by_name: Mapping[str, AnyShard] = self._by_name
+        self._handles: dict[str, int] = {}
+        self._handles_given = 0
+        self.forget_lists()
+
+    def forget_lists(self) -> None:
+        """Call it when a parameter's rule has changed."""
+        self._readers: dict[tuple[tuple[str, ...], tuple[bool, ...]], TableReader] = {}
+        self._targets: dict[tuple[str, ...], Targets] = {}
+        self._plans: dict[tuple[str, ...], RoundPlan] = {}
+
+    def get(self, name: str) -> AnyShard:
+        if name not in self._by_name:
+            raise KeyError(f"there is no parameter {name!r}")
+        return self._by_name[name]
+
+    def find(self, name: str, kind: type[_Kind]) -> _Kind:
+        shard = self.get(name)
+        if not isinstance(shard, kind):
+            raise TypeError(f"{name!r} is {shard.spec}")
+        return shard
+
+    def install(self, shard: AnyShard) -> None:
+        self._by_name[name := shard.spec.name] = shard
+        if name not in self._handles:
+            self._handles[name], self._handles_given = self._handles_given, self._handles_given + 1
+        self.forget_lists()
+
+    def drop(self, name: str) -> None:
+        self._by_name.pop(name, None)
+        self._handles.pop(name, None)
+        self.forget_lists()
+
+    def reader(self, names: tuple[str, ...], zeros: tuple[bool, ...]) -> TableReader:
+        if not (reader := self._readers.get((names, zeros))):
+            self._limit_lists()
+            reader = self._readers[names, zeros] = TableReader([self.find(name, TableShard) for name in names], zeros)
+        return reader
+
+    def targets(self, names: tuple[str, ...]) -> Targets:
+        """Raises if a parameter has no rule that can run."""
+        if not (targets := self._targets.get(names)):
+            self._limit_lists()
+            shards = [self.get(name) for name in names]
+            for shard in shards:
+                shard.prepare()
+            handles = np.array([self._handles[name] for name in names], np.int64)
+            targets = self._targets[names] = Targets(shards, handles, np.array([s.address for s in shards], np.int64))
+        return targets
+
+    def plan(self, names: tuple[str, ...]) -> RoundPlan:
+        """A parameter may have been dropped while the round's steps waited."""
+        if not (plan := self._plans.get(names)):
+            self._limit_lists()
+            present = [name for name in names if name in self._by_name]
+            plan = RoundPlan([self._by_name[name] for name in present], [self._handles[name] for name in present])
+            self._plans[names] = plan
+        return plan
+
+    def _limit_lists(self) -> None:
+        if len(self._readers) + len(self._targets) + len(self._plans) >= _MOST_CACHED:
+            self.forget_lists()

@@ -1,0 +1,86 @@
+"""One partition on one server: its parameters, what is staged for them, and the rounds that apply it."""
+
+import logging
+import time
+import weakref
+from collections.abc import Callable
+
+from msgspec import structs
+
+from paramhub._errors import Failure
+from paramhub._messages import entries
+from paramhub._messages.base import StageKey
+from paramhub._server.parameters import Parameters
+from paramhub._server.staging import Staged, StagedStep
+from paramhub._spec import Change
+from paramhub._stats import Recorder
+from paramhub._store.applying import Scratch
+from paramhub._store.arrays import Bytes, Ids
+from paramhub._store.shards import AnyShard
+from paramhub._store.snapshot import Tracker
+
+_log = logging.getLogger("paramhub.server")
+
+
+class Replica:
+    def __init__(self, shard: int, shards: int) -> None:
+        self.parameters = Parameters(shard, shards)
+        self.staged: dict[StageKey, Staged] = {}
+        self.tracker: Tracker | None = None  # of the changes that the next delta will hold
+        self.before_update: Callable[[AnyShard, Ids], None] | None = None
+        self._overflowed: weakref.WeakSet[AnyShard] = weakref.WeakSet()
+
+    def apply_round(self, round: entries.Round, now: int, scratch: Scratch, recorder: Recorder) -> Failure | None:
+        """Returns what a rule raised. To go on without a step, or out of memory, would lose it in silence: that raises."""
+        steps, weights, start = [], [], time.perf_counter()
+        for key, weight, is_staged in round.steps:
+            if is_staged:
+                if not isinstance(step := self.staged.pop(key, None), StagedStep):
+                    raise LookupError(f"the round at {now} has a step that was never staged here")
+                steps.append(step)
+                weights.append(weight)
+        if not steps:
+            return None
+        # A step that pushed nothing still has its share in the mean.
+        weights += [weight for _, weight, is_staged in round.steps if weight and not is_staged]
+        plan = self.parameters.plan(round.names)
+        applied = plan.apply([step.segments for step in steps], weights, now, scratch, self.before_update)
+        recorder.span("server.aggregate", start, applied.summed_at)
+        recorder.span("server.update", applied.summed_at, time.perf_counter())
+        for shard in applied.overflowed:
+            if shard not in self._overflowed:
+                self._overflowed.add(shard)
+                _log.warning("%r has overflowed to infinity or NaN; its learning rate may be too high", shard.spec.name)
+        failures = [_explained(shard, error, in_part) for shard, error, in_part in applied.failures]
+        return failures[0] if failures else None
+
+    def perform(self, key: StageKey, now: int) -> tuple[Failure | None, Bytes | None]:
+        """Returns what the action raised, and a writing function's results."""
+        if not callable(performance := self.staged.pop(key, None)):
+            raise LookupError(f"the action at {now} was never staged here")
+        try:
+            return None, performance(now)
+        except MemoryError:
+            raise
+        except Exception as error:
+            return Failure.of(error), None
+
+    def configure(self, changes: dict[str, Change]) -> None:
+        for name, change in changes.items():
+            if (shard := self.parameters.by_name.get(name)) is not None:
+                shard.configure(change)
+        self.parameters.forget_lists()
+
+    def track_changes(self, wanted: bool) -> None:
+        """Starts anew, or stops."""
+        if self.tracker:
+            self.tracker.close()
+        self.tracker = Tracker(self.parameters.by_name) if wanted else None
+
+
+def _explained(shard: AnyShard, error: Exception, in_part: bool) -> Failure:
+    failure, name = Failure.of(error), shard.spec.name
+    if not in_part:
+        return structs.replace(failure, text=f"{failure.text}\n{name!r} is unchanged, but the rest of the round counts.")
+    shard.damage = shard.damage or f"its rule raised an exception in its round {shard.t:,}"
+    return structs.replace(failure, text=f"{failure.text}\n{shard.damage_report()}")

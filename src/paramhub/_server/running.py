@@ -1,0 +1,158 @@
+"""A server's state under its lock, with the work that goes on beside the rounds: writing snapshots, and filling."""
+
+import hmac
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from paramhub import _code
+from paramhub._errors import ClusterLost, Failure
+from paramhub._messages import control, entries, queries
+from paramhub._messages.queries import Attach, Reply, Request
+from paramhub._messages.shard_map import ShardMap
+from paramhub._server import snapshots
+from paramhub._server.filling import Filler
+from paramhub._server.lock import ReadWriteLock
+from paramhub._server.reads import Arrays
+from paramhub._server.state import EXCLUSIVE, ServerState
+from paramhub._store.arrays import Bytes
+from paramhub._wire.link import Answer, Ask, Link
+from paramhub._wire.membership import Membership
+
+_T = TypeVar("_T")
+_log = logging.getLogger("paramhub.server")
+_MOST_SET_ASIDE = 128 << 20  # bytes of old rows that snapshots may hold before the rounds wait for them
+_PASS_SECONDS = 0.02  # between two passes of a filler that waits for the others
+
+
+class RunningState:
+    def __init__(self, member: Membership, report: Callable[[entries.Done], None]) -> None:
+        self._member, self._report, self.lock = member, report, ReadWriteLock()
+        self.state = ServerState(member.joined, member.recorder, self._accept_code, self._ask_master)
+        self.busy: dict[int, object] = {}  # by thread: the entry, function or snapshot that it is at
+        self._code: dict[str, entries.Publish] = {}
+        self._writing: set[int] = set()
+        self._link_to_master: Link | None = None
+
+    def answer(self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]) -> tuple[Reply, Arrays]:
+        state, lock, exclusive = self.state, self.lock, isinstance(request.query, EXCLUSIVE)
+        (lock.acquire_write if exclusive else lock.acquire_read)(state.can_answer, attach, request)
+        self.busy[thread := threading.get_ident()] = request.query
+        try:
+            return state.answer(attach, request, inputs, outputs)
+        finally:
+            del self.busy[thread]
+            lock.release_write() if exclusive else lock.release_read()
+
+    def apply(self, entry: entries.Entry) -> None:
+        state = self.state
+        self.lock.acquire_write(state.can_apply, entry)
+        self.busy[thread := threading.get_ident()] = entry
+        done = state.apply(entry)  # After an exception the lock stays taken, so nobody reads half an entry.
+        del self.busy[thread]
+        self.lock.release_write()
+        if done:
+            self._report(done)
+        elif type(entry) is entries.Fill and state.filler:
+            self._start(self._fill, state.filler, entry.source, position=state.position)
+        if state.has_snapshots:
+            self._wait_for_snapshots()
+
+    def note_sizes(self) -> None:
+        """Only the thread that applies may call it."""
+        self.state.note_sizes(self._member.map)
+
+    def write(self, event: control.Write) -> None:
+        """The event may come twice, and before its entry."""
+        if event.snapshot not in self._writing:
+            self._writing.add(event.snapshot)
+            self._start(self._write, event, position=event.snapshot)
+
+    def _start(self, work: Callable[..., None], *args: object, position: int) -> None:
+        try:
+            threading.Thread(target=work, args=args, name="paramhub snapshot", daemon=True).start()
+        except RuntimeError as error:
+            self._report(entries.Done(position, Failure("CheckpointError", f"a server can start no thread: {error}")))
+
+    def _alone(self, work: Callable[[], _T], position: int = 0) -> _T:
+        self.lock.acquire_write(lambda: self.state.position >= position)
+        try:
+            return work()
+        finally:
+            self.lock.release_write()
+
+    def _write(self, event: control.Write) -> None:
+        position, all_taken = event.snapshot, self.state.taken
+        try:
+            if taken := self._alone(lambda: all_taken.get(position), position):
+                self.busy[threading.get_ident()] = event
+                done = snapshots.write(position, taken, event.folder, self._alone)
+                self._alone(lambda: all_taken.pop(position).cancel("the save has ended"))
+                self._report(done)
+        except ConnectionError:
+            pass  # The server has stopped.
+        finally:
+            self.busy.pop(threading.get_ident(), None)
+            self._writing.discard(position)
+
+    def _wait_for_snapshots(self) -> None:
+        """Rounds that outrun a disk would copy the whole model. They wait a little, but never for a stalled one."""
+        state, given, since = self.state, -1, 0.0
+        while self._member.lost is None and self._alone(state.set_aside) > _MOST_SET_ASIDE:
+            progress = self._alone(lambda: sum(snapshot.given for snapshot in state.snapshots()))
+            if progress != given:
+                given, since = progress, time.monotonic()
+            stalled = time.monotonic() - since > min(self._member.config.timeout / 2, 10)
+            self._alone(lambda: state.give_up_snapshots(everything=stalled))  # noqa: B023
+            time.sleep(0.002)
+
+    def _fill(self, filler: Filler, source: ShardMap) -> None:
+        links: dict[tuple[int, int], Link] = {}
+
+        def fetch(server: int, partition: int, query: queries.Feed, need: int) -> Answer:
+            if (server, partition) not in links:
+                attach = Attach(self._member.number, source.epoch, partition)
+                links[server, partition] = Link(self._member, source.servers[server], attach, None)
+            links[server, partition].send(ask := Ask(partition, query), need)
+            return links[server, partition].receive(ask)
+
+        def attempt(copy: Callable[[], object]) -> Failure | None:
+            try:
+                copy()
+            except Exception as error:
+                return Failure("Error", f"server {self.state.index} could not copy a shard: {error or repr(error)}")
+            return None
+
+        failure = attempt(lambda: filler.fill(fetch))
+        self._report(entries.Done(filler.position, failure))
+        while self.state.filler is filler and self._member.lost is None:
+            if position := filler.catch_up:
+                self._report(entries.Done(position, failure or attempt(lambda: filler.cycle(fetch, position))))  # noqa: B023
+                return
+            failure = failure or attempt(lambda: filler.cycle(fetch))
+            time.sleep(0 if filler.catch_up else _PASS_SECONDS)
+
+    def _accept_code(self, entry: entries.Publish) -> bool:
+        credentials, signed = self._member.endpoint.credentials, (entry.key.encode(), entry.pickled, entry.problem.encode())
+        if self._code.get(entry.key) == entry:  # All code is published again for each new server.
+            return False
+        if not (credentials.driver_key and hmac.compare_digest(credentials.sign(*signed), entry.signature)):
+            return False
+        self._code[entry.key] = entry
+        _code.receive(entry.key, entry.problem or entry.pickled)
+        return True
+
+    def _ask_master(self, partition: int, ask: Ask, need: int) -> Answer:
+        member = self._member
+        map = member.wait_for_servers()
+        try:
+            if not self._link_to_master:
+                address = map.servers[map.holders[partition][0]]
+                self._link_to_master = Link(member, address, Attach(member.number, map.epoch, partition), None)
+            self._link_to_master.send(ask, need)
+            return self._link_to_master.receive(ask)
+        except OSError as error:
+            member.wait_for(lambda: False, member.config.timeout)  # The coordinator names the server that failed first.
+            raise ClusterLost(f"cannot reach the master of shard {ask.shard}: {error}") from None

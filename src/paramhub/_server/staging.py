@@ -1,0 +1,112 @@
+"""Checking what a client stages. Whatever could go wrong later is raised now, while refusing still changes nothing."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from paramhub._messages import queries
+from paramhub._server.compute import compute
+from paramhub._server.parameters import Parameters, Targets
+from paramhub._server.reads import row_bits
+from paramhub._spec import TableSpec
+from paramhub._store import codec
+from paramhub._store.applying import segments_of
+from paramhub._store.arrays import Bytes, Floats, Ids
+from paramhub._store.reading import count_values
+from paramhub._store.shards import AnyShard, new_shard
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
+
+
+class StagedStep(NamedTuple):
+    segments: Ids
+    arrays: list[np.ndarray]  # which the segments point into
+
+
+Performance = Callable[[int], Bytes | None]  # takes the log's position, and gives a writing function's results
+Staged = StagedStep | Performance
+
+NO_SEGMENTS = np.empty((0, 5), np.int64)
+
+
+def typed(arrays: list[Bytes]) -> list[tuple[Ids, Floats]]:
+    """Pairs of ids and values, from their bytes."""
+    pairs = zip(arrays[::2], arrays[1::2], strict=True)
+    return [(ids.view(np.int64), values.view(np.float32)) for ids, values in pairs]
+
+
+def stage(parameters: Parameters, action: queries.Action, inputs: list[Bytes]) -> Staged:
+    match action:
+        case queries.Step():
+            return _stage_step(parameters, action, inputs)
+        case queries.Assign():
+            assignments = dict(zip(action.names, typed(inputs), strict=True))
+            _check(parameters, assignments)
+            return functools.partial(_assign, parameters, assignments)
+        case queries.Delete():
+            (ids,) = inputs
+            parameters.find(action.name, TableShard)
+            return functools.partial(_delete, parameters, action.name, ids.view(np.int64))
+        case queries.Compute():
+            (arguments,) = inputs
+            compute(parameters.get(action.name), action, arguments)
+            return lambda now: compute(parameters.get(action.name), action, arguments, now)
+        case queries.Create():
+            ((no_ids, values),) = typed(inputs)
+            created = new_shard(action.spec, parameters.shard, parameters.shards)
+            created.check(no_ids, values)
+            created.prepare()
+            if isinstance(created, TensorShard):
+                created.assign(no_ids, values, 0)
+            return functools.partial(_create, parameters, created)
+
+
+def _stage_step(parameters: Parameters, step: queries.Step, inputs: list[Bytes]) -> StagedStep:
+    if len(inputs) != 2 * len(step.sections):
+        raise ValueError("a step must have ids and gradients for each section")
+    segments, arrays = [], []
+    for number, section in enumerate(step.sections):
+        targets, counts = parameters.targets(section.names), np.frombuffer(section.counts, np.int64)
+        ids, sent = inputs[2 * number].view(np.int64), inputs[2 * number + 1]
+        grads = _decoded(targets, section, counts, ids, sent) if section.bits else sent.view(np.float32)
+        segments.append(segments_of(targets.handles, targets.descriptors, counts, ids, grads))
+        arrays += ids, grads
+    return StagedStep(segments[0] if len(segments) == 1 else np.concatenate([NO_SEGMENTS, *segments]), arrays)
+
+
+def _decoded(targets: Targets, section: queries.Section, counts: Ids, ids: Ids, code: Bytes) -> Floats:
+    if isinstance(tensor := targets.shards[0], TensorShard):
+        grads = np.zeros(len(tensor.values), np.float32)
+        codec.add_blocks(code, section.bits[0], grads)
+        return grads
+    dims = np.array([shard.spec.dim if isinstance(shard.spec, TableSpec) else 0 for shard in targets.shards])
+    if not 0 <= (values := count_values(dims, counts, len(ids))) <= len(code):
+        raise ValueError("a push's counts do not fit its arrays")
+    codec.decode_rows(code, counts, dims, row_bits(section), grads := np.empty(values, np.float32))
+    return grads
+
+
+def _check(parameters: Parameters, assignments: dict[str, tuple[Ids, Floats]]) -> None:
+    for name, (ids, values) in assignments.items():
+        parameters.get(name).check(ids, values)
+
+
+def _assign(parameters: Parameters, assignments: dict[str, tuple[Ids, Floats]], now: int) -> None:
+    _check(parameters, assignments)  # A parameter may have been dropped since.
+    for name, (ids, values) in assignments.items():
+        parameters.get(name).assign(ids, values, now)
+
+
+def _delete(parameters: Parameters, name: str, ids: Ids, now: int) -> None:
+    parameters.find(name, TableShard).delete(ids)
+
+
+def _create(parameters: Parameters, created: AnyShard, now: int) -> None:
+    loaded = parameters.by_name.get(created.spec.name)  # without its state, as a warm start
+    if isinstance(created, TensorShard):
+        created.set_version(now)
+    elif isinstance(loaded, TableShard) and loaded.spec.dim == created.spec.dim:
+        created.take_values(loaded)
+    parameters.install(created)

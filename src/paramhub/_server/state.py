@@ -1,0 +1,269 @@
+"""All that a server holds, as a state machine: the log's entries change it, and requests are answered from it.
+
+The caller waits until an entry or a request is ready, and lets nothing else in while an entry or an `EXCLUSIVE` query runs.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+
+from paramhub._checkpoint import parts
+from paramhub._errors import CheckpointError, Failure
+from paramhub._messages import control, entries, queries
+from paramhub._messages.entries import Done
+from paramhub._messages.queries import Attach, Reply, Request
+from paramhub._messages.shard_map import ShardMap
+from paramhub._server import reads, snapshots
+from paramhub._server.filling import Feeder, Filler
+from paramhub._server.groups import AskMaster, ServerGroup
+from paramhub._server.reads import Arrays
+from paramhub._server.replica import Replica
+from paramhub._server.staging import stage
+from paramhub._spec import Change
+from paramhub._stats import Recorder
+from paramhub._store.applying import Scratch
+from paramhub._store.arrays import Bytes
+from paramhub._store.shards import AnyShard
+from paramhub._store.snapshot import Snapshot
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
+
+EXCLUSIVE = (queries.Exchange, queries.Feed)
+_GONE = 2**63  # as a member's last settled number: nothing that it stages will ever count
+
+
+class ServerState:
+    def __init__(
+        self,
+        joined: control.Joined,
+        recorder: Recorder,
+        accept_code: Callable[[entries.Publish], bool],
+        ask_master: AskMaster,
+    ) -> None:
+        """`accept_code` says whether the code is new, and signed by the driver."""
+        self.index, self.position, self.map = joined.rank, joined.position, joined.map
+        self._recorder, self._accept_code, self._scratch = recorder, accept_code, Scratch()
+        map = joined.map
+        self.replicas = {each: Replica(each % map.shards, map.shards) for each in map.held_by(self.index)} if map else {}
+        self._group = ServerGroup(map, self.replicas, ask_master) if map and len(map.group_ends) > 1 else None
+        self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
+        self.filler: Filler | None = None
+        self._fill = 0  # the position of the `Fill` that is under way
+        self._feeders: dict[tuple[int, int, int], Feeder] = {}  # by member, partition and the member's new shard
+        self._configured: list[dict[str, Change]] = []  # since the `CatchUp`, which a filler may have missed
+        self._loaded: dict[int, dict[int, list[AnyShard]]] = {}  # by the position of their `Load`, and by partition
+        # By member:
+        self._settled: dict[int, int] = {}  # the number of its last stage that the log has dealt with
+        self._deferred: dict[int, tuple[int, Failure]] = {}  # what a rule raised in its round, with the position
+        self._results: dict[int, tuple[int, dict[int, Bytes]]] = {}  # of its last writing function, by partition
+
+    @property
+    def has_snapshots(self) -> bool:
+        return bool(self.taken or self._feeders)
+
+    def set_aside(self) -> int:
+        """The bytes of old rows that snapshots hold."""
+        return sum(snapshot.set_aside for snapshot in self.snapshots())
+
+    def give_up_snapshots(self, everything: bool) -> None:
+        """Cancels the optional ones, or all."""
+        for taken in self.taken.values():
+            if taken.optional:
+                taken.cancel("the snapshot was given up for a later one")
+        for snapshot in self.snapshots() if everything else ():
+            snapshot.cancel(CheckpointError("the snapshot was given up, as its writing had stalled the rounds"))
+
+    def snapshots(self) -> Iterator[Snapshot]:
+        for taken in self.taken.values():
+            yield from taken.by_shard.values()
+        yield from (feeder.snapshot for feeder in self._feeders.values() if feeder.snapshot)
+
+    def can_answer(self, attach: Attach, request: Request) -> bool:
+        if self.position < request.need:
+            return False
+        query = request.query
+        if type(query) is not queries.Read or not query.after:
+            return True
+        return self._settled.get(attach.member, 0) >= query.after or not self.map or self.map.epoch != attach.epoch
+
+    def answer(self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]) -> tuple[Reply, Arrays]:
+        """Fills the outputs, and returns the reply with its extra arrays."""
+        query, member, extras = request.query, attach.member, list[Bytes]()
+        replica = self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
+        try:
+            if type(query) is queries.Collect:
+                number, results = self._results.get(member, (0, {}))
+                found = results.get(attach.partition) if number == query.number else None
+                reply, extras = Reply(), [] if found is None else [found]
+            elif not replica:
+                reply = Reply(outdated=True)
+            elif type(query) is queries.Read:
+                start = time.perf_counter()
+                reply, extras = reads.read(replica.parameters, query, inputs, outputs, self.position)
+                skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0
+                self._recorder.count("bytes_out", sum(map(len, outputs + extras)) - skipped)
+                self._recorder.span("server.pull", start, time.perf_counter())
+            elif type(query) is queries.Stage:
+                # A late copy of a stage must not stay for ever. If the member is gone, its commit will say so.
+                if query.number > self._settled.get(member, 0):
+                    replica.staged[member, query.number] = stage(replica.parameters, query.action, inputs)
+                self._recorder.count("bytes_in", sum(map(len, inputs)))
+                reply = Reply()
+            elif isinstance(query, queries.Feed):
+                reply, extras = self._feed(attach, replica, query)
+            elif isinstance(query, queries.Exchange) and self._group:
+                reply, extras = self._group.answer(query, inputs, self.position + 1)
+            else:
+                reply, extras = reads.answer(replica.parameters, query, inputs)
+        except Exception as error:
+            reply, extras = Reply(failure=Failure.of(error)), []
+        if self._deferred and (deferred := self._deferred.get(member)) and deferred[0] > request.seen:
+            reply.deferred = deferred
+        return reply, extras
+
+    def can_apply(self, entry: entries.Entry) -> bool:
+        return type(entry) is not entries.Reconcile or not self._group or self._group.is_ready(entry, self.position + 1)
+
+    def apply(self, entry: entries.Entry) -> Done | None:
+        """After an exception, the server must stop. A question that gets no `Done` here is left to the caller."""
+        now, done = self.position + 1, None
+        if type(entry) is entries.Round:
+            self._apply_round(entry, now)
+        elif isinstance(entry, entries.Question):
+            done = self._answer_question(entry, now)
+        else:
+            self._apply_order(entry, now)
+        self.position = now
+        return done
+
+    def note_sizes(self, live: ShardMap | None) -> None:
+        """Only a shard's first holder in the `live` map counts its rows, so that replicas do not count twice."""
+        map = live if live and self.map and live.epoch == self.map.epoch else self.map
+        sizes: dict[str, list[int]] = {}
+        for partition, replica in self.replicas.items():
+            leads = map and partition in map.master and map.holders[partition][:1] == [self.index]
+            for name, shard in replica.parameters.by_name.items():
+                size = sizes.setdefault(name, [0, 0, 0])
+                size[0] += shard.nbytes
+                if leads and isinstance(shard, TableShard):
+                    size[1:] = size[1] + len(shard), size[2] + shard.evictions
+        for name, size in sizes.items():
+            self._recorder.hold(name, *size)
+
+    def _apply_round(self, round: entries.Round, now: int) -> None:
+        for partition, replica in self.replicas.items():
+            if not self._group or (self.map and partition in self.map.of_rank(round.rank)):
+                if failure := replica.apply_round(round, now, self._scratch, self._recorder):
+                    self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
+        for (member, number), _, _ in round.steps:
+            if number > self._settled.get(member, 0):
+                self._settled[member] = number
+
+    def _apply_order(self, entry: entries.Entry, now: int) -> None:
+        match entry:
+            case entries.Configure():
+                for replica in self.replicas.values():
+                    replica.configure(entry.changes)
+                if self.filler and self.filler.catch_up:
+                    self._configured.append(entry.changes)
+            case entries.Discard():
+                self._settle(*entry.key)
+                for replica in self.replicas.values():
+                    replica.staged.pop(entry.key, None)
+            case entries.Forget():
+                self._forget(entry)
+            case entries.Reconcile() if self._group:
+                self._group.reconcile(entry, now)
+            case entries.Publish() if self._accept_code(entry):
+                for replica in self.replicas.values():  # The values that a rule uses may have changed.
+                    users = (name for name, shard in replica.parameters.by_name.items() if shard.spec.rule.code == entry.key)
+                    replica.configure(dict.fromkeys(users, Change({})))
+            case entries.Switch():
+                self._switch(entry.map, now)
+
+    def _answer_question(self, entry: entries.Question, now: int) -> Done | None:
+        match entry:
+            case entries.Perform():
+                return self._perform(entry, now)
+            case entries.Alter():
+                for replica in self.replicas.values():
+                    (shard := replica.parameters.get(entry.spec.name)).respecify(entry.spec)  # type: ignore[arg-type]
+                    replica.parameters.forget_lists()
+                    shard.enforce_limits() if isinstance(shard, TableShard) else shard.set_version(now)
+            case entries.Drop():
+                for replica in self.replicas.values():
+                    replica.parameters.drop(entry.name)
+                self._recorder.hold(entry.name, 0)
+            case entries.Snapshot():
+                if (taken := snapshots.take(entry, self.index, self.replicas)).by_shard:
+                    self.taken[now] = taken
+                    return None
+            case entries.Load():
+                try:
+                    held = {each: replica.parameters for each, replica in self.replicas.items()}
+                    self._loaded[now] = {each: parts.read(entry.source, p.shard, p.shards) for each, p in held.items()}
+                except Exception as error:
+                    return Done(now, Failure.of(error))
+            case entries.Install():
+                self._install(entry, now)
+            case entries.Fill():
+                self._fill, filler = now, Filler(now, entry, self.index)
+                if filler.replicas:
+                    self.filler = filler
+                    return None
+            case entries.CatchUp() if self.filler:
+                self.filler.catch_up = now
+                return None
+        return Done(now)
+
+    def _perform(self, entry: entries.Perform, now: int) -> Done:
+        self._settle(*entry.key)
+        outcomes = {partition: replica.perform(entry.key, now) for partition, replica in self.replicas.items()}
+        if results := {partition: result for partition, (_, result) in outcomes.items() if result is not None}:
+            self._results[entry.key[0]] = entry.key[1], results
+        return Done(now, outcomes={partition: failure for partition, (failure, _) in outcomes.items()})
+
+    def _install(self, entry: entries.Install, now: int) -> None:
+        for partition, shards in self._loaded.pop(entry.load, {}).items():
+            for shard in shards if entry.wanted else ():
+                if isinstance(shard, TensorShard):
+                    shard.set_version(now)
+                self.replicas[partition].parameters.install(shard)
+            if entry.track:
+                self.replicas[partition].track_changes(True)
+
+    def _settle(self, member: int, number: int) -> None:
+        self._settled[member] = max(number, self._settled.get(member, 0))
+
+    def _forget(self, entry: entries.Forget) -> None:
+        self._settled[entry.member] = _GONE
+        self._results.pop(entry.member, None)
+        self._deferred.pop(entry.member, None)
+        for replica in self.replicas.values():
+            for key in [key for key in replica.staged if key[0] == entry.member and key[1] not in entry.committed]:
+                del replica.staged[key]
+
+    def _feed(self, attach: Attach, replica: Replica, query: queries.Feed) -> tuple[Reply, Arrays]:
+        if query.fill != self._fill:
+            return Reply(outdated=True), []
+        key = attach.member, attach.partition, query.shard
+        if key not in self._feeders:
+            self._feeders[key] = Feeder(replica.parameters, query)
+        return self._feeders[key].feed(self.position)
+
+    def _switch(self, map: ShardMap | None, now: int) -> None:
+        while self._feeders:
+            self._feeders.popitem()[1].close()
+        filled, configured = self.filler.replicas if self.filler else {}, self._configured
+        self.filler, self._fill, self._configured = None, 0, []
+        if not map:
+            return
+        for replica in filled.values():
+            for changes in configured:
+                replica.configure(changes)
+            for shard in replica.parameters.by_name.values():
+                if isinstance(shard, TensorShard):
+                    shard.set_version(now, republish=False)
+        self.map, self.replicas = map, {each: filled.get(each) or self.replicas[each] for each in map.held_by(self.index)}
+        for replica in self.replicas.values():
+            replica.staged.clear()
+            replica.track_changes(False)
