@@ -19,12 +19,13 @@ import msgspec
 import numpy as np
 
 with atheris.instrument_imports(include=["paramhub"], exclude=["paramhub._store", "paramhub.rules"]):
+    from paramhub._server.holdings import Holdings
+
     import paramhub as ph
     from paramhub._checkpoint import manifest
     from paramhub._coordinator.loop import Loop
     from paramhub._coordinator.service import _Coordinator
     from paramhub._messages import control, queries, values
-    from paramhub._server.holdings import Holdings
     from paramhub._settings import ClusterConfig
     from paramhub._spec import Change, TableSpec, TensorSpec
     from paramhub._stats import Recorder

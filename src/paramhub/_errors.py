@@ -71,7 +71,16 @@ _PLAIN_BUILTINS: dict[str, type[Exception]] = {
     and not issubclass(kind, (OSError, StopIteration, ExceptionGroup, SyntaxError))  # these mean something to a caller
     and UnicodeError not in kind.__bases__  # these take more than a text
 }
-_PASSED_ON = (ClusterLost, AuthenticationError, CheckpointError, KeyError, TypeError, RankTaken, ValueError, MemoryError)
+_PASSED_ON = (
+    ClusterLost,
+    AuthenticationError,
+    CheckpointError,
+    KeyError,
+    TypeError,
+    RankTaken,
+    ValueError,
+    MemoryError,
+)
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol
 
 from paramhub import _code, _limits
-from paramhub._spec import Change, Reduce, RuleSpec, Setting
+from paramhub._spec import Reduce, RuleSpec, Setting
 
 P = ParamSpec("P")
 Settings = Mapping[str, Any]

@@ -33,7 +33,9 @@ def declare(
         if not opened.spec or (rule and not opened.spec.rule.code):
             fixed = {option: stated[option] for option in ("dim", "shape", "placement") if option in stated}
             spec, staging = creation(opened.spec and _matching(opened.spec, kind, None, fixed, False))
-            opened = session.stage_action(staging, lambda stage, epoch: session.open(control.Declare(spec, stage, epoch)))
+            opened = session.stage_action(
+                staging, lambda stage, epoch: session.open(control.Declare(spec, stage, epoch))
+            )
         restarted, pending = session.membership.joined.resumed, session.has_pending_change(name)
         bits = stated.pop("bits", None)
         existing = _matching(opened.spec, kind, rule, stated, restarted)

@@ -4,10 +4,10 @@ from typing import Any, Generic, TypeVar
 
 from paramhub import _limits
 from paramhub._client.session import Session
+from paramhub._declaration import configured_change
 from paramhub._function import Bound, Function
 from paramhub._messages import values
 from paramhub._messages.queries import Compute
-from paramhub._declaration import configured_change
 from paramhub._spec import TableSpec, TensorSpec
 from paramhub._wire.link import Ask
 from paramhub._wire.memory import Buffer

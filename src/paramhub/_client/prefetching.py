@@ -83,7 +83,9 @@ class Prefetched:
     def parts_of(self, read: RowsRead, since: tuple[int, int]) -> list[tuple[Floats, _Rows, int]]:
         """For a read that groups its tables otherwise than the hints did: each part of `out` that some hint has."""
         parts, first, start = [], 0, 0
-        for name, zeros, size, dim in zip(*read.tables.key, read.sizes.tolist(), read.tables.dims.tolist(), strict=True):
+        for name, zeros, size, dim in zip(
+            *read.tables.key, read.sizes.tolist(), read.tables.dims.tolist(), strict=True
+        ):
             if match := self._match(name, zeros, read.ids[first : first + size], since):
                 parts.append((read.out[start : start + size * dim], *match))
             first, start = first + size, start + size * dim

@@ -153,7 +153,9 @@ class Pushes:
         if shards != self._shards:
             tensors = [(layout, np.empty(layout.size, np.float32)) for layout, _ in self._tensors.values()]
             for layout, grad in tensors:
-                for part, (_, start, stop) in zip(self._parts_of(layout.name), layout.ranges(self._shards), strict=True):
+                for part, (_, start, stop) in zip(
+                    self._parts_of(layout.name), layout.ranges(self._shards), strict=True
+                ):
                     grad[start:stop] = part
             self._clear_tensors(shards)
             for layout, grad in tensors:

@@ -165,7 +165,9 @@ class ReaderSession(Session):
             copies = self._copies_of(tensors) if tensors else []
             fetch = Fetch(routed, copies, shards, region, rounded)
             try:
-                moved = fetch.finish(self._links.exchange(self._links.to_first(fetch.asks, self._partitions()), self.position))
+                moved = fetch.finish(
+                    self._links.exchange(self._links.to_first(fetch.asks, self._partitions()), self.position)
+                )
             except Again:
                 continue
             for read, (_, merge, (values, _)) in zip(rows, routed, strict=True):
@@ -215,7 +217,9 @@ class ClusterSession(ReaderSession):
             self._actions = self._memory.region()  # If this is interrupted, servers may read the old one at any time.
             region.used = 0
             try:
-                outcome = self._stage(lambda shards: staging(region, shards), lambda: self._links.map.partitions, commit)
+                outcome = self._stage(
+                    lambda shards: staging(region, shards), lambda: self._links.map.partitions, commit
+                )
             except Exception:
                 self._actions = region
                 raise

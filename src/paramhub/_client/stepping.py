@@ -26,7 +26,6 @@ from paramhub._wire.link import Ask, Link
 from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Memory
 
-
 _ANSWERS = (Outdated, KeyError, ValueError)  # with which the coordinator refuses a call
 
 
@@ -164,7 +163,9 @@ class WorkerSession(PullingSession):
             warnings.warn(text, RuntimeWarning, stacklevel=4)
         failed = True
         try:
-            self._tell_all(queries.Collect(), self._partitions)  # A rule's exception in the last round must not pass unseen.
+            self._tell_all(
+                queries.Collect(), self._partitions
+            )  # A rule's exception in the last round must not pass unseen.
             failed = False
         finally:
             self.membership.call(control.Leave(self._changes, failed, self.metrics.values()), control.Reached)

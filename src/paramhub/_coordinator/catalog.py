@@ -123,7 +123,9 @@ class Catalog:
 
     def configure(self, changes: Mapping[str, Change]) -> None:
         """A change may have waited in a step, so its parameter may have been dropped or replaced by one with no rule."""
-        if changes := {name: each for name, each in changes.items() if name in self.specs and self.specs[name].rule.code}:
+        if changes := {
+            name: each for name, each in changes.items() if name in self.specs and self.specs[name].rule.code
+        }:
             for name, change in changes.items():
                 self.specs[name] = structs.replace(self.specs[name], rule=self.specs[name].rule.changed(change))
             self._state.configured.update(changes)

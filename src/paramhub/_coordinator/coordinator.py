@@ -34,10 +34,15 @@ class Coordinator:
     def __init__(self, state: State) -> None:
         self.state, self.outbox, config = state, Outbox(), state.config
         self.members, self.log = Members(state.members, self.outbox), Log(state.log, self.outbox)
-        self._groups, self._catalog = ServerGroups(state.groups, config, self.log), Catalog(state.catalog, config, self.log)
+        self._groups, self._catalog = (
+            ServerGroups(state.groups, config, self.log),
+            Catalog(state.catalog, config, self.log),
+        )
         self._shared = Shared(config, self.outbox, self.members, self.log, self._groups, self._catalog, state.tally)
         self._servers = Servers(state.servers, config, self.members, self.log, state.tally, self.outbox)
-        self._migration = Migration(state.migration, config, self.members, self.log, self._servers, state.tally, self.outbox)
+        self._migration = Migration(
+            state.migration, config, self.members, self.log, self._servers, state.tally, self.outbox
+        )
         self._saves, self._loads = Saves(state.saves, self._shared, self._servers), Loads(state.loads, self._shared)
         self._run = state.run and Run(state.run, self._shared, self._saves.after_rounds)
         self.members.on_death, self.members.on_polled, self.log.on_answered = self._died, self._polled, self._answered
@@ -370,7 +375,9 @@ class Coordinator:
         elif question.purpose == "migration":
             self._migration.answered(question)
         elif question.purpose == "stats" and question.call:
-            asked = [member for member in self.members.alive.values() if member.role != "reader" and not self.members.lost]
+            asked = [
+                member for member in self.members.alive.values() if member.role != "reader" and not self.members.lost
+            ]
             self.members.poll(asked, question.call, None)
         elif call := question.call:
             failure = question.failure or self._servers.compare_outcomes(question)

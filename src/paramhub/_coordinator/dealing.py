@@ -58,7 +58,10 @@ class Dealer:
             for step in steps:
                 for name, done in step.commit.done.items():
                     numbers = dealt[step.rank][name].numbers
-                    while len(numbers) < len(done) and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None:
+                    while (
+                        len(numbers) < len(done)
+                        and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None
+                    ):
                         numbers.append(new)
         return dealt
 

@@ -16,7 +16,9 @@ class Member(Struct):
     number: int
     role: control.Role
     joined: control.Joined
-    calls: dict[int, tuple[int, Answer | None]] = {}  # by lane: the latest call's number, and its answer once it has one
+    calls: dict[
+        int, tuple[int, Answer | None]
+    ] = {}  # by lane: the latest call's number, and its answer once it has one
     prefetches: bool = False
     verdict: str = "this process has left the cluster"
 

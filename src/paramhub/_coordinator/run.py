@@ -63,7 +63,9 @@ class Run:
         if rank.failed:
             return control.Ticket(0, rank.cause if rank.lingered else "")
         if rank.launches:
-            self._outbox.warnings.append(f"worker {number} died ({rank.cause or 'before it joined'}), and is started again")
+            self._outbox.warnings.append(
+                f"worker {number} died ({rank.cause or 'before it joined'}), and is started again"
+            )
         self.state.last_ticket += 1
         rank.phase, rank.waited, rank.launches, rank.ticket = "expected", 0, rank.launches + 1, self.state.last_ticket
         return control.Ticket(rank.ticket)
@@ -83,7 +85,12 @@ class Run:
         rank, step = self._idle_rank(member), Step(member.rank, call, commit)
         if commit.done:
             self.dealer.hand_in(rank.number, commit.done)
-        rank.waiting, rank.unsettled, rank.to_replay, member.prefetches = call, rank.unsettled + 1, {}, commit.prefetches
+        rank.waiting, rank.unsettled, rank.to_replay, member.prefetches = (
+            call,
+            rank.unsettled + 1,
+            {},
+            commit.prefetches,
+        )
         if self.state.halted:
             self.state.parked.append(step)
         else:
@@ -176,7 +183,9 @@ class Run:
         awaited = [*self._rounds.active, *self.state.rounds.suspended] if stuck and not self.state.halted else []
         if late := [f"worker {rank}" for rank in sorted(awaited) if not ranks[rank].waiting]:
             more = f" and {len(late) - 10} more" if len(late) > 10 else ""
-            self._outbox.warnings.append(f"others have waited over {config.timeout:g} s for {', '.join(late[:10])}{more}")
+            self._outbox.warnings.append(
+                f"others have waited over {config.timeout:g} s for {', '.join(late[:10])}{more}"
+            )
 
     def _free_rank(self, join: control.Join) -> Rank:
         if self.launched and not join.ticket:
@@ -188,7 +197,9 @@ class Run:
                 raise ClusterLost(f"worker {rank.number} was declared dead before it joined")
             if not rank.member:
                 return rank
-        raise RankTaken(f"all {self._config.workers} ranks are taken" if join.rank is None else f"rank {join.rank} is taken")
+        raise RankTaken(
+            f"all {self._config.workers} ranks are taken" if join.rank is None else f"rank {join.rank} is taken"
+        )
 
     def _idle_rank(self, member: Member) -> Rank:
         rank = self.state.ranks[member.rank]
@@ -271,7 +282,10 @@ class Run:
     def _release(self, outcome: Outcome[Step]) -> None:
         ranks = self.state.ranks
         for applied, all_steps in ((True, outcome.released), (False, outcome.dropped)):
-            steps, reached = [step for step in all_steps if ranks[step.rank].waiting == step.call], self._log.reached(applied)
+            steps, reached = (
+                [step for step in all_steps if ranks[step.rank].waiting == step.call],
+                self._log.reached(applied),
+            )
             dealt = self.dealer.replenish(steps) if self.state.tasks else None
             for step in steps:
                 self._answer(ranks[step.rank], structs.replace(reached, tasks=dealt[step.rank]) if dealt else reached)

@@ -164,7 +164,9 @@ class Saves:
             save.stage, save.job = "beginning", self.on_disk(disk.BeginSave(save.path, save.model.parts, root))
         elif save.stage == "writing" and save.written:
             failure, answers = save.written.failure, save.written.answers
-            save.again = not save.failure and (not answers.keys() >= set(save.writers) or bool(failure and save.optional))
+            save.again = not save.failure and (
+                not answers.keys() >= set(save.writers) or bool(failure and save.optional)
+            )
             save.failure = save.failure or (None if save.again else failure)
             if save.again or save.failure or self._members.lost:
                 save.stage, save.job = "ending", self.on_disk(disk.AbandonSave(save.path, save.model.parts))
@@ -258,6 +260,10 @@ def _joined(answers: dict[int, entries.Done]) -> list[SavedParameter]:
     parameters: dict[str, SavedParameter] = {}
     for saved in (saved for _, done in sorted(answers.items()) for saved in done.saved):
         rule = structs.replace(saved.spec.rule, code=_code.lasting(saved.spec.rule.code))
-        first = parameters.get(saved.spec.name) or structs.replace(saved, spec=structs.replace(saved.spec, rule=rule), files=[])
-        parameters[saved.spec.name] = structs.replace(first, files=first.files + saved.files, finite=first.finite and saved.finite)
+        first = parameters.get(saved.spec.name) or structs.replace(
+            saved, spec=structs.replace(saved.spec, rule=rule), files=[]
+        )
+        parameters[saved.spec.name] = structs.replace(
+            first, files=first.files + saved.files, finite=first.finite and saved.finite
+        )
     return list(parameters.values())

@@ -69,7 +69,9 @@ class Filler:
             for partition, holders in enumerate(source.holders)
             if resized or partition == shard
         ]
-        self._fed: dict[tuple[int, str], dict[int, str]] = {}  # by new shard and name: each source's damage, once it has fed
+        self._fed: dict[
+            tuple[int, str], dict[int, str]
+        ] = {}  # by new shard and name: each source's damage, once it has fed
 
     def fill(self, fetch: Fetch) -> None:
         """Copies until the changes are few, or have stopped becoming fewer."""

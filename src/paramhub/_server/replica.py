@@ -81,6 +81,8 @@ class Replica:
 def _explained(shard: AnyShard, error: Exception, in_part: bool) -> Failure:
     failure, name = Failure.of(error), shard.spec.name
     if not in_part:
-        return structs.replace(failure, text=f"{failure.text}\n{name!r} is unchanged, but the rest of the round counts.")
+        return structs.replace(
+            failure, text=f"{failure.text}\n{name!r} is unchanged, but the rest of the round counts."
+        )
     shard.damage = shard.damage or f"its rule raised an exception in its round {shard.t:,}"
     return structs.replace(failure, text=f"{failure.text}\n{shard.damage_report()}")

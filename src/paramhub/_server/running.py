@@ -36,7 +36,9 @@ class RunningState:
         self._writing: set[int] = set()
         self._link_to_master: Link | None = None
 
-    def answer(self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]) -> tuple[Reply, Arrays]:
+    def answer(
+        self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
+    ) -> tuple[Reply, Arrays]:
         state, lock, exclusive = self.state, self.lock, isinstance(request.query, EXCLUSIVE)
         (lock.acquire_write if exclusive else lock.acquire_read)(state.can_answer, attach, request)
         self.busy[thread := threading.get_ident()] = request.query
@@ -129,13 +131,16 @@ class RunningState:
         self._report(entries.Done(filler.position, failure))
         while self.state.filler is filler and self._member.lost is None:
             if position := filler.catch_up:
-                self._report(entries.Done(position, failure or attempt(lambda: filler.cycle(fetch, position))))  # noqa: B023
+                self._report(entries.Done(position, failure or attempt(lambda: filler.cycle(fetch, position))))
                 return
             failure = failure or attempt(lambda: filler.cycle(fetch))
             time.sleep(0 if filler.catch_up else _PASS_SECONDS)
 
     def _accept_code(self, entry: entries.Publish) -> bool:
-        credentials, signed = self._member.endpoint.credentials, (entry.key.encode(), entry.pickled, entry.problem.encode())
+        credentials, signed = (
+            self._member.endpoint.credentials,
+            (entry.key.encode(), entry.pickled, entry.problem.encode()),
+        )
         if self._code.get(entry.key) == entry:  # All code is published again for each new server.
             return False
         if not (credentials.driver_key and hmac.compare_digest(credentials.sign(*signed), entry.signature)):

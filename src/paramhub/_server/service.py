@@ -101,7 +101,9 @@ class Server:
         except BaseException as error:  # A server that has skipped an entry must not go on.
             if not isinstance(error, ClusterLost) and member.lost is None:
                 _log.error("server %d cannot apply the log:\n%s", member.joined.rank, traceback.format_exc())
-            member.close(str(error) if isinstance(error, ClusterLost) else f"the server could not apply the log: {error!r}")
+            member.close(
+                str(error) if isinstance(error, ClusterLost) else f"the server could not apply the log: {error!r}"
+            )
 
     def _apply_from(self, log: Channel) -> None:
         """Returns when the connection ends."""

@@ -43,7 +43,9 @@ class ServerState:
         self.index, self.position, self.map = joined.rank, joined.position, joined.map
         self._recorder, self._accept_code, self._scratch = recorder, accept_code, Scratch()
         map = joined.map
-        self.replicas = {each: Replica(each % map.shards, map.shards) for each in map.held_by(self.index)} if map else {}
+        self.replicas = (
+            {each: Replica(each % map.shards, map.shards) for each in map.held_by(self.index)} if map else {}
+        )
         self._group = ServerGroup(map, self.replicas, ask_master) if map and len(map.group_ends) > 1 else None
         self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
         self.filler: Filler | None = None
@@ -85,7 +87,9 @@ class ServerState:
             return True
         return self._settled.get(attach.member, 0) >= query.after or not self.map or self.map.epoch != attach.epoch
 
-    def answer(self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]) -> tuple[Reply, Arrays]:
+    def answer(
+        self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
+    ) -> tuple[Reply, Arrays]:
         """Fills the outputs, and returns the reply with its extra arrays."""
         query, member, extras = request.query, attach.member, list[Bytes]()
         replica = self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
@@ -175,7 +179,9 @@ class ServerState:
                 self._group.reconcile(entry, now)
             case entries.Publish() if self._accept_code(entry):
                 for replica in self.replicas.values():  # The values that a rule uses may have changed.
-                    users = (name for name, shard in replica.parameters.by_name.items() if shard.spec.rule.code == entry.key)
+                    users = (
+                        name for name, shard in replica.parameters.by_name.items() if shard.spec.rule.code == entry.key
+                    )
                     replica.configure(dict.fromkeys(users, Change({})))
             case entries.Switch():
                 self._switch(entry.map, now)
@@ -263,7 +269,10 @@ class ServerState:
             for shard in replica.parameters.by_name.values():
                 if isinstance(shard, TensorShard):
                     shard.set_version(now, republish=False)
-        self.map, self.replicas = map, {each: filled.get(each) or self.replicas[each] for each in map.held_by(self.index)}
+        self.map, self.replicas = (
+            map,
+            {each: filled.get(each) or self.replicas[each] for each in map.held_by(self.index)},
+        )
         for replica in self.replicas.values():
             replica.staged.clear()
             replica.track_changes(False)

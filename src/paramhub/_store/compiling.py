@@ -12,9 +12,9 @@ from paramhub import _code
 from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
 from paramhub._store.arrays import Ids
+from paramhub._store.bounds import stays_in_its_row
 from paramhub._store.cores import SLICES
 from paramhub._store.descriptor import floats_at, ids_at
-from paramhub._store.bounds import stays_in_its_row
 from paramhub._store.intrinsics import AHEAD, copy_row, is_finite_row, pointer, prefetch_row
 
 # A job is a run of rows for the loop: one row of a matrix with these columns, of which the first four are addresses.

@@ -13,8 +13,8 @@ import numpy as np
 from paramhub import _limits
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids, Mask
-from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
 from paramhub._store.cores import JUMP, in_parts
+from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
 from paramhub._store.intrinsics import mix, pointer, prefetch, scaled
 
 _PLACES = 5

@@ -11,9 +11,9 @@ import statistics
 import numpy as np
 
 from paramhub._jit import inline, kernel
-from paramhub._store.descriptor import KEY, KNOT_COUNT, KNOTS, WIDTH, floats_at
 from paramhub._spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.descriptor import KEY, KNOT_COUNT, KNOTS, WIDTH, floats_at
 from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row
 
 _PIECES = 4096

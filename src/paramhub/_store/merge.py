@@ -39,7 +39,9 @@ class Merge:
         if self.unchanged:
             moves.copy(routed, out)
         else:
-            work = functools.partial(_expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places)
+            work = functools.partial(
+                _expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places
+            )
             in_parts(work, SLICES, len(out) / SLICES)
 
     def ids_of(self, table: int) -> Ids:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from paramhub._client.batch import Lookup, TableBatch
 from paramhub._client.table import Table
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import sum_repeats
-from paramhub._client.batch import Lookup, TableBatch
 from paramhub.torch._host import to_host
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from paramhub._store.arrays import Ids
 from paramhub._client.batch import TableBatch
+from paramhub._store.arrays import Ids
 from paramhub.torch._connection import Sums
 from paramhub.torch._reads import BagRead, Read
 
