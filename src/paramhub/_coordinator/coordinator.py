@@ -143,6 +143,8 @@ class Coordinator:
         elif join.role == "server":
             member = self._servers.join(join)
         else:
+            for earlier in [each for each in self.members.alive.values() if each.role == join.role == "driver"]:
+                self.members.expel(earlier.number, "another `paramhub serve` took its place")
             member = self.members.add(join, control.Joined(self.state.config, position=self.log.state.position))
         # Events may have been lost with an earlier connection, so each one that still matters is sent again.
         if self.state.servers.ready:
@@ -170,7 +172,7 @@ class Coordinator:
                 raise ValueError("a cluster with checkpoints allows one run; start a new Cluster to go on")
             self._run.end(failed=False)
         last_ticket = self._run.state.last_ticket if self._run else 0
-        self._run, resumed = None, self.state.loads.resume is not None
+        self._run, resumed = None, bool(self.state.loads.resume and self.state.loads.resume.steps)
         steps, tasks = self._progress()
         ranks = [Rank(number, count, resumed) for number, count in enumerate(steps)]
         self.state.run = RunState(restarts, ranks, RoundsState(), last_ticket=last_ticket)
@@ -323,7 +325,7 @@ class Coordinator:
                 self._start_run(command.restarts)
             case control.ServerEnded():
                 if (server := self.state.servers.servers.get(command.index)) and server.ticket == command.ticket:
-                    self._servers.lose(command.index, command.cause)
+                    self._servers.lose(command.index, command.cause, command.no_room)
             case control.Shutdown():
                 self.members.lose_cluster(command.cause)
             case entries.Publish():

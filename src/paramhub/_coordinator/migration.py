@@ -73,8 +73,10 @@ class Migration:
             raise ValueError(f"only {joined} servers have joined; start {servers - joined} more with `serve --join`")
         self._state.resizes.append((call, servers))
 
-    def server_lost(self, index: int, what: str) -> None:
+    def server_lost(self, index: int, what: str, no_room: bool) -> None:
         state = self._state
+        if no_room and state.resizes and not state.attempt:
+            self._end_resize(Failure("Error", f"the resize failed, and the old layout stays: {what}"))
         state.ring = [None if server == index else server for server in state.ring]
         if state.attempt and index in state.attempt.target.servers:
             self._abort(Failure.of(ClusterLost(what)))
@@ -162,6 +164,9 @@ class Migration:
         state = self._state
         call, _ = state.resizes.pop(0)
         state.failures = state.pause = 0
-        if not state.resizes and (not failure or (self._servers.state.launched and None not in state.ring)):
-            self._servers.retire({server for server in state.ring if server is not None})
+        if not state.resizes and (not failure or self._servers.state.launched):
+            # An empty place keeps the server that the driver starts for it.
+            kept = {server for server in state.ring if server is not None}
+            others = sorted(self._servers.state.servers.keys() - kept)
+            self._servers.retire(kept | set(others[: state.ring.count(None)]))
         self._members.answer(call, failure or self._log.reached())

@@ -43,7 +43,7 @@ class Servers:
     ) -> None:
         self.state = state
         self._config, self._members, self._log, self._tally, self._outbox = config, members, log, tally, outbox
-        self.on_lost: Callable[[int, str], None]
+        self.on_lost: Callable[[int, str, bool], None]
 
     @property
     def map(self) -> ShardMap:
@@ -99,7 +99,8 @@ class Servers:
             self._members.expel(server.member, "", verdict=control.RETIRED)
         self._members.broadcast(self.roster(), "driver")
 
-    def lose(self, index: int, cause: str) -> None:
+    def lose(self, index: int, cause: str, no_room: bool = False) -> None:
+        """A server that never ran has not died, so a job with no room for a replacement goes on with fewer copies."""
         server = self.state.servers.get(index)
         if not server or not (server.member or server.ticket or index in self._log.state.applied):
             return
@@ -110,7 +111,7 @@ class Servers:
         held = self.map.held_by(index)
         self._forget(index)
         server.deaths = [time for time in server.deaths if time > self._tally.now - _limits.RESTART_SECONDS]
-        server.deaths.append(self._tally.now)
+        server.deaths += [] if no_room else [self._tally.now]
         if orphaned := [partition for partition in held if not self.map.holders[partition]]:
             self._members.lose_cluster(f"{what}. It held the last copy of shard {orphaned[0] % self.map.shards}")
         elif self.state.launched and len(server.deaths) >= _limits.RESTARTS:
@@ -121,7 +122,7 @@ class Servers:
             if self.state.launched:
                 self._issue_ticket(server)
             self.announce()
-        self.on_lost(index, what)
+        self.on_lost(index, what, no_room)
 
     def report_unreachable(self, member: Member, report: control.Unreachable) -> None:
         """A worker cannot skip a server that the others count on, so either that server goes or the worker does."""
@@ -153,7 +154,7 @@ class Servers:
         for index, server in list(self.state.servers.items()):
             server.waited += 1
             if server.ticket and not server.following and server.waited > self._config.startup_ticks:
-                self.lose(index, f"it did not join within {server.waited * self._config.tick:.0f} s")
+                self.lose(index, f"it did not join within {server.waited * self._config.tick:.0f} s", no_room=True)
 
     def announce(self) -> None:
         state = self.state

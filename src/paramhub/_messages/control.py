@@ -237,6 +237,7 @@ class ServerEnded(Message, frozen=True):
     index: Count
     ticket: Count
     cause: str
+    no_room: bool = False  # it never ran, as the engine had no slot for it
 
 
 class SaveModel(Message, frozen=True):
