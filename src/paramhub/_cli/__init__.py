@@ -38,6 +38,7 @@ app.command()(train.train)
 app.command()(predict.predict)
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(serve.serve)
+app.command()(serve.resize)
 app.command()(show.status)
 app.command()(show.inspect)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import paramhub as ph
-from paramhub._cli.options import Checkpoints, Engine, Servers, Sync, Workers, parse_sync
+from paramhub._cli.options import Engine, Servers, Sync, Workers, parse_sync
 
 Plugins = Annotated[
     list[str] | None,
@@ -16,6 +16,14 @@ Plugins = Annotated[
 ]
 Replicas = Annotated[int, typer.Option(min=1, metavar="N", help="Replicas of each shard, counting the first.")]
 CheckpointEvery = Annotated[int, typer.Option(min=1, metavar="N", help="Rounds between two checkpoints.")]
+Checkpoints = Annotated[
+    str | None, typer.Option(metavar="DIR|URL", help="Save progress here, and resume from it when run again.")
+]
+DeltaSeconds = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Also write the changes this often, for followers and a resume.")
+]
+InitFrom = Annotated[str | None, typer.Option(metavar="MODEL", help="Start from this saved model, unless resuming.")]
+Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")]
 
 
 def run(
@@ -31,6 +39,9 @@ def run(
     replicas: Replicas = 1,
     checkpoints: Checkpoints = None,
     checkpoint_every: CheckpointEvery = 1000,
+    delta_seconds: DeltaSeconds = None,
+    init_from: InitFrom = None,
+    metrics: Metrics = None,
     plugin: Plugins = None,
 ) -> None:
     """Start a cluster, and run a script in each worker.
@@ -39,16 +50,26 @@ def run(
     Example:
       paramhub run --workers 4 --sync ssp:2 --checkpoints saved train.py --lr 0.1
     """
+    from paramhub._cluster.adapter import ClusterAdapter
     from paramhub._cluster.jobs import run_script
 
     script.open("rb").close()  # A missing file is reported once here, and not by every worker.
     sys.path.insert(0, str(script.resolve().parent))  # As `python SCRIPT` does. Workers and servers inherit it.
     import_plugins(plugin)
-    saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
+    saving = parse_checkpoints(checkpoints, checkpoint_every, delta_seconds)
     with ph.Cluster(
-        workers, servers, parse_sync(sync), engine=engine, replicas=replicas, checkpoints=saving
+        workers, servers, parse_sync(sync), engine=engine, replicas=replicas, checkpoints=saving, metrics=metrics
     ) as cluster:
-        cluster.run(run_script, [str(script), *(args or ())], restarts=restarts)
+        if init_from is not None and not ClusterAdapter(cluster).resumed:
+            cluster.load(init_from)
+        on_terminal = bool(sys.stderr and sys.stderr.isatty())
+        cluster.run(run_script, [str(script), *(args or ())], restarts=restarts, progress=on_terminal)
+
+
+def parse_checkpoints(path: str | None, every: int, delta_seconds: float | None) -> ph.Checkpoints | None:
+    if path is None and delta_seconds is not None:
+        raise ValueError("--delta-seconds needs --checkpoints, the folder to write the changes to")
+    return None if path is None else ph.Checkpoints(path, every, delta_seconds=delta_seconds)
 
 
 def import_plugins(modules: list[str] | None) -> None:

@@ -1,4 +1,4 @@
-"""`paramhub serve`."""
+"""`paramhub serve` and `paramhub resize`."""
 
 import contextlib
 import logging
@@ -10,8 +10,18 @@ from typing import Annotated, Literal
 import typer
 
 import paramhub as ph
-from paramhub._cli.options import Checkpoints, Servers, Sync, Workers, parse_sync
-from paramhub._cli.run import CheckpointEvery, Plugins, Replicas, import_plugins
+from paramhub._cli.options import Servers, Sync, Workers, parse_sync
+from paramhub._cli.run import (
+    CheckpointEvery,
+    Checkpoints,
+    DeltaSeconds,
+    InitFrom,
+    Metrics,
+    Plugins,
+    Replicas,
+    import_plugins,
+    parse_checkpoints,
+)
 
 TokenFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds the cluster's token. [default: PARAMHUB_TOKEN is the token]")
@@ -21,7 +31,7 @@ TlsCa = Annotated[
 ]
 _CLUSTER_OPTIONS = (
     *("workers", "servers", "sync", "replicas", "seed", "timeout"),
-    *("checkpoints", "checkpoint_every", "server_port", "metrics"),
+    *("checkpoints", "checkpoint_every", "delta_seconds", "init_from", "state", "server_port", "metrics"),
 )
 
 
@@ -51,10 +61,16 @@ def serve(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silent process is waited for.")] = 60,
     checkpoints: Checkpoints = None,
     checkpoint_every: CheckpointEvery = 1000,
+    delta_seconds: DeltaSeconds = None,
+    init_from: InitFrom = None,
+    state: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep the journal here, so that the cluster outlives a kill of this process."),
+    ] = None,
     server_port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="PORT", help="Of the first server; 0 is a free one.")
     ] = 0,
-    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")] = None,
+    metrics: Metrics = None,
 ) -> None:
     """Run the coordinator and a first server, or a further server.
 
@@ -86,9 +102,38 @@ def serve(
     if join is not None:
         standalone.serve_joined(join, credentials, listen, advertise, _print_address)
     else:
-        saving = ph.Checkpoints(checkpoints, checkpoint_every) if checkpoints else None
+        storage = standalone.Storage(parse_checkpoints(checkpoints, checkpoint_every, delta_seconds), state, init_from)
         addresses = standalone.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)
-        standalone.serve_first(config, saving, credentials, addresses, _print_address)
+        standalone.serve_first(config, storage, credentials, addresses, _print_address)
+
+
+def resize(
+    servers: Annotated[int, typer.Option(min=1, metavar="N", help="How many the cluster is to have.")],
+    address: Annotated[
+        str | None, typer.Argument(metavar="ADDRESS", help="HOST:PORT. [default: PARAMHUB_ADDRESS]")
+    ] = None,
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the connection.")] = 10,
+) -> None:
+    """Change a live cluster's number of servers, while training goes on.
+
+    It returns when the data has moved. To grow a cluster that was started by hand, first start the new servers with
+    `serve --join`. Servers that are not needed any more exit with 0.
+
+    \b
+    Example:
+      paramhub resize 10.0.0.1:7400 --servers 4 --token-file token
+    """
+    from paramhub._messages import control
+    from paramhub._wire.membership import Endpoint, Membership
+
+    # A member's call may take any time, and is repeated if the coordinator restarts.
+    membership = Membership(Endpoint.given(address, read_token(token_file), tls_ca, timeout), "reader")
+    try:
+        membership.call(control.Resize(servers), control.Reached)
+    finally:
+        membership.close("the resize has ended")
 
 
 def read_token(file: Path | None) -> str:

@@ -1,4 +1,4 @@
-"""The interface on which `fit` is built, beside the public one."""
+"""The interface on which `fit` and `paramhub run` are built, beside the public one."""
 
 import contextlib
 import time
@@ -19,6 +19,11 @@ class ClusterAdapter:
     @property
     def config(self) -> ClusterConfig:
         return self._driver.config
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the cluster started from a checkpoint."""
+        return self._driver.resumed
 
     @property
     def engine(self) -> Engine:

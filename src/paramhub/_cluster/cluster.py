@@ -6,12 +6,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paramhub import _limits
-from paramhub._cluster.driver import Driver, absolute, new_credentials
+from paramhub._checkpoint import folder, reading
+from paramhub._cluster.driver import Driver, new_credentials
+from paramhub._cluster.processes import CLOSED
 from paramhub._engines import Ray, open_engine
 from paramhub._errors import ClusterLost
 from paramhub._messages import control
@@ -32,8 +34,9 @@ class Cluster:
 
     `sync` is how workers wait for each other. `seed` decides the tables' initial rows. `transport="auto"` shares memory
     within a host; "tcp" never does. A process that is silent for `timeout` seconds counts as dead; one that only
-    computes for long is not silent. `replicas` servers hold each shard: losing fewer than that loses no
-    step. With `checkpoints`, the cluster saves as it goes and on Ctrl-C, resumes by itself, and allows one run.
+    computes for long is not silent. `replicas` servers hold each shard: losing fewer than that loses no step, and a
+    lost server or coordinator is replaced. With `checkpoints`, the cluster saves as it goes and on Ctrl-C, resumes by
+    itself, and allows one run. `metrics` is a `HOST:PORT` to serve Prometheus on, over plain HTTP and with no token.
 
     `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
     one and end it. Each worker and server takes a slot there, and too few is a `ValueError`. See `Ray` for GPUs.
@@ -52,11 +55,19 @@ class Cluster:
         balance_check: BalanceCheck | None = BalanceCheck(),  # noqa: B008
         replicas: int = 1,
         checkpoints: Checkpoints | None = None,
+        metrics: str | None = None,
     ) -> None:
         config = ClusterConfig(workers, servers, sync, seed, transport, timeout, balance_check, replicas)
         if not isinstance(checkpoints, Checkpoints | None):
             raise TypeError(f"checkpoints must be ph.Checkpoints(path) or None, not {checkpoints!r:.80}")
-        self._driver = Driver(config, checkpoints, open_engine(engine, config), new_credentials())
+        if not isinstance(metrics, str | None):
+            raise TypeError(f'metrics must be "HOST:PORT" or None, not {metrics!r:.80}')
+        with contextlib.ExitStack() as opened:
+            self._driver = Driver(config, checkpoints, open_engine(engine, config), new_credentials())
+            opened.callback(self._driver.close)
+            if metrics is not None:
+                self._driver.serve_metrics(metrics)
+            opened.pop_all()
         self._finalizer = weakref.finalize(self, self._driver.close)
         self._recorder = self._driver.membership.recorder
         self._session: ClusterSession | None = None
@@ -74,12 +85,13 @@ class Cluster:
         """The secret that `ph.connect` must prove."""
         return self._driver.endpoint.credentials.token
 
-    def run(self, fn: Callable[..., _T], *args: Any, restarts: int = 0) -> list[_T]:
+    def run(self, fn: Callable[..., _T], *args: Any, restarts: int = 0, progress: bool = False) -> list[_T]:
         """Calls `fn(worker, *args)` in `workers` new processes, and returns their results by rank.
 
         `fn` may be a closure or come from a notebook. Parameters outlive a run. A rank whose process dies is started
         again, up to `restarts` times, while the others go on. An exception in `fn` is never retried: it stops the
-        others and is raised as `WorkerFailed` or, if it is a `ph.Error`, as it is.
+        others and is raised as `WorkerFailed` or, if it is a `ph.Error`, as it is. With `progress`, a line on standard
+        error shows the round, the steps a second and the latest logged values.
         """
         from paramhub._cluster import running
 
@@ -87,7 +99,7 @@ class Cluster:
             raise TypeError(f"run takes a function of the worker, not {fn!r:.80}")
         start = time.perf_counter()
         try:
-            return running.run(self._driver, fn, args, _limits.whole("restarts", restarts))
+            return running.run(self._driver, fn, args, _limits.whole("restarts", restarts), bool(progress))
         finally:
             self._recorder.span("driver.fit", start, time.perf_counter())
 
@@ -105,42 +117,79 @@ class Cluster:
 
     def __getitem__(self, name: str) -> Any:
         """The `Table` or `Tensor` of this name, to read, assign, configure or compute on, at the latest round."""
-        from paramhub._client import inputs, saved, session
+        from paramhub._client import inputs, models, session
 
         with self._lock:
             self._session = self._session or session.ClusterSession(self._driver.membership, self._driver.publish)
         spec = self._session.open(control.Open(inputs.name(name), wait=True)).spec
         assert spec
-        return saved.handle(self._session, spec)
+        return models.handle(self._session, spec)
 
     def __contains__(self, name: object) -> bool:
         if not isinstance(name, str) or not 0 < len(name) <= _limits.NAME_LENGTH:
             return False
         return self._driver.call(control.Open(name), control.Opened).spec is not None
 
-    def save(self, path: "str | os.PathLike[str]") -> None:
-        """Saves one consistent round, with the optimisers' state, into a folder that all servers can reach.
+    def __iter__(self) -> Iterator[str]:
+        """The names of the parameters."""
+        return iter(self._driver.call(control.ListNames(), control.Names).names)
 
-        It replaces a model saved there, at once or not at all. A folder that holds anything else is refused.
+    def drop(self, name: str) -> None:
+        """Removes a parameter, between two rounds, and frees its memory. Its handles then raise `KeyError`."""
+        from paramhub._client import inputs
+
+        self._driver.call(control.DropParameter(name := inputs.name(name)), control.Reached)
+        if self._session:
+            self._session.forget(name)
+
+    def resize(self, servers: int) -> None:
+        """Grows or shrinks to this many servers while training goes on, and returns when the data has moved.
+
+        Another thread may call it during `run`. If it fails, the old servers stay.
         """
-        self._driver.call(control.SaveModel(absolute(path)), control.Reached)
+        servers = _limits.whole("servers", servers, 1, _limits.SERVERS)
+        self._driver.membership.check()
+        self._driver.engine.require_room(servers)
+        self._driver.call(control.Resize(servers), control.Reached)
 
-    def load(self, path: "str | os.PathLike[str]") -> None:
+    def save(self, path: "str | os.PathLike[str]") -> None:
+        """Saves one consistent round, with the optimisers' state, into a folder or URL that all servers can reach.
+
+        Training goes on meanwhile. It replaces a model saved there, at once or not at all. A folder that holds anything
+        else is refused.
+        """
+        self._driver.call(control.SaveModel(folder.absolute(path)), control.Reached)
+
+    def load(
+        self,
+        path: "str | os.PathLike[str]",
+        *,
+        names: Iterable[str] | Mapping[str, str] | None = None,
+        state: bool = True,
+    ) -> None:
         """Loads a model saved on any number of servers, in place of the parameters of the same names.
+
+        `names` is a list of those to load, or a dict from saved name to new name. With `state=False` only the values
+        are loaded: the next declaration sets the rule and the options, and the optimiser's state starts at zero.
 
         If a file is damaged, it raises `CheckpointError` and changes nothing. A cluster that has resumed from a
         checkpoint refuses it until its run is over, as the workers' `steps` would not fit the values.
         """
-        self._driver.call(control.LoadModel(absolute(path)), control.Reached)
+        self._driver.call(
+            control.LoadModel(folder.absolute(path), reading.renames(names), bool(state)), control.Reached
+        )
 
     def stats(self) -> Stats:
         """Where the time and the bytes of all runs went. It works after the cluster is closed or lost, too."""
         with contextlib.suppress(ClusterLost):
-            self._record = self._query(control.GetStats(), control.Recorded).record
+            self._record = self._query(control.GetStats(), control.Pong).record
         return Stats(self._record)
 
     def status(self) -> control.Status:
-        """`.round`, and `.servers` and `.workers`: lists whose entries have `host`, `pid` and `alive`."""
+        """`.round`, and the processes `.servers`, `.workers` and `.coordinator`, each with `host`, `pid` and `alive`.
+
+        `.copies` is the fewest up-to-date live copies that any shard has.
+        """
         with contextlib.suppress(ClusterLost):
             self._driver.membership.wait_for_servers()
         return self._query(control.GetStatus(), control.Status)
@@ -153,12 +202,11 @@ class Cluster:
             with contextlib.suppress(ClusterLost):  # The last statistics are not worth a long wait.
                 if self._finalizer.alive and not self._driver.membership.forked:
                     endpoint = replace(self._driver.endpoint, timeout=min(self._driver.config.timeout, 5.0))
-                    self._record = call_once(endpoint, control.GetStats(), control.Recorded).record
+                    self._record = call_once(endpoint, control.GetStats(), control.Pong).record
         finally:
-            self._driver.membership.close("the cluster is closed")  # First, so that no worker is logged as dead.
-            for worker in list(self._connected):
-                worker._session.membership.close("the cluster is closed")
             self._finalizer()
+            for worker in list(self._connected):
+                worker._session.membership.close(CLOSED)
             if self._session:
                 self._session.close()
 
@@ -172,8 +220,9 @@ class Cluster:
         raise TypeError("a Cluster stays in the driver's process; workers open parameters through their Worker")
 
     def __repr__(self) -> str:
-        config = self._driver.config
-        return f"<Cluster of {config.workers} workers and {config.servers} servers, {config.sync}, at {self.address}>"
+        config, map = self._driver.config, self._driver.membership.map
+        servers = map.shards * config.server_groups if map else config.servers
+        return f"<Cluster of {config.workers} workers and {servers} servers, {config.sync}, at {self.address}>"
 
     def _query(self, command: control.GetStatus | control.GetStats, kind: type[_A]) -> _A:
         """Falls back on a new connection, as the coordinator still answers these when a shard is lost."""

@@ -1,40 +1,56 @@
-"""The driver's side of a cluster: it starts the coordinator and the servers, sends them code, and stops them."""
+"""The driver's side of a cluster: it keeps the coordinator and the servers running, sends them code, and stops them."""
 
 import contextlib
-import functools
+import logging
 import os
 import secrets
 import threading
-from concurrent.futures import Future
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from msgspec import structs
 
 from paramhub import _code, _limits
-from paramhub._checkpoint import manifest
+from paramhub._checkpoint import folder
+from paramhub._checkpoint.claim import RENEW_SECONDS
 from paramhub._cluster import jobs, signals
-from paramhub._engines import Engine, Process, Role
-from paramhub._engines.local import LocalProcess, ProcessOptions
+from paramhub._cluster.coordinator import CoordinatorProcess
+from paramhub._cluster.processes import CLOSED, Processes, Servers
+from paramhub._cluster.state import StateFolder, file_in_memory
+from paramhub._coordinator.saves import CheckpointPolicy
+from paramhub._coordinator.state import State
+from paramhub._engines import Engine
 from paramhub._errors import CheckpointError, ClusterLost
-from paramhub._messages import control
+from paramhub._messages import control, entries
+from paramhub._messages.saved import Model, Source
 from paramhub._settings import Checkpoints, ClusterConfig
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint, Membership
+from paramhub._wire.membership import Endpoint, Membership, call_once
 from paramhub._wire.sockets import bind, join_address
 
 _A = TypeVar("_A", bound=control.Answer)
+_log = logging.getLogger("paramhub.driver")
+_CLOSING_SECONDS = 2.0  # A coordinator that takes longer to answer is stopped without a word to the members.
 
 
 def new_credentials() -> Credentials:
     return Credentials(secrets.token_hex(24), secrets.token_bytes(32))
 
 
-class Driver:
-    """Starts the coordinator and `launched_servers` of the servers, by default all. It does not wait for them.
+@dataclass(frozen=True)
+class ByHand:
+    """For `paramhub serve`, whose servers join by themselves."""
 
-    If it starts only some, call `await_resume` once the others have joined.
+    listen: str
+    state: StateFolder | None = None
+    init_from: str | None = None
+
+
+class Driver:
+    """Starts the coordinator and, unless `by_hand`, the servers. It waits for them only if they resume.
+
+    With `by_hand`, call `await_resume` once the servers have joined.
     """
 
     def __init__(
@@ -43,40 +59,31 @@ class Driver:
         checkpoints: Checkpoints | None,
         engine: Engine,
         credentials: Credentials,
-        listen: str | None = None,
-        launched_servers: int | None = None,
+        by_hand: ByHand | None = None,
     ) -> None:
-        self.config, self.engine = config, engine
+        self.config, self.engine, self.processes = config, engine, Processes(engine)
+        self.on_event: Callable[[control.Evicted | control.Lost], None] = lambda _: None
+        self.resumed = False  # From a checkpoint, or from the journal of an earlier `serve`.
         self._pid = os.getpid()
-        self._processes: set[Process] = set()
         self._published: dict[str, int] = {}  # The hash of the code that was last sent under each key.
-        self._lock = threading.RLock()
-        self._closed = self._run_finished = False
-        _open_standard_streams()
+        self._closing = threading.Lock()  # It is taken once, and never released.
+        self._run_finished = False
+        self._servers: Servers | None = None
+        self._claim: folder.Claim | None = None
+        self._opened = contextlib.ExitStack()  # It closes in reverse, even if one step is interrupted.
         try:
-            checkpoints = checkpoints and structs.replace(checkpoints, path=absolute(checkpoints.path))
-            self._checkpoints = checkpoints
-            resume = checkpoints and _newest_checkpoint(Path(checkpoints.path), config)
-            servers = config.servers if launched_servers is None else launched_servers
-            with bind(listen or join_address(engine.bind_host, 0)) as listener:
-                host, port = listener.getsockname()[:2]
-                address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
-                self.endpoint = Endpoint(address, credentials, max(config.timeout, _limits.STARTUP_SECONDS))
-                # The driver uses `endpoint`, as it may be unable to reach itself at the address that others use.
-                self.public_endpoint = replace(self.endpoint, address=join_address(engine.host, port))
-                job = jobs.pack(jobs.coordinate, listener.fileno(), credentials, config, servers, checkpoints, resume)
-                options = ProcessOptions(pass_fds=(listener.fileno(),))
-                self._coordinator = LocalProcess("paramhub coordinator", job, options=options)
-            started = [
-                self.start("server", index, jobs.pack(jobs.serve, self.public_endpoint, index))
-                for index in range(servers)
-            ]
-            self.membership = Membership(self.endpoint, control.JoinDriver())
-            for index, process in enumerate(started):
-                process.outcome.add_done_callback(functools.partial(self._server_ended, index))
+            _open_standard_streams()
+            self._opened.callback(self._release_folder)
+            self._opened.callback(self.processes.close)
+            first = self._start_coordinator(checkpoints, credentials, by_hand)
+            if not by_hand:
+                tickets = {index: server.ticket for index, server in first.servers.servers.items()}
+                self._servers = Servers(self.processes, self.public_endpoint, control.Roster(tickets))
+            self._join()
+            if not first.persistent:  # Otherwise the members wait for the next `serve`, unless they are told to stop.
+                self._opened.callback(self.shut_down, CLOSED)
             _code.watch(self._publish_if_open)
-            self._resumes = bool(resume)
-            if servers == config.servers:
+            if self.resumed and not by_hand:
                 self.await_resume()
         except BaseException:
             self.close()
@@ -87,8 +94,14 @@ class Driver:
 
     def await_resume(self) -> None:
         """Waits until the servers have read the newest checkpoint, if there is one."""
-        if self._resumes:
-            self.call(control.AwaitResume(), control.Reached)
+        self.call(control.AwaitResume(), control.Reached)
+
+    def serve_metrics(self, address: str) -> None:
+        """Serves Prometheus until `close`."""
+        from paramhub._cluster import metrics
+
+        bound = self._opened.enter_context(metrics.serving(address, self.endpoint))
+        _log.info("metrics are at http://%s/metrics", bound)
 
     def finish_run(self) -> None:
         """Ends a run whose workers have all returned. That writes its last checkpoint."""
@@ -101,9 +114,9 @@ class Driver:
         Without `stop_workers`, it saves only if no worker is connected, and workers may connect again afterwards.
         Each `with` block that the interrupt leaves may call this: a note on the interrupt shows that it is done.
         """
-        if not self._checkpoints or self._run_finished or self._closed or self._pid != os.getpid():
+        if not self._claim or self._run_finished or self._closing.locked() or self._pid != os.getpid():
             return
-        note = f"The checkpoints in {self._checkpoints.path} are up to date."
+        note = f"The checkpoints in {folder.shown(self._claim.root)} are up to date."
         if note in getattr(interrupt, "__notes__", ()):
             return
         with signals.ignored_while_saving():
@@ -113,17 +126,6 @@ class Driver:
                 return
             self.call(control.EndRun(failed=False), control.Reached)
             interrupt.add_note(note)
-
-    def start(self, role: Role, index: int, job: bytes) -> Process:
-        with self._lock:
-            if self._closed:
-                raise ClusterLost("the cluster is closed")
-            self._processes.add(process := self.engine.start(role, index, job))
-        return process
-
-    def stop(self, process: Process, grace: float = 0) -> None:
-        process.stop(grace)
-        self._processes.discard(process)
 
     def publish(self, definition: _code.Definition) -> None:
         """Sends a rule or function to the servers, unless they have it as it is now."""
@@ -139,40 +141,97 @@ class Driver:
             pickled, problem = b"", f"{type(error).__name__}: {error}"
         if self._published.get(definition.key) != hash((pickled, problem)):
             signature = self.endpoint.credentials.sign(definition.key.encode(), pickled, problem.encode())
-            self.call(control.Publish(definition.key, pickled, problem, signature), control.Reached)
+            self.call(entries.Publish(definition.key, pickled, problem, signature), control.Reached)
             self._published[definition.key] = hash((pickled, problem))
 
+    def shut_down(self, cause: str) -> None:
+        """Ends the cluster for every member, so that none waits for a new coordinator."""
+        endpoint = replace(self.endpoint, timeout=min(self.config.timeout, _CLOSING_SECONDS))
+        with contextlib.suppress(ClusterLost):
+            self.membership.check()
+            call_once(endpoint, control.GetStatus(), control.Status)  # A member's call would outwait a frozen one.
+            with contextlib.suppress(ClusterLost):
+                self.call(control.Shutdown(cause), control.Reached)
+            call_once(endpoint, control.GetStatus(), control.Status)  # Once it answers, it has told everyone.
+        self.membership.close(cause)
+
     def close(self) -> None:
-        with self._lock:
-            if self._closed or self._pid != os.getpid():
-                return
-            self._closed = True
-        with contextlib.ExitStack() as stopping:  # The steps run in reverse, even if one is interrupted.
-            stopping.callback(self.engine.close)
-            for process in list(self._processes):
-                stopping.callback(process.stop)
-            if hasattr(self, "_coordinator"):
-                stopping.callback(self._coordinator.stop)
-            if hasattr(self, "membership"):
-                self.membership.close("the cluster is closed")
+        if self._pid == os.getpid() and self._closing.acquire(blocking=False):
+            self._opened.close()
+
+    def _start_coordinator(
+        self, checkpoints: Checkpoints | None, credentials: Credentials, by_hand: ByHand | None
+    ) -> State:
+        state, policy, resume = by_hand.state if by_hand else None, None, None
+        if checkpoints:
+            root = folder.absolute(checkpoints.path)
+            policy = CheckpointPolicy(root, checkpoints.every, checkpoints.keep, checkpoints.delta_seconds)
+        first = State.first(self.config, policy, secrets.token_hex(16), launched=not by_hand, persistent=bool(state))
+        listen = by_hand.listen if by_hand else join_address(self.engine.bind_host, 0)
+        if state and state.goes_on(first):
+            self.resumed, listen = True, state.same_address(listen)
+        self._claim = folder.Claim(policy.root) if policy else None
+        if self._claim and not self.resumed:
+            self.resumed = bool(resume := _newest_checkpoint(self._claim, self.config))
+        if by_hand and by_hand.init_from and not self.resumed:
+            resume = _initial_model(by_hand.init_from)
+
+        listener = self._opened.enter_context(bind(listen))
+        host, port = listener.getsockname()[:2]
+        address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+        self.endpoint = Endpoint(address, credentials, max(self.config.timeout, _limits.STARTUP_SECONDS))
+        # The driver uses `endpoint`, as it may be unable to reach itself at the address that others use.
+        self.public_endpoint = replace(self.endpoint, address=join_address(self.engine.host, port))
+        if state:
+            state.keep_port(port)
+        journal = state.journal if state else (file_in_memory(self._opened), file_in_memory(self._opened))
+        job = jobs.pack(jobs.coordinate, listener.fileno(), journal, credentials, first, resume)
+        self._coordinator = CoordinatorProcess(listener, journal, job)
+        self._opened.callback(self._coordinator.close)
+        return first
+
+    def _join(self) -> None:
+        try:
+            self.membership = membership = Membership(self.endpoint, "driver")
+        except ClusterLost as lost:
+            raise ClusterLost(self._coordinator.failure or str(lost)) from None
+        self._opened.callback(membership.close, CLOSED)
+        self._coordinator.on_failure = membership.close
+        membership.on_silence = lambda: self._coordinator.kill(f"it was silent for {self.config.timeout:g} s")
+        membership.listen(self._hand_on)
+        if self._servers:
+            _in_thread(self._servers.supervise, membership)
+        if self._claim:
+            _in_thread(self._watch_folder, self._claim)
+
+    def _hand_on(self, event: control.Event) -> None:
+        if isinstance(event, control.Roster | control.Lost) and self._servers:
+            self._servers.events.put(event)
+        if isinstance(event, control.Evicted | control.Lost):
+            self.on_event(event)
+
+    def _watch_folder(self, claim: folder.Claim) -> None:
+        """Ends the cluster if another job has taken its folder of checkpoints, as both would write there."""
+        try:
+            while not self.membership.wait_for(lambda: False, RENEW_SECONDS):
+                claim.check()
+        except CheckpointError as error:
+            self.shut_down(str(error))
+        except ClusterLost:
+            pass
+
+    def _release_folder(self) -> None:
+        if self._claim:
+            self._claim.close()
 
     def _publish_if_open(self, definition: _code.Definition) -> None:
         with contextlib.suppress(ClusterLost):  # A lost cluster must not make a function's definition fail.
             self.membership.check()
             self.publish(definition)
 
-    def _server_ended(self, index: int, outcome: Future[bytes | str]) -> None:
-        """Tells the coordinator, which cannot see the death of a server that has not joined yet."""
-        cause = outcome.result()
-        with contextlib.suppress(ClusterLost):
-            self.call(control.ServerEnded(index, cause if isinstance(cause, str) else "it stopped"), control.Reached)
 
-
-def absolute(path: "str | os.PathLike[str]") -> str:
-    """Paths are sent as absolute ones, as other processes may have other working directories."""
-    if not os.fspath(path):
-        raise ValueError("the path is empty")
-    return str(Path(path).expanduser().resolve())
+def _in_thread(function: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=function, args=args, name="paramhub supervisor", daemon=True).start()
 
 
 def _open_standard_streams() -> None:
@@ -185,19 +244,18 @@ def _open_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _newest_checkpoint(folder: Path, config: ClusterConfig) -> tuple[Path, manifest.Model] | None:
-    with manifest.naming(folder, "write checkpoints to"):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise PermissionError("Permission denied")
-        if (folder / manifest.MANIFEST).exists():  # `ph.load` would open that model and not the newest checkpoint.
-            raise CheckpointError(f"cannot write checkpoints to {folder}: it holds a saved model; give another folder")
-        if not (found := manifest.checkpoints(folder)):
-            return None
-    parts, model = manifest.read(found[-1])
-    if len(model.steps) != config.workers:
+def _newest_checkpoint(claim: folder.Claim, config: ClusterConfig) -> tuple[Source, Model] | None:
+    found = claim.newest()
+    if found and len(found[1].steps) != config.workers and not found[1].tasks:
         raise CheckpointError(
-            f"{found[-1]} holds the steps of {len(model.steps)} workers, and cannot resume with "
-            f"workers={config.workers}; to go on from its values, load it, with another folder for checkpoints"
+            f"{folder.shown(found[0].path)} holds the steps of {len(found[1].steps)} workers, and cannot resume with "
+            f"workers={config.workers}, as its run did not use worker.tasks; to go on from its values, load it, with "
+            "another folder for checkpoints"
         )
-    return parts, model
+    return found
+
+
+def _initial_model(path: str) -> tuple[Source, Model]:
+    """A model to resume from, without its progress. That loads it before any worker can declare a parameter."""
+    source, model = folder.read(folder.absolute(path))
+    return source, structs.replace(model, steps=[], tasks={}, lineage=None)

@@ -36,13 +36,16 @@ def coordinate(*args: Any) -> bytes:
     return b""
 
 
-def serve(endpoint: Endpoint, index: int) -> bytes:
+def serve(endpoint: Endpoint, index: int, ticket: int) -> bytes:
+    """Returns why the server has ended."""
     signals.ignore()
     with _without_garbage_collection():
         from paramhub._server.service import Server
 
-    with contextlib.suppress(ClusterLost):
-        Server(endpoint, index).wait()
+    try:
+        Server(endpoint, index, ticket=ticket).wait()
+    except ClusterLost as lost:
+        return str(lost).encode(errors="replace")
     return b""
 
 

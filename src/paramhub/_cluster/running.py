@@ -14,7 +14,9 @@ from paramhub._errors import ClusterLost, WorkerFailed
 from paramhub._messages import control
 
 
-def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int) -> list[Any]:
+def run(
+    driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], restarts: int, progress: bool
+) -> list[Any]:
     try:
         call = pickling.dumps((function, args))
     except Exception as error:
@@ -24,7 +26,8 @@ def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], res
     driver.call(control.StartRun(restarts), control.Reached)
     workers = _Workers(driver, call)
     try:
-        results = workers.run()
+        with _showing_progress(driver) if progress else contextlib.nullcontext():
+            results = workers.run()
         workers.stop(EXIT_SECONDS)
         driver.finish_run()
     except BaseException as error:
@@ -39,12 +42,18 @@ def run(driver: Driver, function: Callable[..., Any], args: tuple[Any, ...], res
     return results
 
 
+def _showing_progress(driver: Driver) -> contextlib.AbstractContextManager[object]:
+    from paramhub._cluster import progress
+
+    return progress.showing(driver.endpoint)
+
+
 class _Workers:
     def __init__(self, driver: Driver, call: bytes) -> None:
         self._driver, self._call = driver, call
         self._processes: dict[int, Process] = {}  # By ticket number.
         self._events: queue.SimpleQueue[tuple[int, int] | control.Evicted | control.Lost] = queue.SimpleQueue()
-        driver.membership.on_event = self._events.put
+        driver.on_event = self._events.put
 
     def run(self) -> list[Any]:
         size = self._driver.config.workers
@@ -65,14 +74,14 @@ class _Workers:
             if error is None:
                 results[rank] = result
             else:
-                self._driver.stop(self._processes.pop(ticket))
+                self._driver.processes.stop(self._processes.pop(ticket))
                 self._launch(rank, error)
         return [results[rank] for rank in range(size)]
 
     def stop(self, grace: float) -> None:
         with contextlib.ExitStack() as stopping:
             for process in self._processes.values():
-                stopping.callback(self._driver.stop, process, grace)
+                stopping.callback(self._driver.processes.stop, process, grace)
 
     def _launch(self, rank: int, failure: Exception | str) -> None:
         """Starts a rank if the coordinator allows it, or else raises the failure of its last process."""
@@ -82,5 +91,5 @@ class _Workers:
                 raise failure
             raise WorkerFailed(rank, ticket.cause or failure)
         job = jobs.pack(jobs.work, self._driver.public_endpoint, rank, ticket.number, self._call)
-        process = self._processes[ticket.number] = self._driver.start("worker", rank, job)
+        process = self._processes[ticket.number] = self._driver.processes.start("worker", rank, job)
         process.outcome.add_done_callback(lambda _: self._events.put((rank, ticket.number)))

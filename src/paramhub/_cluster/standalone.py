@@ -4,14 +4,16 @@ import contextlib
 import logging
 import secrets
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from paramhub._cluster import metrics, signals
-from paramhub._cluster.driver import Driver
+from paramhub._cluster import signals
+from paramhub._cluster.coordinator import Deaths
+from paramhub._cluster.driver import ByHand, Driver
+from paramhub._cluster.state import StateFolder
 from paramhub._engines.local import LocalEngine
-from paramhub._errors import ClusterLost
+from paramhub._errors import ClusterLost, Error
 from paramhub._messages import control
 from paramhub._server.service import Server
 from paramhub._settings import Checkpoints, ClusterConfig
@@ -20,7 +22,6 @@ from paramhub._wire.membership import Endpoint, call_once
 from paramhub._wire.sockets import advertised, host_towards, is_wildcard, join_address, split_address
 
 _log = logging.getLogger("paramhub.serve")
-_STOPPED = "`paramhub serve` was told to stop"
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,16 @@ class Addresses:
     metrics: str | None
 
 
+@dataclass(frozen=True)
+class Storage:
+    checkpoints: Checkpoints | None
+    state: Path | None
+    init_from: str | None
+
+
 def serve_first(
     config: ClusterConfig,
-    checkpoints: Checkpoints | None,
+    storage: Storage,
     credentials: Credentials,
     addresses: Addresses,
     announce: Callable[[str], None],
@@ -47,40 +55,50 @@ def serve_first(
     credentials = replace(credentials, tls_name=public_host)
     privileged = replace(credentials, driver_key=secrets.token_bytes(32))
     with contextlib.ExitStack() as running:
-        driver = Driver(
-            config, checkpoints, LocalEngine(config.workers), privileged, addresses.listen, launched_servers=0
-        )
+        state = running.enter_context(contextlib.closing(StateFolder(storage.state))) if storage.state else None
+        if state and config.replicas == 1:
+            _log.warning("with --replicas 1, the cluster still ends with this process, which holds a shard's only copy")
+        by_hand = ByHand(addresses.listen, state, storage.init_from)
+        driver = Driver(config, storage.checkpoints, LocalEngine(config.workers), privileged, by_hand)
         running.callback(driver.close)
         endpoint = replace(driver.endpoint, credentials=credentials)
         if addresses.metrics:
-            _log.info(
-                "metrics are at http://%s/metrics", running.enter_context(metrics.serving(addresses.metrics, endpoint))
-            )
-        server = Server(endpoint, 0, join_address(host, addresses.server_port), public_host)
+            driver.serve_metrics(addresses.metrics)
+
+        def start_server() -> Server:
+            return Server(endpoint, 0, join_address(host, addresses.server_port), public_host)
+
+        server = start_server()
         try:
             announce(advertised(public, split_address(endpoint.address)[1]))
-            if config.servers > 1:
+            if config.servers > 1 and not driver.membership.map:
                 _log.info("waiting for %d more of %d servers to join", config.servers - 1, config.servers)
-            driver.membership.wait_for(lambda: driver.membership.servers)
+            driver.membership.wait_for(lambda: driver.membership.map)
             driver.await_resume()
             _log.info("ready for %d workers", config.workers)
-            server.membership.wait_for(lambda: False)
+            deaths = Deaths()
+            while (cause := _wait(server)) != control.RETIRED:
+                driver.call(control.Begin(), control.Reached)  # This raises if the whole cluster is lost.
+                if failure := deaths.add(cause):
+                    raise ClusterLost(failure)
+                _log.warning("%s. It is started again", cause)
+                del server  # This frees its port and its shards.
+                server = start_server()
+            del server
+            driver.membership.wait_for(lambda: False)
         except (KeyboardInterrupt, SystemExit) as interrupt:
-            if driver.membership.servers:  # No round can close before all servers have joined.
-                driver.await_resume()
-                driver.save_last_checkpoint(interrupt)
-            _stop_servers(driver)
+            _stop(driver, interrupt)
 
 
 def serve_joined(
     address: str, credentials: Credentials, listen: str | None, advertise: str | None, announce: Callable[[str], None]
 ) -> None:
-    """Runs one more server, and returns when the first `serve` has stopped the cluster cleanly."""
+    """Runs one more server. It returns after a signal, or when the cluster has stopped cleanly or retired it."""
     endpoint = Endpoint(address, credentials)
     call_once(endpoint, control.GetStatus(), control.Status)  # This fails for a wrong address, token or certificate.
     host = split_address(listen)[0] if listen else None
     public = advertise or (host_towards(address) if host is None or is_wildcard(host) else host)
-    # The certificate is checked first, as a server that joins and then fails cannot be replaced.
+    # The certificate is checked first, as a server that joins and then fails may take a shard's only copy along.
     credentials.check_certificate(split_address(advertised(public, 0))[0])
     server = Server(endpoint, None, listen, public)
     try:
@@ -90,36 +108,42 @@ def serve_joined(
         except (KeyboardInterrupt, SystemExit):
             _leave(server)
     except ClusterLost as lost:
-        if _STOPPED not in str(lost):
+        if str(lost) not in (control.STOPPED, control.RETIRED):
             raise
-        _log.info("the cluster has stopped")
+        _log.info("%s", lost)
     finally:
         server.membership.close("the server was stopped")
 
 
-def _leave(server: Server) -> None:
-    """Keeps a signalled server in the cluster while the first `serve`, if it was signalled too, writes a checkpoint.
+def _wait(server: Server) -> str:
+    """Waits until the server has ended, and returns why."""
+    with contextlib.suppress(ClusterLost):
+        server.membership.wait_for(lambda: False)
+    with contextlib.suppress(ClusterLost):
+        server.wait()  # A signal in here would close the server, which the last checkpoint needs.
+    return str(server.membership.lost)
 
-    The first `serve` disconnects the workers before it saves, so a cluster that still has some is not stopping.
+
+def _leave(server: Server) -> None:
+    """Keeps a signalled server in the cluster until a checkpoint holds its shards.
+
+    If the first `serve` was signalled too, its last checkpoint is under way by then, and this one waits behind it.
     """
     membership = server.membership
     _log.info("waiting for the cluster to stop")
-    deadline = time.monotonic() + membership.config.timeout
-    while True:
-        membership.wait_for(lambda: False, signals.STOP_SECONDS)
-        status = membership.call(control.GetStatus(), control.Status)
-        if any(worker.alive for worker in status.workers) or time.monotonic() > deadline:
-            raise ClusterLost(
-                f"server {membership.joined.rank} has left a running cluster; to stop the cluster, with a last "
-                "checkpoint, signal the first `paramhub serve`"
-            )
+    membership.wait_for(lambda: False, signals.STOP_SECONDS)
+    if membership.call(control.GetStatus(), control.Status).copies:  # No round can close before all have joined.
+        membership.call(control.Checkpoint(), control.Reached)
+    _log.info("server %d leaves the cluster", membership.joined.rank)
 
 
-def _stop_servers(driver: Driver) -> None:
+def _stop(driver: Driver, interrupt: BaseException) -> None:
+    try:
+        if driver.membership.map:  # No round can close before all servers have joined.
+            driver.await_resume()
+            driver.save_last_checkpoint(interrupt)
+    except Error as error:
+        driver.shut_down(f"the cluster was stopped without its last checkpoint: {error}")
+        raise
     _log.info("stopping")
-    logging.getLogger("paramhub.coordinator").disabled = True  # It would warn that each server is lost.
-    with contextlib.suppress(ClusterLost):
-        for index in range(driver.config.servers):
-            driver.call(control.ServerEnded(index, _STOPPED), control.Reached)
-    with contextlib.suppress(ClusterLost):  # Once it answers, the coordinator has told everyone and can be stopped.
-        call_once(replace(driver.endpoint, timeout=driver.config.timeout), control.GetStatus(), control.Status)
+    driver.shut_down(control.STOPPED)

@@ -28,6 +28,15 @@ class Ray:
             raise ValueError(f"gpus must be a whole number if it is above 1, not {self.gpus}")
 
 
+class NoRoom(str):
+    """The outcome of a process that never ran, as the scheduler had no slot for it."""
+
+
+def describe(outcome: bytes | str) -> str:
+    """Why a server or coordinator has ended. If its job returned, it returned that text."""
+    return outcome if isinstance(outcome, str) else outcome.decode() or "it stopped"
+
+
 class Process(Protocol):
     @property
     def outcome(self) -> Future[bytes | str]:
@@ -48,6 +57,12 @@ class Engine(Protocol):
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         """Has a new process run `pickle.loads(job)()`, which returns bytes. The job holds secrets."""
+
+    def require_room(self, servers: int) -> None:
+        """Raises `ValueError` if the scheduler is too small for this many servers beside the workers."""
+
+    def release_server(self, index: int) -> None:
+        """Frees what was reserved for a server that the cluster needs no longer."""
 
     def close(self) -> None:
         """Frees the engine's resources. Call it after stopping its processes."""

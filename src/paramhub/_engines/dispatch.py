@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
 from paramhub import _limits
-from paramhub._engines import Engine
+from paramhub._engines import Engine, NoRoom
 from paramhub._engines.local import ProcessOptions
 from paramhub._engines.task import Ended, Logged, Message, Printed, TaskSpec
 from paramhub._wire import rpc
@@ -90,7 +90,7 @@ class RemoteProcess:
 
         def await_connection() -> None:
             if not self._admission_closed.wait(start_timeout) and self._refuse_connection():
-                self._set_outcome(f"its task did not start within {start_timeout:g} s: {shortage()}")
+                self._set_outcome(NoRoom(f"its task did not start within {start_timeout:g} s: {shortage()}"))
                 task.cancel()
 
         self._task = task

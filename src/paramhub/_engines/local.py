@@ -34,6 +34,12 @@ class LocalEngine:
             options = ProcessOptions(threads=threads, gpus=gpus.for_worker(index, self._workers))
         return LocalProcess(f"paramhub {role} {index}", job, options)
 
+    def require_room(self, servers: int) -> None:
+        pass
+
+    def release_server(self, index: int) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -71,6 +77,7 @@ class LocalProcess:
         self._watcher = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._watcher.start()
         self._child = started.result()
+        self.pid = self._child.pid
 
     def stop(self, grace: float = 0) -> None:
         self._watcher.join(grace)

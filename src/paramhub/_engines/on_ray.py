@@ -20,6 +20,7 @@ from paramhub._engines.dispatch import Dispatcher, RemoteProcess, TaskHandle
 from paramhub._engines.sessions import SharedSession
 from paramhub._engines.task import TaskSpec, run_task
 from paramhub._errors import ClusterLost
+from paramhub._messages.shard_map import ShardMap
 from paramhub._settings import ClusterConfig
 from paramhub._wire.sockets import split_address
 
@@ -46,25 +47,21 @@ class RayEngine:
             "server": {"CPU": 1.0},
             "worker": {"CPU": float(each_worker.cpus), "GPU": float(each_worker.gpus)},
         }
-        self._needs = {
-            "CPU": config.servers + config.workers * each_worker.cpus,
-            "GPU": config.workers * each_worker.gpus,
-        }
         with contextlib.ExitStack() as taken:
             ours = taken.enter_context(
-                _session.acquire(ray.is_initialized, lambda: _new_session(config, self._needs["CPU"]))
+                _session.acquire(ray.is_initialized, lambda: _new_session(config, self._needs(config.servers)["CPU"]))
             )
             one_machine = ours and not os.environ.get("RAY_ADDRESS")
             self.host: str = "127.0.0.1" if one_machine else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self.bind_host = self.host
-            self._require_resources()
+            self.require_room(config.servers)
             servers, workers = (
                 self._reserve("server", config.servers, taken),
                 self._reserve("worker", config.workers, taken),
             )
-            self._slots: dict[Role, list[_Slot]] = {
-                "server": [_Slot(servers, bundle) for bundle in self._interleave_nodes(_nodes(servers))],
-                "worker": [_Slot(workers, bundle) for bundle in range(config.workers)],
+            self._slots: dict[Role, dict[int, _Slot]] = {
+                "server": dict(enumerate(_Slot(servers, each) for each in self._interleave_nodes(_nodes(servers)))),
+                "worker": {rank: _Slot(workers, rank) for rank in range(config.workers)},
             }
             self._spares = taken.enter_context(contextlib.ExitStack())
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
@@ -73,8 +70,9 @@ class RayEngine:
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, bundle = f"paramhub {role} {index}", self._bundles[role]
-        slot = self._slots[role][index]
-        if slot.process and slot.process.unresponsive:
+        if not (slot := self._slots[role].get(index)):
+            slot = self._slots[role][index] = self._add_server(index)
+        elif slot.process and slot.process.unresponsive:
             self._move(slot, bundle)
         remote = ray.remote(
             num_cpus=bundle["CPU"],
@@ -92,13 +90,26 @@ class RayEngine:
         slot.process = self._dispatcher.start(title, job, submit, directory=not uploaded)
         return slot.process
 
+    def require_room(self, servers: int) -> None:
+        total = ray.cluster_resources()
+        if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs(servers).items()):
+            raise ValueError(self._describe_shortage(servers))
+
+    def release_server(self, index: int) -> None:
+        if index >= self._config.servers and (slot := self._slots["server"].pop(index, None)):
+            _release(slot.group)
+
     def close(self) -> None:
         self._taken.close()
 
-    def _require_resources(self) -> None:
-        total = ray.cluster_resources()
-        if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs.items()):
-            raise ValueError(self._describe_shortage())
+    def _needs(self, servers: int) -> dict[str, float]:
+        workers, each = self._config.workers, self._bundles["worker"]
+        return {"CPU": servers + workers * each["CPU"], "GPU": workers * each["GPU"]}
+
+    def _add_server(self, index: int) -> _Slot:
+        group = placement_group([self._bundles["server"]])
+        self._spares.callback(_release, group)
+        return _Slot(group, 0)
 
     def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
         free = ray.available_resources()
@@ -107,7 +118,7 @@ class RayEngine:
         if not group.wait(math.ceil(seconds := max(self._config.timeout, _MIN_WAIT_SECONDS))):
             raise ValueError(
                 f"Ray found no room for the {role}s within {seconds:g} s, each of which must fit on one node: "
-                + self._describe_shortage(free)
+                + self._describe_shortage(self._config.servers, free)
             )
         return group
 
@@ -130,20 +141,21 @@ class RayEngine:
         bundles = [bundle for turn in turns for bundle in turn if bundle is not None]
         machines = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
         if self._config.replicas > 1 and machines > 1:
-            for shard in range(self._config.shards):
-                if len({nodes[bundles[server]] for server in self._config.holders(0, shard)}) == 1:
+            for shard, holders in enumerate(ShardMap.first(self._config).holders):
+                if len({nodes[bundles[server]] for server in holders}) == 1:
                     _log.warning("all replicas of shard %d are on one Ray node, and are lost with it", shard)
         return bundles
 
-    def _describe_shortage(self, free: dict[str, float] | None = None) -> str:
+    def _describe_shortage(self, servers: int = 0, free: dict[str, float] | None = None) -> str:
         total, free = ray.cluster_resources(), ray.available_resources() if free is None else free
-        kinds = [kind for kind, needed in self._needs.items() if needed]
+        needs = self._needs(servers := servers or len(self._slots["server"]))
+        kinds = [kind for kind, needed in needs.items() if needed]
 
         def amounts(of: dict[str, float]) -> str:
             return " and ".join(f"{of.get(kind, 0):g} {kind}s" for kind in kinds)
 
         return (
-            f"workers={self._config.workers} and servers={self._config.servers} need {amounts(self._needs)}, "
+            f"workers={self._config.workers} and servers={servers} need {amounts(needs)}, "
             f"and Ray has {amounts(total)}, with {amounts(free)} free"
         )
 

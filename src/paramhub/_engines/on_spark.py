@@ -31,11 +31,11 @@ class SparkEngine:
 
     def __init__(self, config: ClusterConfig) -> None:
         self.stdin_rdd: RDD[bytes] | None = None
-        self._config, self._needed = config, config.workers + config.servers
+        self._config, self._servers = config, set(range(config.servers))
         if is_remote():
             raise ValueError("the spark engine needs a SparkContext, which a Spark Connect session does not have")
         with contextlib.ExitStack() as taken:
-            taken.enter_context(_session.acquire(_is_active, lambda: _new_session(self._needed)))
+            taken.enter_context(_session.acquire(_is_active, lambda: _new_session(config.workers + config.servers)))
             self.context = context = SparkContext.getOrCreate()
             master = str(context.master)
             self._in_process = master.partition("[")[0] == "local"
@@ -45,8 +45,6 @@ class SparkEngine:
                 taken.callback(setattr, context, "pythonExec", context.pythonExec)
                 context.pythonExec = sys.executable
             self._server_profile = None if self._in_process else _profile_without_gpus(context)
-            if self._server_profile:  # Spark then counts only the slots with a GPU, which only the workers need.
-                self._needed = config.workers
             self._require_resources()
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
@@ -55,6 +53,8 @@ class SparkEngine:
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, group = f"paramhub {role} {index}", f"paramhub-{uuid.uuid4().hex}"
         stdin_rdd = self.stdin_rdd if role == "worker" else None
+        if role == "server":
+            self._servers.add(index)
 
         def run(spec: TaskSpec) -> bytes | str:
             try:
@@ -72,6 +72,13 @@ class SparkEngine:
 
         return self._dispatcher.start(title, job, lambda spec: TaskHandle(lambda: run(spec), cancel))
 
+    def require_room(self, servers: int) -> None:
+        if not _allocates_dynamically(self.context) and self._slots() < self._needed(servers):
+            raise ValueError(self._describe_shortage(servers))
+
+    def release_server(self, index: int) -> None:
+        self._servers.discard(index)
+
     def close(self) -> None:
         self._taken.close()
 
@@ -83,10 +90,14 @@ class SparkEngine:
         if _allocates_dynamically(self.context):
             return  # Executors are started only once tasks wait for them.
         deadline = time.monotonic() + max(self._config.timeout, _MIN_WAIT_SECONDS)
-        while (slots := self._slots()) - self._busy_slots() < self._needed:
-            if (self._in_process and slots < self._needed) or time.monotonic() > deadline:
+        while (slots := self._slots()) - self._busy_slots() < (needed := self._needed(self._config.servers)):
+            if (self._in_process and slots < needed) or time.monotonic() > deadline:
                 raise ValueError(self._describe_shortage())
             time.sleep(0.1)
+
+    def _needed(self, servers: int) -> int:
+        """With a profile for the servers, Spark counts only the slots with a GPU, which only the workers need."""
+        return self._config.workers + (0 if self._server_profile else servers)
 
     def _slots(self) -> int:
         return int(self._scala.maxNumConcurrentTasks(self._scala.resourceProfileManager().defaultResourceProfile()))
@@ -95,10 +106,10 @@ class SparkEngine:
         running = self._scala.taskScheduler().runningTasksByExecutors()  # The status tracker would lag by seconds.
         return sum(map(int, running.values().mkString(" ").split()))
 
-    def _describe_shortage(self) -> str:
-        slots = self._slots()
+    def _describe_shortage(self, servers: int = 0) -> str:
+        slots, servers = self._slots(), servers or len(self._servers)
         return (
-            f"workers={self._config.workers} and servers={self._config.servers} need {self._needed} task slots, "
+            f"workers={self._config.workers} and servers={servers} need {self._needed(servers)} task slots, "
             f"and Spark has {slots}, with {max(slots - self._busy_slots(), 0)} free"
         )
 

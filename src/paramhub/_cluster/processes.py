@@ -1,0 +1,96 @@
+"""The processes that the driver has started on an engine, and the servers among them."""
+
+import contextlib
+import functools
+import queue
+import threading
+from concurrent.futures import Future
+
+from paramhub._cluster import jobs
+from paramhub._engines import Engine, NoRoom, Process, Role, describe
+from paramhub._errors import ClusterLost
+from paramhub._messages import control
+from paramhub._wire.membership import Endpoint, Membership
+
+CLOSED = "the cluster is closed"
+
+
+class Processes:
+    """Any thread may start a process, and none outlives `close`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._running: set[Process] = set()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def start(self, role: Role, index: int, job: bytes) -> Process:
+        with self._lock:
+            if self._closed:
+                raise ClusterLost(CLOSED)
+            self._running.add(process := self._engine.start(role, index, job))
+        return process
+
+    def stop(self, process: Process, grace: float = 0) -> None:
+        process.stop(grace)
+        self._running.discard(process)
+
+    def release_server(self, index: int) -> None:
+        with self._lock:
+            if not self._closed:
+                self._engine.release_server(index)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        with contextlib.ExitStack() as stopping:  # The steps run in reverse, even if one is interrupted.
+            stopping.callback(self._engine.close)
+            for process in list(self._running):
+                stopping.callback(process.stop)
+
+
+class Servers:
+    """Keeps one process running for each ticket of the coordinator's latest `Roster`.
+
+    The coordinator decides which servers there should be, so replacing a lost one and resizing are the same here.
+    """
+
+    def __init__(self, processes: Processes, endpoint: Endpoint, first: control.Roster) -> None:
+        self._processes, self._endpoint = processes, endpoint
+        self._running: dict[int, tuple[int, Process | None]] = {}  # By index, with the ticket.
+        self.events: queue.SimpleQueue[control.Roster | control.ServerEnded | control.Lost] = queue.SimpleQueue()
+        for index, ticket in first.tickets.items():
+            self._start(index, ticket)
+
+    def supervise(self, membership: Membership) -> None:
+        """Handles `events` until the membership ends. Engines may be slow, so it needs a thread of its own."""
+        with contextlib.suppress(ClusterLost):
+            while not isinstance(event := self.events.get(), control.Lost):
+                if isinstance(event, control.Roster):
+                    self._reconcile(event.tickets)
+                else:  # The coordinator cannot see the death of a server that has not joined yet.
+                    membership.call(event, control.Reached)
+
+    def _reconcile(self, tickets: dict[int, int]) -> None:
+        for index, (ticket, process) in list(self._running.items()):
+            if tickets.get(index) != ticket:
+                del self._running[index]
+                if process:
+                    self._processes.stop(process)
+                if index not in tickets:
+                    self._processes.release_server(index)
+        for index in sorted(tickets.keys() - self._running.keys()):
+            try:
+                self._start(index, tickets[index])
+            except Exception as error:
+                self._running[index] = tickets[index], None
+                self.events.put(control.ServerEnded(index, tickets[index], f"it could not be started: {error}"))
+
+    def _start(self, index: int, ticket: int) -> None:
+        process = self._processes.start("server", index, jobs.pack(jobs.serve, self._endpoint, index, ticket))
+        self._running[index] = ticket, process
+        process.outcome.add_done_callback(functools.partial(self._ended, index, ticket))
+
+    def _ended(self, index: int, ticket: int, outcome: Future[bytes | str]) -> None:
+        result = outcome.result()
+        self.events.put(control.ServerEnded(index, ticket, describe(result), no_room=isinstance(result, NoRoom)))

@@ -1,0 +1,92 @@
+"""Where the coordinator's journal lies: in memory that the driver holds, or in the folder of `serve --state`."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from paramhub._coordinator.coordinator import Coordinator
+from paramhub._coordinator.journal import Journal
+from paramhub._coordinator.state import State
+from paramhub._wire.sockets import join_address, split_address
+
+_LOCK_SECONDS = 3.0  # A killed process may need this long to free its memory, and only then drops its lock.
+_MFD_CLOEXEC = 1
+
+
+def file_in_memory(opened: contextlib.ExitStack) -> int:
+    """A file with no name, which `opened` closes. Conda's Python lacks `os.memfd_create`."""
+    if (file := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"paramhub-journal", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), f"cannot create the journal: {os.strerror(ctypes.get_errno())}")
+    opened.callback(os.close, file)
+    return file
+
+
+class StateFolder:
+    """The journal's two files, and the port that the members will call again.
+
+    The coordinator inherits the lock with the files, so a new one cannot start while an old one could still write.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._port_file = path, path / "port"
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.ExitStack() as opened:
+            first, second = (os.open(path / f"journal-{each}", os.O_RDWR | os.O_CREAT, 0o600) for each in (0, 1))
+            self.journal = first, second
+            opened.callback(self.close)
+            self._lock()
+            opened.pop_all()
+
+    def goes_on(self, first: State) -> bool:
+        """Whether the journal is of a cluster that has not ended. Otherwise it is emptied, for a new one."""
+        try:
+            found = Journal(self.journal).recover()
+        except ValueError as error:
+            raise ValueError(f"{error}; remove {self._path} to start a new cluster") from None
+        if found:
+            coordinator = Coordinator(state := found[0])
+            for now, input in found[1]:
+                coordinator.handle(input, now)
+            if state.servers.ready and not state.members.lost:
+                self._require_same(state, first)
+                return True
+        for file in self.journal:
+            os.ftruncate(file, 0)
+        return False
+
+    def same_address(self, listen: str) -> str:
+        """`listen`, with the last port in place of port 0."""
+        host, port = split_address(listen)
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            port = port or int(self._port_file.read_text())
+        return join_address(host, port)
+
+    def keep_port(self, port: int) -> None:
+        self._port_file.write_text(f"{port}\n")
+
+    def close(self) -> None:
+        for file in self.journal:
+            os.close(file)
+
+    def _lock(self) -> None:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                return fcntl.flock(self.journal[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise ValueError(f"another `paramhub serve` keeps its state in {self._path}") from None
+                time.sleep(0.02)
+
+    def _require_same(self, old: State, new: State) -> None:
+        names = old.config.__struct_fields__
+        pairs = [(name, getattr(old.config, name), getattr(new.config, name)) for name in names]
+        for name, was, now in [*pairs, ("checkpoints", old.saves.policy, new.saves.policy)]:
+            if was != now:
+                raise ValueError(
+                    f"the cluster in {self._path} has {name}={was}, not {now}; give the options that it was started "
+                    "with, or remove that folder to start a new cluster"
+                )
