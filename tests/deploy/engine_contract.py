@@ -1,7 +1,9 @@
-"""What every scheduler's engine must do. `under_ray` and `under_spark` run it, each with a session of four slots."""
+"""What every scheduler's engine must do. `under_ray` and `under_spark` run it, each with a session of five slots."""
 
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,65 @@ import psutil
 import pytest
 
 import paramhub as ph
+
+IDS = np.arange(100)
+
+
+def until(condition):
+    """Ends with the test's own time limit at the latest."""
+    while not condition():
+        time.sleep(0.01)
+
+
+def count(worker, stop):
+    counts = worker.table("counts", dim=1, rule=ph.rules.Add())
+    while not stop.exists():
+        counts.push(IDS, np.ones((len(IDS), 1)))
+        worker.step()
+        time.sleep(0.01)  # This leaves the cores to the processes that are starting.
+    return worker.steps
+
+
+class Counting:
+    """A run in another thread. When the block ends, each of its steps must have counted exactly once."""
+
+    def __init__(self, cluster, folder):
+        self._cluster, self._stop = cluster, folder / "stop"
+
+    def __enter__(self):
+        threads = ThreadPoolExecutor(1)
+        self._run = threads.submit(self._cluster.run, count, self._stop)
+        threads.shutdown(wait=False)
+        self.await_steps()
+        return self
+
+    def await_steps(self):
+        first = self._cluster.status().round
+        until(lambda: (self._run.done() and self._run.result()) or self._cluster.status().round > first + 2)
+
+    def __exit__(self, kind, *_):
+        self._stop.touch()
+        if not kind:
+            steps = sum(self._run.result())
+            assert (self._cluster["counts"].pull(IDS) == steps).all()
+
+
+def disturb(cluster, job):
+    """Replaces a server and the coordinator of a cluster with two servers and two replicas, and resizes it twice."""
+    before = cluster.status()
+    os.kill(before.servers[0].pid, signal.SIGKILL)
+    os.kill(before.coordinator.pid, signal.SIGKILL)
+    until(lambda: (now := cluster.status()).servers[0].pid != before.servers[0].pid and now.copies == 2)
+    assert cluster.status().coordinator.pid != before.coordinator.pid
+    job.await_steps()
+
+    cluster.resize(servers=3)
+    grown = cluster.status()
+    assert [server.alive for server in grown.servers] == [True] * 3
+    job.await_steps()
+    cluster.resize(servers=2)
+    assert (cluster.status().servers, cluster.status().copies) == (grown.servers[:2], 2)
+    until(lambda: not psutil.pid_exists(grown.servers[2].pid))
 
 
 def train(worker):
@@ -49,19 +110,24 @@ class Contract:
     engine: str
     scheduler: str  # in the command line of the scheduler's Python processes
 
-    def test_bits_restarts_failure_and_closing(self, capsys, monkeypatch):
+    def test_bits_restarts_resizing_failure_and_closing(self, capsys, monkeypatch, tmp_path):
         with ph.Cluster(workers=2, servers=1) as cluster:
             expected = [bits for bits, _ in cluster.run(train)]
         capsys.readouterr()
-        with ph.Cluster(workers=2, servers=1, engine=self.engine) as cluster:
+        with ph.Cluster(workers=2, servers=2, replicas=2, engine=self.engine) as cluster:
             results = cluster.run(train)
             assert [bits for bits, _ in results] == expected
             assert all(self.scheduler in shown and cluster.token not in shown for _, shown in results)
             assert "rank 1 has trained\n" in capsys.readouterr().out
 
             monkeypatch.setattr(f"paramhub._engines.on_{self.engine}._MIN_WAIT_SECONDS", 0)
-            with pytest.raises(ValueError, match=r"need 4 .* has 4\b.* with [0-3]\b.*free"):
-                ph.Cluster(workers=3, servers=1, engine=self.engine, timeout=1)
+            with pytest.raises(ValueError, match=r"need 5 .* has 5\b.* with [0-4]\b.*free"):
+                ph.Cluster(workers=4, servers=1, engine=self.engine, timeout=1)
+
+            with Counting(cluster, tmp_path) as job:
+                disturb(cluster, job)
+            with pytest.raises(ValueError, match=r"servers=4 need 6 .* has 5\b"):
+                cluster.resize(servers=4)
 
             cluster.run(die_twice, restarts=1)
             assert cluster["total"].pull() == 8
@@ -73,5 +139,5 @@ class Contract:
         assert not psutil.pid_exists(status.servers[0].pid)
 
     def test_too_few_slots_gives_both_numbers(self):
-        with pytest.raises(ValueError, match=r"need 9 .* has 4\b"):
+        with pytest.raises(ValueError, match=r"need 9 .* has 5\b"):
             ph.Cluster(workers=7, servers=2, engine=self.engine)

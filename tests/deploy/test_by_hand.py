@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engine_contract import IDS, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import paramhub as ph
@@ -116,10 +117,55 @@ def test_two_servers_over_tls_with_a_plugin_metrics_and_a_clean_stop(serve, comm
     with pytest.raises(ph.ClusterLost), ph.connect(first.address, token()) as worker:
         assert worker.steps == 3
         assert (worker.tensor(AWKWARD_NAME).pull() == 1.5).all()
+        worker.step()
         second.terminate()
-        assert (second.wait(), first.wait()) == (1, 1)
+        assert (second.wait(), first.wait()) == (0, 1)
         worker.barrier()
     assert re.search(r"\nError: server 1 .* is lost", first.stderr.read())
+    assert ph.load("saved").round == 4
+
+
+def test_the_first_serve_is_killed_and_started_again_and_the_cluster_resized(serve, command, caplog):
+    def status():
+        return json.loads(command("status", first.address, "--token-file", "token", "--json"))
+
+    def resize(servers, **expected):
+        return command("resize", first.address, "--token-file", "token", "--servers", str(servers), **expected)
+
+    def step():
+        counts.push(IDS, np.ones((len(IDS), 1)))
+        worker.step()
+
+    caplog.set_level("WARNING", "paramhub")  # so that the level that `serve` sets is put back
+    model = Path(__file__).parents[1] / "compatibility" / "releases" / "ba73684" / "model"
+    options = ["--workers", "1", "--servers", "2", "--replicas", "2", "--state", "state", "--init-from", str(model)]
+    first = serve(*options)
+    second = serve("--join", first.address)
+    with ph.connect(first.address, token()) as worker:
+        assert (worker.steps, status()["round"]) == (0, ph.load(model).round)
+        counts = worker.table("counts", 1, ph.rules.Add())
+        step()
+        first.kill()
+        assert "has seed=0, not 1" in command("serve", "--token-file", "token", *options, "--seed", "1", fails=True)
+        address, first = first.address, serve(*options)
+        assert first.address == address
+        step()
+        until(lambda: status()["copies"] == 2)
+
+        assert "start 1 more with `serve --join`" in resize(3, fails=True)
+        second.kill()  # Now only the rebuilt server 0 has the first step.
+        until(lambda: status()["copies"] == 1)
+        replacement = serve("--join", address)
+        third = serve("--join", address)
+        resize(3)
+        step()
+        assert [server["pid"] for server in status()["servers"]] == [first.pid, replacement.pid, third.pid]
+        resize(2)
+        assert third.wait() == 0
+        step()
+        assert (counts.pull(IDS) == 4).all()
+    first.terminate()
+    assert (first.wait(), replacement.wait()) == (0, 0)
 
 
 def test_workers_find_the_cluster_in_the_environment(serve, monkeypatch):
@@ -171,6 +217,10 @@ def test_run_gives_a_script_its_arguments_plugins_and_checkpoints(examples, comm
         ("serve --join {closed} --workers 3", "--workers is for the first"),
         ("serve --join {closed} --token-file absent", "absent: No such file"),
         ("serve --tls-key worker.py", "needs --tls-certificate"),
+        ("serve --state worker.py", "worker.py: File exists"),
+        ("serve --init-from absent", "absent is no saved model: it does not exist"),
+        ("run worker.py --delta-seconds 1", "--delta-seconds needs --checkpoints"),
+        ("resize {closed} --servers 2", "cannot reach a coordinator at {closed}"),
         ("serve --replicas 2", "replicas=2 needs as many servers"),
     ],
 )

@@ -13,7 +13,7 @@ import paramhub as ph
 
 @pytest.fixture(scope="module", autouse=True)
 def session():
-    with ray.init("local", num_cpus=4, num_gpus=2, include_dashboard=False, object_store_memory=2**27):
+    with ray.init("local", num_cpus=5, num_gpus=2, include_dashboard=False, object_store_memory=2**27):
         yield
 
 
@@ -29,7 +29,7 @@ class TestRay(Contract):
 
 
 def test_each_worker_gets_its_cpus_and_gpus():
-    with pytest.raises(ValueError, match="need 3 CPUs and 4 GPUs, and Ray has 4 CPUs and 2 GPUs"):
+    with pytest.raises(ValueError, match="need 3 CPUs and 4 GPUs, and Ray has 5 CPUs and 2 GPUs"):
         ph.Cluster(engine=ph.Ray(gpus=2))
     with ph.Cluster(engine=ph.Ray(cpus=1.5, gpus=1)) as cluster:
         groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]

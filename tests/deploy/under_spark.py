@@ -16,7 +16,7 @@ import paramhub as ph
 def spark():
     os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # half the CPU time of a short life
     settings = {"spark.ui.enabled": False, "spark.sql.execution.arrow.maxRecordsPerBatch": 7}
-    with SparkSession.builder.master("local[4]").config(map=settings).getOrCreate() as session:
+    with SparkSession.builder.master("local[5]").config(map=settings).getOrCreate() as session:
         yield session
 
 

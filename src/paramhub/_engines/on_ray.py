@@ -27,7 +27,7 @@ from paramhub._wire.sockets import split_address
 _log = logging.getLogger("paramhub.engine")
 _session = SharedSession()
 _MIN_WAIT_SECONDS = 10.0  # How long Ray gets to place a group, even if the timeout is shorter.
-_MOVE_SECONDS = 5
+_MOVE_SECONDS = 2  # Where there is room, Ray needs milliseconds.
 
 
 @dataclass
@@ -63,6 +63,7 @@ class RayEngine:
                 "server": dict(enumerate(_Slot(servers, each) for each in self._interleave_nodes(_nodes(servers)))),
                 "worker": {rank: _Slot(workers, rank) for rank in range(config.workers)},
             }
+            self._unused: list[_Slot] = []
             self._spares = taken.enter_context(contextlib.ExitStack())
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
@@ -70,10 +71,7 @@ class RayEngine:
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, bundle = f"paramhub {role} {index}", self._bundles[role]
-        if not (slot := self._slots[role].get(index)):
-            slot = self._slots[role][index] = self._add_server(index)
-        elif slot.process and slot.process.unresponsive:
-            self._move(slot, bundle)
+        slot = self._slots[role][index] = self._place(role, index)
         remote = ray.remote(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
@@ -96,8 +94,10 @@ class RayEngine:
             raise ValueError(self._describe_shortage(servers))
 
     def release_server(self, index: int) -> None:
-        if index >= self._config.servers and (slot := self._slots["server"].pop(index, None)):
+        if (slot := self._slots["server"].pop(index, None)) and slot.group.bundle_count == 1:
             _release(slot.group)
+        elif slot:  # Ray frees a group only as a whole, so this bundle waits for the next server.
+            self._unused.append(slot)
 
     def close(self) -> None:
         self._taken.close()
@@ -105,11 +105,6 @@ class RayEngine:
     def _needs(self, servers: int) -> dict[str, float]:
         workers, each = self._config.workers, self._bundles["worker"]
         return {"CPU": servers + workers * each["CPU"], "GPU": workers * each["GPU"]}
-
-    def _add_server(self, index: int) -> _Slot:
-        group = placement_group([self._bundles["server"]])
-        self._spares.callback(_release, group)
-        return _Slot(group, 0)
 
     def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
         free = ray.available_resources()
@@ -122,15 +117,42 @@ class RayEngine:
             )
         return group
 
-    def _move(self, slot: _Slot, bundle: dict[str, float]) -> None:
-        """Moves a slot to another node. Ray would do that itself, but only a minute after its node has vanished."""
-        if slot.node and slot.node == _nodes(slot.group).get(slot.bundle):
-            spare = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": f"!{slot.node}"}])
-            self._spares.callback(_release, spare)
-            if spare.wait(_MOVE_SECONDS):
-                slot.group, slot.bundle = spare, 0
-            else:
-                _release(spare)
+    def _place(self, role: Role, index: int) -> _Slot:
+        """The slot for a process: the one that it had, unless that is on a node that has vanished.
+
+        Ray moves such a bundle itself, but only after a minute, and perhaps to a node with the same shard's replica.
+        """
+        slot = self._slots[role].get(index) or (self._unused.pop() if self._unused else None)
+        node = _nodes(slot.group).get(slot.bundle) if slot else None
+        vanished = {slot.node} if slot and slot.process and slot.process.unresponsive else set()
+        if slot and (not slot.process or (node == slot.node and not vanished)):
+            return slot
+        alive = {each["NodeID"] for each in ray.nodes() if each["Alive"]}  # type: ignore[no-untyped-call]
+        for neighbours in (*(self._nodes_of_neighbours(index) if role == "server" else ()), set()):
+            if slot and node and node not in vanished | neighbours:
+                return slot
+            if (allowed := alive - vanished - neighbours) and (spare := self._reserve_one(role, allowed)):
+                return spare
+        return slot or _Slot(self._spare_group(role, None), 0)  # Its task waits until there is room.
+
+    def _nodes_of_neighbours(self, index: int) -> tuple[set[str], set[str]]:
+        """Where the servers run that share a shard with this one: all of them, and only those before it."""
+        ring = sorted(self._slots["server"].keys() - {index}, key=lambda other: (other < index, other))
+        nodes, reach = [self._slots["server"][other].node for other in ring], self._config.replicas - 1
+        before = set(nodes[::-1][:reach])
+        return before | set(nodes[:reach]), before
+
+    def _reserve_one(self, role: Role, nodes: set[str]) -> _Slot | None:
+        group = self._spare_group(role, [{"ray.io/node-id": f"in({','.join(sorted(nodes))})"}])
+        if group.wait(_MOVE_SECONDS):
+            return _Slot(group, 0)
+        _release(group)
+        return None
+
+    def _spare_group(self, role: Role, selector: list[dict[str, str]] | None) -> PlacementGroup:
+        group: PlacementGroup = placement_group([self._bundles[role]], bundle_label_selector=selector)
+        self._spares.callback(_release, group)
+        return group
 
     def _interleave_nodes(self, nodes: dict[int, str]) -> list[int]:
         """Each server's bundle. A shard's replicas are on consecutive servers, so those go to different nodes."""
