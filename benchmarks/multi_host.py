@@ -1,20 +1,22 @@
 """The checks of deployment that are too slow for the tests. Name some, or run all:
 
-    python benchmarks/multi_host.py [by-hand] [ray-node] [spark-executors] [spark-gpus] [own-sessions] [packaging]
+    python benchmarks/multi_host.py [by-hand] [first-serve] [lost-packets] [ray-node] [spark-executors] [spark-gpus]
+                                    [own-sessions] [packaging]
 
 All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network namespaces with no route out. That takes
 `unshare` and iproute2, and every process ends with the check. Scripts and commands come from docs/deployment.md.
 """
 
 import contextlib
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -68,52 +70,172 @@ def by_hand():
     assert ph.load("saved")["weights"].pull(7)[0] > 0.99
 
 
-def count(worker, steps):
-    table = worker.table("counts", dim=1, rule=ph.rules.Add())
-    for _ in range(worker.steps, steps):
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+COUNT = """
+import pathlib, time, numpy as np, paramhub as ph
+
+def count(worker, stop):
+    table, longest = worker.table("counts", dim=1, rule=ph.rules.Add()), 0
+    while not pathlib.Path(stop).exists():
+        start = time.monotonic()
         table.push(np.arange(100), np.ones((100, 1)))
         worker.step()
+        longest = max(longest, time.monotonic() - start)
         time.sleep(0.01)
-    return shell("ip -brief -4 address show eth0").split()[-1].partition("/")[0]
+    worker.barrier()
+    return worker.steps, table.pull(np.arange(100)), longest
+
+if __name__ == "__main__":
+    with ph.connect() as worker:
+        steps, counts, longest = count(worker, "stop")
+    assert (counts == steps).all()
+    print(longest)
+"""
 
 
-def count_through(fault, cluster, steps=500):
-    """Runs `fault` in the middle of a job whose right total is known. Returns where the workers ended."""
-    struck = []
+class ByHand:
+    """Servers on the first two hosts, and on the third a worker whose right total is known."""
 
-    def strike():
-        while (status := cluster.status()).round < steps // 5 or not all(each.alive for each in status.workers):
-            time.sleep(0.05)
-        struck.append(fault(status))
+    def __init__(self, *options):
+        os.environ |= {"PARAMHUB_ADDRESS": f"{HOSTS[0]}:7400", "PARAMHUB_TOKEN": "secret"}
+        Path("count.py").write_text(COUNT)
+        Path("stop").unlink(missing_ok=True)
+        self._options = " ".join(options)
+        self.first, self.second = self.start_first(), self.join(HOSTS[1])
+        self.worker = start_on(HOSTS[2], "exec python count.py 2>&1")
+        self.await_steps()
 
-    threading.Thread(target=strike, daemon=True).start()
-    hosts = cluster.run(count, steps, restarts=1)
-    assert struck
-    assert (cluster["counts"].pull(np.arange(100)) == steps * len(hosts)).all()
-    return hosts
+    def start_first(self):
+        return self._serve(HOSTS[0], f"--listen {HOSTS[0]}:7400 --workers 1 --servers 2 {self._options}")
+
+    def join(self, host):
+        return self._serve(host, f"--join {HOSTS[0]}:7400")
+
+    def status(self):
+        return json.loads(shell("paramhub status --json"))
+
+    def await_steps(self):
+        first = self.status()["round"]
+        until(lambda: self.status()["round"] > first + 10)
+
+    def finish(self):
+        """Returns the seconds of the longest step, if each step has counted once."""
+        self.await_steps()
+        Path("stop").touch()
+        printed = self.worker.communicate()[0]
+        assert self.worker.returncode == 0, printed
+        self.first.terminate()
+        assert self.first.wait() == 0
+        return float(printed)
+
+    def _serve(self, host, options):
+        process = start_on(host, f"exec paramhub serve {options}")
+        assert process.stdout.readline().startswith(f"{host}:")
+        return process
+
+
+def first_serve():
+    """The first `serve` is killed and started again, twice. Its rebuilt server then has to stand in for the other."""
+    cluster = ByHand("--replicas 2 --state state --checkpoints saved --checkpoint-every 20")
+    for silently in (False, True):
+        if silently:  # As when a machine loses power, its peers are told nothing.
+            shell("ip link set eth0 down")
+        cluster.first.kill()
+        cluster.first.wait()
+        if silently:
+            shell("ss --kill --tcp state all; sleep 3; ip link set eth0 up")
+        cluster.first = cluster.start_first()
+        until(lambda: cluster.status()["copies"] == 2)
+        cluster.await_steps()
+    cluster.second.kill()
+    until(lambda: cluster.status()["copies"] == 1)
+    replacement = cluster.join(HOSTS[3])
+    until(lambda: cluster.status()["copies"] == 2)
+    print(f"the longest step took {cluster.finish():.1f} s")
+    assert replacement.wait() == 0
+
+
+def lost_packets(timeout=8):
+    """The packets between the worker and one server vanish, while both still reach the coordinator."""
+
+    def misdirect(command):
+        for host, other in (HOSTS[1:3], HOSTS[2:0:-1]):
+            shell(f"ip -n {host} neighbour {command} {other} lladdr 02:00:00:00:00:01 dev eth0")
+
+    cluster = ByHand(f"--replicas 2 --timeout {timeout}")
+    misdirect("replace")
+    assert cluster.second.wait(3 * timeout) == 1
+    print(f"with a replica, the job went on after {(seconds := cluster.finish()):.1f} s; the timeout is {timeout} s")
+    assert seconds <= timeout
+    misdirect("delete")
+
+    cluster = ByHand(f"--timeout {timeout}")
+    misdirect("replace")
+    start = time.monotonic()
+    said = next(line for line in cluster.worker.stdout if "ClusterLost:" in line)
+    print(f"with none, the worker failed after {(seconds := time.monotonic() - start):.1f} s: {said}")
+    assert seconds <= timeout and HOSTS[1] in said
+
+
+def count_through(fault, cluster):
+    """Runs `fault` in the middle of a job whose right total is known."""
+    exec(COUNT, job := {"__name__": "job"})
+    stop, first = Path("stop").absolute(), cluster.status().round
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(cluster.run, job["count"], stop, restarts=1)
+        try:
+            until(lambda: cluster.status().round > first + 100 and all(each.alive for each in cluster.status().workers))
+            fault(cluster.status())
+            first = cluster.status().round
+            until(lambda: cluster.status().round > first + 100 and all(each.alive for each in cluster.status().workers))
+        finally:
+            stop.touch()
+        steps = sum(each[0] for each in run.result())
+    assert (cluster["counts"].pull(np.arange(100)) == steps).all()
 
 
 def ray_node():
-    """Of two nodes, one with a server and a worker vanishes without a word. No step is lost or repeated."""
+    """Of three nodes, one with a server and a worker vanishes without a word. Its server is rebuilt on another."""
     import ray
 
     common = "--block --num-cpus 4 --disable-usage-stats --object-store-memory 200000000 --node-ip-address"
-    for host, role in [(HOSTS[0], "--head --include-dashboard false"), (HOSTS[1], f"--address {HOSTS[0]}:6379")]:
+    for host in HOSTS[:3]:
+        role = "--head --include-dashboard false" if host == HOSTS[0] else f"--address {HOSTS[0]}:6379"
         node = start_on(host, f"PYTHONUNBUFFERED=1 exec ray start {role} {common} {host}")
         assert any("Ray runtime started" in line for line in node.stdout)
 
-    def lose_second_node(status):
-        pids = {int(pid) for pid in shell(f"ip netns pids {HOSTS[1]}").split()}
-        assert [sum(each.pid in pids for each in role) for role in (status.servers, status.workers)] == [1, 1]
-        shell(f"ip -n {HOSTS[1]} link set eth0 down")
-        for pid in pids:
+    def hosts_of(processes):
+        return [shell(f"ip netns identify {each.pid}").strip() for each in processes]
+
+    def await_rebuild(index, pid):
+        until(lambda: (now := cluster.status()).servers[index].pid != pid and now.copies == 2)
+
+    def lose_a_node(status):
+        lost = max(before := hosts_of(status.servers))  # The driver is on the first host.
+        assert len(set(before)) == 2 and lost in hosts_of(status.workers)
+        shell(f"ip -n {lost} link set eth0 down")
+        start, index = time.monotonic(), before.index(lost)
+        for pid in shell(f"ip netns pids {lost}").split():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(int(pid), signal.SIGKILL)
+        await_rebuild(index, status.servers[index].pid)
+        after = hosts_of(cluster.status().servers)
+        print(f"the servers went from {before} to {after} in {time.monotonic() - start:.0f} s, with a timeout of 10 s")
+        assert len(set(after)) == 2
+        os.kill(pid := status.servers[1 - index].pid, signal.SIGKILL)  # Now only the rebuilt one has the first steps.
+        await_rebuild(1 - index, pid)
+        cluster.resize(servers=4)
+        assert (grown := hosts_of(cluster.status().servers)) == after * 2, grown
 
     os.environ["RAY_ADDRESS"] = f"{HOSTS[0]}:6379"
-    with ph.Cluster(workers=2, servers=2, replicas=2, engine="ray", timeout=10) as cluster:
-        assert count_through(lose_second_node, cluster) == [HOSTS[0]] * 2
-        assert sorted(server.alive for server in cluster.status().servers) == [False, True]
+    with ph.Cluster(workers=3, servers=2, replicas=2, engine="ray", timeout=10) as cluster:
+        count_through(lose_a_node, cluster)
     assert not ray.is_initialized()
 
 
@@ -148,7 +270,7 @@ def spark_executors():
         frame = spark.range(50_000, numPartitions=5).selectExpr("array(id % 7 / 8, id % 3 / 4)", "id % 5 / 2")
         ids = np.arange(50_000)
         assert fit(frame).tobytes() == fit((np.stack([ids % 7 / 8, ids % 3 / 4], axis=1), ids % 5 / 2)).tobytes()
-        count_through(lose_an_executor, cluster, steps=2000)
+        count_through(lose_an_executor, cluster)
 
 
 def spark_gpus():
@@ -211,7 +333,7 @@ def packaging():
 
 CHECKS = {
     each.__name__.replace("_", "-"): each
-    for each in (by_hand, ray_node, spark_executors, spark_gpus, own_sessions, packaging)
+    for each in (by_hand, first_serve, lost_packets, ray_node, spark_executors, spark_gpus, own_sessions, packaging)
 }
 
 
