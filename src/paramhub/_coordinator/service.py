@@ -15,7 +15,7 @@ from paramhub._errors import AuthenticationError, Error, Failure
 from paramhub._messages import control, entries
 from paramhub._messages.saved import Model, Source
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import this_process
+from paramhub._wire.endpoint import this_process
 from paramhub._wire.sockets import Acceptor
 
 _log = logging.getLogger("paramhub.coordinator")
@@ -105,6 +105,9 @@ class _Service:
     def _call(self, peer: Peer, call: control.Call) -> None:
         if type(call.command) is control.GetStatus:  # it changes nothing, so it needs no place in the journal
             peer.send(self._coordinator.status())
+            return
+        if type(call.command) is control.GetSummary:
+            peer.send(self._coordinator.state.tally.summary(self._coordinator.status(), time.time()))
             return
         if not peer.privileged and (member := self._coordinator.members.find(call.id[0])) and member.role == "driver":
             raise AuthenticationError(f"only the driver may ask for {type(call.command).__name__}")
