@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -126,10 +127,11 @@ def resize(
       paramhub resize 10.0.0.1:7400 --servers 4 --token-file token
     """
     from paramhub._messages import control
-    from paramhub._wire.membership import Endpoint, Membership
+    from paramhub._wire.endpoint import Endpoint
+    from paramhub._wire.membership import Membership
 
-    # A member's call may take any time, and is repeated if the coordinator restarts.
-    membership = Membership(Endpoint.given(address, read_token(token_file), tls_ca, timeout), "reader")
+    endpoint = replace(Endpoint.given(address, read_token(token_file), tls_ca, timeout), patient=False)
+    membership = Membership(endpoint, "reader")  # A member repeats its call if the coordinator restarts.
     try:
         membership.call(control.Resize(servers), control.Reached)
     finally:

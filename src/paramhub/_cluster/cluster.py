@@ -19,7 +19,7 @@ from paramhub._errors import ClusterLost
 from paramhub._messages import control
 from paramhub._settings import BSP, BalanceCheck, Checkpoints, ClusterConfig, Sync
 from paramhub._stats import Record, Stats
-from paramhub._wire.membership import call_once
+from paramhub._wire.endpoint import call_once
 
 if TYPE_CHECKING:  # These import Numba, which a driver that only runs and saves does not need.
     from paramhub._client.session import ClusterSession

@@ -26,7 +26,8 @@ from paramhub._messages import control, entries
 from paramhub._messages.saved import Model, Source
 from paramhub._settings import Checkpoints, ClusterConfig
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint, Membership, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
+from paramhub._wire.membership import Membership
 from paramhub._wire.sockets import bind, join_address
 
 _A = TypeVar("_A", bound=control.Answer)

@@ -12,7 +12,7 @@ from typing import Any
 
 from paramhub._cluster import signals
 from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
-from paramhub._wire.membership import Endpoint
+from paramhub._wire.endpoint import Endpoint
 
 
 def pack(job: Callable[..., bytes], *args: Any) -> bytes:

@@ -10,7 +10,8 @@ from paramhub._cluster import jobs
 from paramhub._engines import Engine, NoRoom, Process, Role, describe
 from paramhub._errors import ClusterLost
 from paramhub._messages import control
-from paramhub._wire.membership import Endpoint, Membership
+from paramhub._wire.endpoint import Endpoint
+from paramhub._wire.membership import Membership
 
 CLOSED = "the cluster is closed"
 

@@ -18,7 +18,7 @@ from paramhub._messages import control
 from paramhub._server.service import Server
 from paramhub._settings import Checkpoints, ClusterConfig
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
 from paramhub._wire.sockets import advertised, host_towards, is_wildcard, join_address, split_address
 
 _log = logging.getLogger("paramhub.serve")
