@@ -28,7 +28,7 @@ from paramhub._settings import Checkpoints, ClusterConfig
 from paramhub._wire.credentials import Credentials
 from paramhub._wire.endpoint import Endpoint, call_once
 from paramhub._wire.membership import Membership
-from paramhub._wire.sockets import bind, join_address
+from paramhub._wire.sockets import bind, join_address, split_address
 
 _A = TypeVar("_A", bound=control.Answer)
 _log = logging.getLogger("paramhub.driver")
@@ -169,8 +169,9 @@ class Driver:
             policy = CheckpointPolicy(root, checkpoints.every, checkpoints.keep, checkpoints.delta_seconds)
         first = State.first(self.config, policy, secrets.token_hex(16), launched=not by_hand, persistent=bool(state))
         listen = by_hand.listen if by_hand else join_address(self.engine.bind_host, 0)
-        if state and state.goes_on(first):
-            self.resumed, listen = True, state.same_address(listen)
+        if state and (last_port := state.recover(first)):
+            host, port = split_address(listen)
+            self.resumed, listen = True, join_address(host, port or last_port)
         self._claim = folder.Claim(policy.root) if policy else None
         if self._claim and not self.resumed:
             self.resumed = bool(resume := _newest_checkpoint(self._claim, self.config))

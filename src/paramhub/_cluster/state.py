@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import logging
 import os
 import time
 from pathlib import Path
@@ -10,8 +11,8 @@ from pathlib import Path
 from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.journal import Journal
 from paramhub._coordinator.state import State
-from paramhub._wire.sockets import join_address, split_address
 
+_log = logging.getLogger("paramhub.serve")
 _LOCK_SECONDS = 3.0  # A killed process may need this long to free its memory, and only then drops its lock.
 _MFD_CLOEXEC = 1
 
@@ -25,13 +26,13 @@ def file_in_memory(opened: contextlib.ExitStack) -> int:
 
 
 class StateFolder:
-    """The journal's two files, and the port that the members will call again.
+    """The journal's two files, and a note of the port that the members will call again, and of this boot.
 
     The coordinator inherits the lock with the files, so a new one cannot start while an old one could still write.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._port_file = path, path / "port"
+        self._path, self._note = path, path / "started"
         path.mkdir(0o700, parents=True, exist_ok=True)
         with contextlib.ExitStack() as opened:
             first, second = (os.open(path / f"journal-{each}", os.O_RDWR | os.O_CREAT, 0o600) for each in (0, 1))
@@ -40,32 +41,31 @@ class StateFolder:
             self._lock()
             opened.pop_all()
 
-    def goes_on(self, first: State) -> bool:
-        """Whether the journal is of a cluster that has not ended. Otherwise it is emptied, for a new one."""
+    def recover(self, first: State) -> int | None:
+        """The cluster's port, if the journal is of one that goes on. Otherwise it is emptied, for a new cluster."""
         try:
             found = Journal(self.journal).recover()
         except ValueError as error:
             raise ValueError(f"{error}; remove {self._path} to start a new cluster") from None
+        port, _, boot = self._note.read_text(errors="replace").partition(" ") if self._note.exists() else ("", "", "")
         if found:
             coordinator = Coordinator(state := found[0])
             for now, input in found[1]:
                 coordinator.handle(input, now)
             if state.servers.ready and not state.members.lost:
-                self._require_same(state, first)
-                return True
+                if boot == _boot_id() and port.isdecimal():
+                    self._require_same(state, first)
+                    return int(port)
+                # The journal is not synced, so it may lack rounds that the servers have applied.
+                _log.warning("the journal in %s is from another boot or machine, so a new cluster starts", self._path)
         for file in self.journal:
             os.ftruncate(file, 0)
-        return False
-
-    def same_address(self, listen: str) -> str:
-        """`listen`, with the last port in place of port 0."""
-        host, port = split_address(listen)
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            port = port or int(self._port_file.read_text())
-        return join_address(host, port)
+        return None
 
     def keep_port(self, port: int) -> None:
-        self._port_file.write_text(f"{port}\n")
+        draft = self._note.with_suffix(".new")
+        draft.write_text(f"{port} {_boot_id()}")
+        draft.replace(self._note)
 
     def close(self) -> None:
         for file in self.journal:
@@ -90,3 +90,7 @@ class StateFolder:
                     f"the cluster in {self._path} has {name}={was}, not {now}; give the options that it was started "
                     "with, or remove that folder to start a new cluster"
                 )
+
+
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
