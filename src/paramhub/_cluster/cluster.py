@@ -138,9 +138,7 @@ class Cluster:
         """Removes a parameter, between two rounds, and frees its memory. Its handles then raise `KeyError`."""
         from paramhub._client import inputs
 
-        self._driver.call(control.DropParameter(name := inputs.name(name)), control.Reached)
-        if self._session:
-            self._session.forget(name)
+        self._driver.call(control.DropParameter(inputs.name(name)), control.Reached)
 
     def resize(self, servers: int) -> None:
         """Grows or shrinks to this many servers while training goes on, and returns when the data has moved.
