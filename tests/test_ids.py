@@ -63,7 +63,17 @@ def test_similar_strings_are_distinct_and_spread_evenly():
     assert np.bincount(ids % 16) == pytest.approx(len(ids) / 16, rel=0.05)
 
 
-@pytest.mark.parametrize("strings", [[1], ["a", None], [1.5], [["a"], ["b", "c"]]])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, ">i8", np.int64, np.uint64])
+def test_integers_have_the_ids_of_their_decimal_text(dtype):
+    limits = np.iinfo(dtype)
+    numbers = [[limits.min, limits.max, 0], [9, 10, max(limits.min, -1)]]
+    expected = [[documented_id(str(number), "user") for number in row] for row in numbers]
+    assert hash_ids(np.array(numbers, dtype), "user").tolist() == hash_ids(numbers, "user").tolist() == expected
+    assert hash_ids(np.array(numbers, dtype).T, "user").T.tolist() == expected
+    assert hash_ids([2**70, "a", np.dtype(dtype).type(7)]).tolist() == hash_ids([str(2**70), "a", "7"]).tolist()
+
+
+@pytest.mark.parametrize("strings", [[True, 2], np.ones(2), np.ones(2, "M8[ns]"), ["a", None], [1.5], [["a"], ["b", "c"]]])
 def test_other_types_are_refused(strings):
     with pytest.raises(TypeError, match="takes strings"):
         hash_ids(strings)

@@ -15,6 +15,7 @@ from paramhub._jit import inline, kernel
 
 _FNV_BASIS = np.uint64(0xCBF29CE484222325)
 _FNV_PRIME = np.uint64(0x100000001B3)
+_MINUS, _ZERO = b"-0"
 
 
 @inline
@@ -36,6 +37,21 @@ def _digest_all(seed: np.uint64, data: NDArray[np.uint8], offsets: NDArray[np.in
     return hashes
 
 
+@kernel
+def _digest_integers(seed: np.uint64, bits: NDArray[np.uint64], signed: bool) -> NDArray[np.uint64]:
+    hashes, text = np.empty(len(bits), np.uint64), np.empty(21, np.uint8)
+    for i in range(len(bits)):
+        negative = signed and np.int64(bits[i]) < 0
+        rest, start = np.uint64(0) - bits[i] if negative else bits[i], len(text)
+        while rest or start == len(text):
+            start -= 1
+            text[start] = np.uint64(_ZERO) + rest % np.uint64(10)
+            rest //= np.uint64(10)
+        text[start - 1] = _MINUS
+        hashes[i] = digest(seed, text, start - negative, len(text))
+    return hashes
+
+
 def _digest_texts(seed: np.uint64, texts: list[bytes]) -> NDArray[np.uint64]:
     offsets = np.zeros(len(texts) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)), out=offsets[1:])
@@ -48,17 +64,30 @@ def namespace_seed(namespace: str) -> np.uint64:
 
 
 def hash_ids(strings: ArrayLike, namespace: str = "") -> NDArray[np.int64]:
-    """Map strings to int64 ids, in an array of the input's shape.
+    """Map strings or integers to int64 ids, in an array of the input's shape.
 
     An id depends on the UTF-8 bytes of the string and of `namespace` alone, and is the same in every process and
-    release. Give each column its own namespace, so that user "7" and item "7" differ. Bytes are hashed as they are.
-    Anything else is a `TypeError`: whole numbers are ids already, and `1` and `1.0` have no one spelling.
+    release. Give each column its own namespace, so that user "7" and item "7" differ. An integer has the id of its
+    decimal text, and bytes are hashed as they are. Anything else is a `TypeError`, as a float or a boolean has no one
+    spelling.
     """
     if not isinstance(namespace, str):
         raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")
-    items = np.asarray(strings, dtype=object)
-    texts = [item.encode() if isinstance(item, str) else item for item in items.ravel().tolist()]
-    for text in texts:
-        if not isinstance(text, bytes):
-            raise TypeError(f"hash_ids takes strings, but got {text!r:.60} of type {type(text).__name__}")
-    return _digest_texts(namespace_seed(namespace), texts).view(np.int64).reshape(items.shape)
+    seed = namespace_seed(namespace)
+    # A list is kept as objects, because NumPy would turn [True, 2] into integers and [1.5, "a"] into strings.
+    items = np.asarray(strings, dtype=None if hasattr(strings, "__array__") else object)
+    if items.dtype.kind in "iu":
+        bits = items.astype(np.uint64, order="C").ravel()
+        hashes = _digest_integers(seed, bits, items.dtype.kind == "i")
+    else:
+        flat = items.ravel().tolist() if items.dtype.kind in "OSUT" else items.flat
+        hashes = _digest_texts(seed, [item.encode() if isinstance(item, str) else _text(item) for item in flat])
+    return hashes.view(np.int64).reshape(items.shape)
+
+
+def _text(item: object) -> bytes:
+    if isinstance(item, bytes):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool | np.timedelta64):
+        return b"%d" % int(item)
+    raise TypeError(f"hash_ids takes strings or integers, but got {item!r:.60} of type {type(item).__name__}")
