@@ -41,7 +41,7 @@ def test_imports_point_down():
 
 def test_the_models_use_only_the_public_interface():
     core = set(layers()) - {"_models", "_data"}
-    for file in (SOURCE / "_models").glob("*.py"):
+    for file in [*SOURCE.glob("_models/*.py"), *SOURCE.glob("tabular/*.py")]:
         assert not core & set(imported_parts(file)), file
 
 

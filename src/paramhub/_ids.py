@@ -48,7 +48,7 @@ def _digest_integers(seed: np.uint64, bits: NDArray[np.uint64], signed: bool) ->
             text[start] = np.uint64(_ZERO) + rest % np.uint64(10)
             rest //= np.uint64(10)
         text[start - 1] = _MINUS
-        hashes[i] = digest(seed, text, start - negative, len(text))
+        hashes[i] = digest(seed, text, start - int(negative), len(text))
     return hashes
 
 

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import paramhub as ph
 from paramhub._cli import app
+from paramhub._data.scratch import Scratch
 
 
 def write(name, header, *columns):
@@ -57,7 +59,7 @@ def test_train_then_predict(command):
     assert "100% of the values in column 'city' are unknown" in unseen.err
 
     description = json.loads(Path("model/model.json").read_text())
-    for text, message in [(json.dumps(description | {"version": 2}), "format version 2"), ("{", "is damaged")]:
+    for text, message in [(json.dumps(description | {"version": 3}), "format version 3"), ("{", "is damaged")]:
         Path("model/model.json").write_text(text)
         assert message in command("predict", "model", "new.csv", fails=True).err
 
@@ -101,19 +103,32 @@ def test_a_killed_run_resumes_to_the_same_model(command, tmp_path, monkeypatch):
     train = ["train", "rows.csv", "--numeric", "amount", "--epochs", "4"]
     command(*train, "--out", "unbroken")
     train += ["--out", "resumed", "--checkpoints", "saves"]
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # a killed run cannot remove its shuffled copy
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with subprocess.Popen([sys.executable, "-m", "paramhub", *train], stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("Epoch 2") for line in process.stderr)
+        Scratch().close()
+        assert len(list(tmp_path.glob("paramhub-data-*"))) == 1  # a live run keeps its shuffled copy
         process.kill()
         process.stderr.read()  # ends when its workers have gone too
     assert "Resuming from the checkpoint" in command(*train, "--servers", 2).err
+    assert not list(tmp_path.glob("paramhub-data-*"))
     assert command("predict", "resumed", "rows.csv").out == command("predict", "unbroken", "rows.csv").out
 
 
 GOOD = "label,a\n" + "0,x\n1,y\n" * 5
 MISTAKES = [
     (GOOD + "2,z\n", [], "rows.csv, line 12: the label 2 is neither 0 nor 1"),
-    ("label,a\n" + "1,x\n2,y\n" * 5, ["--task", "binary"], "rows.csv, line 3: the label 2"),
+    ("label,a\n" + "1,x\n2,y\n" * 5 + "3,z\n", ["--task", "binary"], "line 12: the label 3 is neither 1 nor 2"),
+    ("label,a\nM,x\nB,y\n", ["--positive", "X"], "whose labels are 'B' and 'M'"),
+    ("label,a\nM,x\nB,y\n", ["--task", "regression"], "line 2: 'M' in column 'label' is no label"),
+    ("label,a\nM,x\nB,y\n", ["--test", "bad.csv"], "bad.csv, line 2: '1' in column 'label' is no label"),
+    ("label,a,w\n1,x,1\n0,y,-1\n", ["--weight", "w"], "line 3: '-1' in column 'w' is no weight"),
+    ("label,a,w\n1,x,0\n0,y,0\n", ["--weight", "w"], "every weight is 0"),
+    (GOOD, ["--validation", "bad.csv"], "bad.csv, line 3: the label 7"),
+    (GOOD, ["--encoding", "klingon"], "--encoding 'klingon' is unknown"),
+    (GOOD, ["--lr", "nan"], "lr must be finite"),
+    (GOOD, ["--model", "linear", "--factors", "4"], "has no factors"),
     ("label,a\n1,x\n1,y\n", [], "every label is 1"),
     ("label,a\n" + "1.5,x\n2,y\n" * 6 + "21,Total\n", [], "rows.csv, line 14: the label 21 is the sum of all above"),
     ("y,a\n1,x\n0,y\n", [], "--label NAME"),

@@ -16,20 +16,29 @@ def test_numbers_are_read_as_python_reads_them(number, form):
     assert Cells.of([text]).numbers()[0] == pytest.approx(float(text), rel=1e-14, abs=1e-250)
 
 
-@pytest.mark.parametrize("text", ["-", ".", "e5", "1e", "1e+", "1.2.3", "1 2", "0x10", "1_000", "inf", "1e39", "--1"])
+@pytest.mark.parametrize("text", ["-", ".", "e5", "1e", "1e+", "1.2.3", "1 2", "0x10", "1_000", "inf", "1e39", "1,5"])
 def test_other_text_is_no_number(text):
     assert np.isinf(Cells.of([text]).numbers()[0])
 
 
+@settings(deadline=None)
+@given(st.integers(-(10**12), 10**12))
+def test_thousands_may_be_grouped_with_either_decimal_mark(cents):
+    text, number = f"{cents / 100:,.2f}", pytest.approx(cents / 100)
+    assert Cells.of([text]).numbers()[0] == Cells.of([text]).labels()[0] == number
+    assert Cells.of([text.translate({44: 46, 46: 44})])._replace(decimal=",").numbers()[0] == number
+
+
+@settings(deadline=None)
 @given(st.integers(-(2**70), 2**70))
 def test_a_whole_number_is_one_id_however_a_spreadsheet_shows_it(number):
-    ids, _ = Cells.of([f"{number}", f"{number:,}", f"{number}.0", f"{number:,}.00"]).ids(namespace_seed("a"))
+    ids = Cells.of([f"{number}", f"{number:,}", f"{number}.0", f"{number:,}.00"]).ids(namespace_seed("a"))
     assert (ids == ph.hash_ids(str(number), "a")).all()
 
 
 @pytest.mark.parametrize("text", ["1234,567", "0,123", ",123", "-,123", "1,23,456", "a,123", "1,23a", "1,234.5"])
 def test_other_commas_stay_in_an_id(text):
-    assert Cells.of([text]).ids(namespace_seed("a"))[0] == ph.hash_ids(text, "a")
+    assert Cells.of([text]).ids(namespace_seed("a")) == ph.hash_ids(text, "a")
 
 
 def census(labels):

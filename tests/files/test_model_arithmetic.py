@@ -7,13 +7,13 @@ from sklearn.metrics import roc_auc_score
 from paramhub._models import arithmetic, quality
 
 OFFSETS = np.array([0, 3, 3, 7])
-POSITIONS = np.array([0, 1, 2, 2, -1, 3, 2], np.int32)  # an empty row, an absent entry and a repeated one
-VALUES = np.array([1, -2, 0.5, 1, np.nan, 3, -1], np.float32)
-TARGETS = np.array([1.0, 0.0, 1.0])
+POSITIONS = np.array([0, 1, 2, 2, 1, 3, 2], np.int32)  # an empty row and a repeated entry
+VALUES = np.array([1, -2, 0.5, 1, 0.25, 3, -1], np.float32)
+TARGETS, SHARES = np.array([1.0, 0.0, 1.0]), np.array([0.5, 1, 3], np.float32)
 
 
 def entries(row):
-    return [(POSITIONS[i], float(VALUES[i])) for i in range(OFFSETS[row], OFFSETS[row + 1]) if POSITIONS[i] >= 0]
+    return [(POSITIONS[i], float(VALUES[i])) for i in range(OFFSETS[row], OFFSETS[row + 1])]
 
 
 def pairwise_scores(rows):
@@ -34,15 +34,16 @@ def test_scores_and_gradients_match_the_definition(factors, logistic):
     arguments = rows[:, :1].astype(np.float32), rows[:, 1:].astype(np.float32), OFFSETS, POSITIONS, VALUES
     np.testing.assert_allclose(arithmetic.scores(*arguments), pairwise_scores(rows), atol=1e-5)
 
-    def loss(rows):
+    def loss(rows, penalties=(0.2, *[0.1] * factors)):
         scores = 0.3 + pairwise_scores(rows)
         losses = np.logaddexp(0, scores) - TARGETS * scores if logistic else (scores - TARGETS) ** 2 / 2
-        return losses.sum() + 0.1 / 2 * np.square(rows[POSITIONS[POSITIONS >= 0], 1:]).sum()
+        return SHARES @ losses + np.repeat(SHARES, np.diff(OFFSETS)) @ (penalties * rows[POSITIONS] ** 2).sum(1) / 2
 
     nudges = 1e-6 * np.eye(rows.size).reshape(-1, *rows.shape)
     expected = np.reshape([(loss(rows + nudge) - loss(rows - nudge)) / 2e-6 for nudge in nudges], rows.shape)
-    gradients = np.hstack(arithmetic.gradients(*arguments, TARGETS, 0.3, logistic, 0.1))
-    np.testing.assert_allclose(gradients, expected, atol=1e-4)
+    *gradients, reported = arithmetic.gradients(*arguments, TARGETS, SHARES, 0.3, logistic, (0.2, 0.1))
+    np.testing.assert_allclose(np.hstack(gradients), expected, atol=1e-4)
+    assert reported == pytest.approx(loss(rows, penalties=0), rel=1e-5)
 
 
 def test_auc_counts_ties_as_half():

@@ -2,8 +2,9 @@ import gzip
 
 import pytest
 
-from paramhub._data.reading import read_file
-from paramhub._data.schema import ColumnChoice, infer_schema
+from paramhub._data.labels import LabelReader
+from paramhub._data.reading import Reader, inferred
+from paramhub._data.schema import ColumnChoice
 from paramhub._ids import hash_ids
 
 
@@ -12,9 +13,11 @@ def read(tmp_path):
     def read(content, labelled=True):
         path = tmp_path / "rows"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        schema = infer_schema(path, ColumnChoice(), print)
-        assert schema.layout == "libsvm"
-        batches = [batch for batch, _ in read_file(path, schema, print, labelled=labelled)]
+        with inferred([path], ColumnChoice(), print) as (schema, _, source):
+            assert schema.layout == "libsvm"
+            batches = [
+                batch for batch, _ in Reader(schema, print, LabelReader() if labelled else None).read_open(source)
+            ]
         rows = [batch.between(row, row + 1) for batch in batches for row in range(batch.rows)]
         return [(row.labels[0], dict(zip(row.ids, row.values, strict=True))) for row in rows]
 
@@ -37,6 +40,11 @@ def test_libffm_keeps_the_same_index_apart_in_two_fields(read):
 
 def test_huge_indices_stay_distinct(read):
     assert read(f"1 {2**64}:1 {2**64 + 1}:2\n") == [(1, features({str(2**64): 1, str(2**64 + 1): 2}))]
+
+
+def test_large_numbers_that_lie_close_stay_apart(read):
+    rows = read("".join(f"1 1:{1_700_000_000 + second} 2:5\n" for second in range(5)))
+    assert [row for _, row in rows] == [features({"1": second - 2, "2": 5}) for second in range(5)]
 
 
 def test_prediction_needs_no_label(read):
@@ -62,4 +70,5 @@ def test_a_faulty_label_names_its_line_in_a_later_block(read, label):
 def test_clock_times_in_a_table_are_not_libsvm(tmp_path, separator):
     path = tmp_path / "rows"
     path.write_text("1,12:30,a\n0,13:45,b\n".replace(",", separator))
-    assert infer_schema(path, ColumnChoice("0"), print).layout == "positional"
+    with inferred([path], ColumnChoice("0"), print) as (schema, _, _):
+        assert schema.layout == "positional"

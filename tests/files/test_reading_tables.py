@@ -1,14 +1,24 @@
-"""CSV, TSV and Parquet as people save them: the clean file's rows, or an error that names the place."""
+"""Tables as people save them: the clean file's rows, or an error that names the place."""
 
+import bz2
 import gzip
+import json
+import lzma
+import os
+from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from paramhub._data.reading import read_file
-from paramhub._data.schema import ColumnChoice, infer_schema
+from paramhub._data import text as text_module
+from paramhub._data.labels import LabelReader
+from paramhub._data.reading import Reader, inferred
+from paramhub._data.schema import ColumnChoice
+from paramhub._data.sources import parts_of
+from paramhub._data.table import Dialect
 from paramhub._data.text import LINE_LIMIT
 from paramhub._ids import hash_ids
 
@@ -20,12 +30,13 @@ def feature(column, text):
     return int(hash_ids(text, column))
 
 
-CITY, CODE, PRICE = (lambda text: feature("city", text)), (lambda text: feature("code", text)), feature("price", "")
+CITY, CODE = (lambda text: feature("city", text)), (lambda text: feature("code", text))
+# Each row's label, ids and numbers.
 ROWS = [
-    (1, {CITY("Zürich"): 1, CODE("260"): 1, PRICE: 1.5}),
-    (0, {CITY("Oslo"): 1, CODE("007"): 1, PRICE: -20}),
-    (1, {CODE("7"): 1}),
-    (0, {CITY("Oslo"): 1, PRICE: 300}),
+    (1, [CITY("Zürich"), CODE("260")], [260, 1.5]),
+    (0, [CITY("Oslo"), CODE("007")], [7, -20]),
+    (1, [CODE("7")], [7]),
+    (0, [CITY("Oslo")], [300]),
 ]
 
 
@@ -37,22 +48,23 @@ class Files:
         path = self.folder / name
         if isinstance(content, pa.Table):
             pq.write_table(content, path)
-        else:
+        elif isinstance(content, str | bytes):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
+        else:
+            return content
         return path
 
     def schema(self, content, label="late", **choice):
-        return infer_schema(self.write(content), ColumnChoice(label, **choice), self.notes.append)
+        parts = parts_of(self.write(content), self.notes.append)
+        with inferred(parts, ColumnChoice(label, **choice), self.notes.append) as (schema, _, _):
+            return schema
 
-    def rows(self, content, schema=None, labelled=True, name="rows.csv"):
-        schema = schema or self.schema(content)
-        rows = []
-        for batch, _ in read_file(self.write(content, name), schema, self.notes.append, labelled=labelled):
-            for row in range(batch.rows):
-                one = batch.between(row, row + 1)
-                present = ~np.isnan(one.values)
-                rows.append((one.labels[0], dict(zip(one.ids[present], one.values[present], strict=True))))
-        return rows
+    def rows(self, content, schema=None, labelled=True, name="rows.csv", **options):
+        self.labels = LabelReader() if labelled else None
+        reader = Reader(schema or self.schema(content), self.notes.append, self.labels, **options)
+        batches = [batch for part in parts_of(self.write(content, name), print) for batch, _ in reader.read(part)]
+        rows = [batch.between(row, row + 1) for batch in batches for row in range(batch.rows)]
+        return [(row.labels[0], [*row.ids[row.ids != 0]], [*row.values[np.isfinite(row.values)]]) for row in rows]
 
 
 @pytest.fixture
@@ -76,6 +88,22 @@ SAME_ROWS = {
     "no last newline": CLEAN.rstrip(),
     "byte-order mark": "\ufeff" + CLEAN,
     "gzip under any name": gzip.compress(CLEAN.encode()),
+    "bz2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd in two frames": b"".join(
+        pa.compress(part.encode(), "zstd", asbytes=True) for part in (CLEAN[:30], CLEAN[30:])
+    ),
+    "JSON lines": '{"late": true, "city": "Zu\\u0308rich", "code": 260, "price": 1.5}\n\n'
+    '{"Price": -20, "late": 0, "city": "Oslo", "code": "007"}\n'
+    '{"late": 1, "code": 7.0, "price": NaN}\n{"late": "no", "city": "Oslo", "code": null, "price": 3e2}',
+    "row names, as R writes them": with_lines(lambda number, line: f'"{number}",{line}' if number else line),
+    "blank before a quote": CLEAN.replace(",Oslo", ', "Oslo"'),
+    **{
+        f"quoted, with {separator!r}": with_lines(
+            lambda _, line, s=separator: s.join(map(json.dumps, line.split(",")))
+        ).replace("\\u00fc", "ü")
+        for separator in ";\t|"
+    },
     "title": "Orders of March\n\n" + CLEAN,
     "padded title": "Orders of March,,,\n,,,\n" + CLEAN,
     "title with a comma": "Orders, March\n" + CLEAN,
@@ -100,10 +128,96 @@ def test_gives_the_clean_rows_in_training_and_later(files, variant):
     assert files.rows(SAME_ROWS[variant], files.schema(CLEAN)) == ROWS
 
 
+NAMED = {
+    "two colons": (CLEAN.replace(",", "::").replace("Oslo", '"Oslo"'), {"separator": "::"}, "--separator"),
+    "blanks": (
+        'late city code price\n  1\tZürich   260 1.5 \n0 "Oslo" 007 -20\n1 "" 7 NA\n0 Oslo  "" 3e2\n',
+        {"separator": "whitespace"},
+        "--separator",
+    ),
+    "Latin-1": (CLEAN.encode("latin-1"), {"encoding": "latin-1"}, "--encoding"),
+    "UTF-16": (CLEAN.encode("utf-16"), {"encoding": "utf-16"}, "--encoding"),
+    "decimal commas": (
+        CLEAN.replace(",", ";").replace(".", ",").replace("260", "260,0"),
+        {"decimal": ","},
+        "--decimal",
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", NAMED)
+def test_an_error_names_the_option_that_reads_the_file(files, variant):
+    content, dialect, option = NAMED[variant]
+    with pytest.raises(ValueError, match=option):
+        files.rows(content)
+    assert files.rows(content, files.schema(content, dialect=Dialect(**dialect))) == ROWS
+    assert files.rows(content, files.schema(CLEAN), dialect=Dialect(**dialect)) == ROWS
+
+
+def test_a_folder_of_parts_and_a_pipe(files):
+    (folder := files.folder / "parts").mkdir()
+    lines = CLEAN.splitlines(True)
+    parts = {"part-0": "", "part-1": lines[0], "part-2": "".join(lines[:3]), "part-10": "".join(lines[:1] + lines[3:])}
+    for name, text in (parts | {"_SUCCESS": "done", ".part-2.crc": "crc"}).items():
+        (folder / name).write_bytes(gzip.compress(text.encode()))
+    assert files.rows(folder) == ROWS
+    for content in (CLEAN, pa.table({"late": [1], "city": ["Zürich"], "code": [260], "price": [1.5]})):
+        reading, writing = os.pipe()
+        os.write(writing, files.write(content).read_bytes())
+        os.close(writing)
+        assert files.rows(Path(f"/dev/fd/{reading}"), files.schema(CLEAN))[0] == ROWS[0]
+        os.close(reading)
+
+
+@pytest.mark.parametrize("separator", [",", "::"])
+def test_quoted_cells_may_span_lines_and_blocks(files, monkeypatch, separator):
+    monkeypatch.setattr(text_module, "LINE_LIMIT", 40)
+    notes = [f'{"a" * (row % 7)}{separator}"\n' * (row % 9) + "b" for row in range(60)]
+    text = f"late{separator}note\n" + "".join(f'1{separator}"{note.replace(chr(34), chr(34) * 2)}"\n' for note in notes)
+    schema = files.schema(text, dialect=Dialect(separator))
+    assert files.rows(text, schema) == [(1, [feature("note", note)], []) for note in notes]
+    with pytest.raises(ValueError, match=f"line {text.count(chr(10)) + 1}: 1 cell"):
+        files.rows(text + "1\n", schema)
+
+
+def test_several_ids_in_a_cell(files):
+    tags, text = [["a", "b", "7"], [], ["b"]], "late,tags,user\n1,a|b| 7,u\n0,,u\n1,b,u\n"
+    expected = [[feature("user", "u"), *(feature("tags", tag) for tag in row)] for row in tags]
+    table = pa.table({"late": [1, 0, 1], "tags": tags, "user": ["u"] * 3})
+    schema = files.schema(text, multi=["tags"])
+    for content in (table, "\n".join(map(json.dumps, table.to_pylist()))):
+        assert files.schema(content) == schema
+        assert [ids for _, ids, _ in files.rows(content)] == expected
+    assert [ids for _, ids, _ in files.rows(text, schema)] == expected
+    spaced = files.rows(text.replace("|", " "), schema, dialect=Dialect(multi_separator=" "))
+    assert [ids for _, ids, _ in spaced] == expected
+    assert not any("--multi" in note for note in files.notes)
+    files.schema(text)
+    assert "name them in --multi: tags" in files.notes[-1]
+
+
+@pytest.mark.parametrize("header", ["", "diagnosis,size\n"])
+@pytest.mark.parametrize("labels", ["MBMB", "MBBB", "BBBM"])
+def test_no_row_with_a_text_for_its_label_is_taken_for_the_header(files, header, labels):
+    text = header + "".join(f"{label},{size}.5\n" for size, label in enumerate(labels))
+    assert [files.labels.text_of(label) for label, _, _ in files.rows(text, files.schema(text, "0"))] == list(labels)
+
+
+def test_large_numbers_that_lie_close_stay_apart(files):
+    rows = files.rows("late,time\n" + "".join(f"1,{1_700_000_000 + second}\n" for second in range(60)))
+    assert np.diff([time for _, _, (time,) in rows]).tolist() == [1] * 59
+
+
 def test_says_how_it_read_each_column_and_what_it_skipped(files):
     files.rows("Orders\n" + CLEAN + ",,,\n")
     said = "\n".join(files.notes)
-    for expected in ("as ids: city, code", "as numbers: price", "line 2: the table starts here", "1 empty row"):
+    for expected in (
+        "as ids: city",
+        "amounts: code",
+        "as numbers: price",
+        "line 2: the table starts here",
+        "1 empty row",
+    ):
         assert expected in said
 
 
@@ -116,19 +230,39 @@ def test_parquet_gives_the_ids_of_csv(files):
         assert files.rows(table, schema) == expected
 
 
+def test_bytes_and_long_decimals_give_the_ids_of_csv(files):
+    long = "1" * 45 + ".25"
+    table = pa.table({"late": [1], "a": ["Zürich\\".encode()], "b": [Decimal(long)], "c": [b"\xff"]})
+    schema = files.schema(table, ids=["b"])
+    assert files.rows(table, schema) == files.rows(f"late,a,b,c\n1,Zürich\\,{long},\\xFF\n", schema)
+    assert files.rows(table, schema, version=1)[0][1][0] == feature("a", "Z\\xC3\\xBCrich\\x5C")
+
+
+def test_frames_give_the_rows_of_csv(files):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"late": [1, 0, 1, 0], "city": ["Zürich", "Oslo", None, "Oslo"]}, index=[*"abcd"])
+    frame = frame.assign(code=[260, "007", 7, None], price=[1.5, -20, np.nan, 300])
+    assert files.rows(frame) == files.rows(frame.astype({"city": "category", "price": "Float32"})) == ROWS
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame(
+        frame.to_dict("list") | {"code": ["260", "007", "7", None], "city": [*frame.city.fillna("")]}
+    )
+    assert files.rows(frame) == files.rows(frame.cast({"city": polars.Categorical})) == ROWS
+
+
 def test_long_ids_and_leading_zeros_stay_distinct(files):
     codes = [str(2**63), str(2**63 + 1), str(2**70), str(2**70 + 1), "7", "07", "007"]
     rows = files.rows("late,code\n" + "".join(f"1,{code}\n" for code in codes))
-    assert rows == [(1, {CODE(code): 1}) for code in codes]
+    assert [ids for _, ids, _ in rows] == [[CODE(code)] for code in codes]
 
 
 def test_tabs_without_a_header_keep_empty_cells_in_place(files):
     text = "\tb\t1\tc\na\t\t0\t\n\t\t1\tc\n"
     schema = files.schema(text, label="2")
-    expected = [{feature("1", "b"): 1, feature("3", "c"): 1}, {feature("0", "a"): 1}, {feature("3", "c"): 1}]
-    assert files.rows(text, schema) == list(zip([1, 0, 1], expected, strict=True))
+    expected = [[feature("1", "b"), feature("3", "c")], [feature("0", "a")], [feature("3", "c")]]
+    assert files.rows(text, schema) == list(zip([1, 0, 1], expected, [[]] * 3, strict=True))
     unlabelled = files.rows("a\t\t\n\tb\tc\n\t\tc\n", schema, labelled=False)
-    assert [features for _, features in unlabelled] == [expected[1], expected[0], expected[2]]
+    assert [ids for _, ids, _ in unlabelled] == [expected[1], expected[0], expected[2]]
 
 
 def test_a_label_by_position_finds_the_header(files):
@@ -137,7 +271,7 @@ def test_a_label_by_position_finds_the_header(files):
 
 def test_prediction_needs_no_label_and_ignores_added_columns(files):
     rows = files.rows("note,price,code,city\nhi,1.5,260,Zürich\n", files.schema(CLEAN), labelled=False)
-    assert [features for _, features in rows] == [ROWS[0][1]]
+    assert rows == [(0, *ROWS[0][1:])]
 
 
 def test_column_options(files):
@@ -150,7 +284,7 @@ def test_names_are_never_code_or_patterns(files):
     column = 'x"; drop table t; --'
     text = 'late,"x""; drop table t; --"\n1,a\n'
     files.write("late,other\n0,b\n", "it's 1.csv")
-    assert files.rows(text, name="it's [1]*.csv") == [(1, {feature(column, "a"): 1})]
+    assert files.rows(text, name="it's [1]*.csv") == [(1, [feature(column, "a")], [])]
 
 
 LONG = CLEAN + "0,Oslo,7,1.5\n" * 30_000
@@ -176,7 +310,17 @@ FAULTS = {
     "column twice": ("late,a,A\n1,2,3\n", "2 columns named 'a'"),
     "label alone": ("late\n1\n0\n", "no column to learn from"),
     "too wide": (",".join(["late", *map(str, range(10_000))]) + "\n" + "1," * 10_000 + "1\n", "limit of 10,000"),
-    "lists": (pa.table({"late": [1], "tags": [[1, 2]]}), "'tags' holds"),
+    "nested Parquet": (pa.table({"late": [1], "tags": [[[1, 2]]]}), "'tags' holds"),
+    "nested JSON": ('{"late": 1, "user": {"id": 7}}', "line 1: column 'user' holds nested data"),
+    "broken JSON": ('{"late": 1, "a": 2}\n{"late": 1,\n', "line 2: each line must be one JSON object"),
+    "a third text as label": ("late,a\nM,1\nB,2\nB,3\nX,4\n", "line 5: 'X' in column 'late' is no label"),
+    "two stray quotes": ('late,city\n1,a\n0,"b\n1,c\n0,"d\n', "line 3: a quote"),
+    "cut xz": (lzma.compress(LONG.encode())[:-30], "damaged xz"),
+    "cut zstd": (pa.compress(LONG.encode(), "zstd", asbytes=True)[:-5], "damaged zstd"),
+    "workbook": (b"PK\x03\x04" + bytes(50), "save it as CSV"),
+    "Vowpal Wabbit": ("1 |f 0:1 2:0.5\n-1 |f 1:1\n", "Vowpal Wabbit"),
+    "Vowpal Wabbit, tagged": ("1 2.0 'first|user a |item b\n-1 1 second|user c\n", "Vowpal Wabbit"),
+    "Vowpal Wabbit, no namespace": ("1 | a b\n0 | price:3\n", "Vowpal Wabbit"),
     "Parquet label": (pa.table({"late": [1, None], "a": [1, 2]}), "row 2: ''"),
 }
 
@@ -187,6 +331,11 @@ def test_faults_name_the_file_and_the_cause(files, fault):
     with pytest.raises(ValueError, match=r"rows\.csv") as raised:
         files.rows(content)
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("row", ["1|New York|3", "1 | New York | 3", "|New York|3"])
+def test_bars_in_a_table_are_not_vowpal_wabbits(files, row):
+    assert files.schema(f"{row}\n" * 3, label="2").width == 3
 
 
 def test_a_missing_column_is_an_error_in_prediction(files):
@@ -202,4 +351,4 @@ def test_a_line_of_a_terabyte_is_refused_without_reading_it(files, start, line):
     with path.open("ab") as file:
         file.truncate(2**40)
     with pytest.raises(ValueError, match=f"line {line}: over the limit of {LINE_LIMIT:,}"):
-        list(read_file(path, infer_schema(path, ColumnChoice("late"), print), print, labelled=True))
+        files.rows(path)

@@ -1,6 +1,7 @@
 """`paramhub train` and `paramhub demo`."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from paramhub._cli.options import Checkpoints, Engine, Servers, Sync, Workers, parse_sync
+from paramhub._cli.predict import Decimal, Encoding, MultiSeparator, Separator
 
 _DEMO = Path("paramhub-demo")
 _HEADINGS = {"auc": "AUC", "rmse": "RMSE", "auc_undefined_because": "because"}
@@ -19,20 +21,43 @@ def _columns(text: str) -> typer.models.OptionInfo:
 
 
 def train(
-    files: Annotated[list[Path], typer.Argument(help="CSV, TSV, Parquet, libsvm or libffm; text may be gzipped.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="CSV, Parquet, JSON lines, libsvm or libffm; folders of them; - for standard input."),
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the model and report.html go.")],
     label: Annotated[
         str | None, typer.Option(metavar="COL", help="The column to predict: a name, or a position from 0.")
     ] = None,
-    model: Annotated[Literal["linear", "fm"], typer.Option(help="fm also learns from pairs of features.")] = "fm",
+    model: Annotated[
+        Literal["linear", "fm"] | None, typer.Option(help="fm also learns from pairs of features. [default: fm]")
+    ] = None,
     task: Annotated[Literal["binary", "regression"] | None, typer.Option(help="[default: from the labels]")] = None,
+    positive: Annotated[
+        str | None, typer.Option(metavar="VALUE", help="The positive class. [default: the later in sort order]")
+    ] = None,
     features: Annotated[list[str] | None, _columns("Learn from these columns alone.")] = None,
     ignore: Annotated[list[str] | None, _columns("Leave these columns out.")] = None,
-    numeric: Annotated[list[str] | None, _columns("Read these as amounts. Whole numbers are ids otherwise.")] = None,
-    ids: Annotated[list[str] | None, _columns("Read these as ids, though they look like amounts.")] = None,
+    numeric: Annotated[list[str] | None, _columns("Read these as amounts, and never as ids.")] = None,
+    ids: Annotated[list[str] | None, _columns("Read these as ids, and never as amounts.")] = None,
+    multi: Annotated[list[str] | None, _columns("These hold several ids in a cell, such as a|b|c.")] = None,
+    weight: Annotated[str | None, typer.Option(metavar="COL", help="The column of sample weights.")] = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    multi_separator: MultiSeparator = None,
     test: Annotated[Path | None, typer.Option(metavar="FILE", help="Measure the finished model on this.")] = None,
+    validation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The rows that tell when to stop. [default: a random share]")
+    ] = None,
     epochs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The most passes; it stops when held-out rows gain no more.")
+    ] = None,
+    lr: Annotated[float | None, typer.Option(metavar="X", help="Adagrad's rate. [default: from the data]")] = None,
+    l2: Annotated[float | None, typer.Option(metavar="X", help="The L2 penalty. [default: from the data]")] = None,
+    factors: Annotated[int | None, typer.Option(metavar="N", help="For each feature of an fm. [default: 16]")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="Rows in a step, over all workers. [default: from the data]")
     ] = None,
     workers: Workers = 2,
     servers: Servers = 1,
@@ -46,30 +71,17 @@ def train(
 
     \b
     Example:
-      paramhub train clicks.csv --label clicked --numeric price --out model
+      paramhub train clicks.csv --label clicked --out model
       paramhub train a9a.gz --model linear --test a9a.test.gz --out model
     """
-    from paramhub._data.schema import ColumnChoice
-    from paramhub._models import training
+    options = dict(locals())  # all but two are the keywords of `tabular.train`
+    from paramhub import tabular
 
-    job = training.Job(
-        files,
-        out,
-        report=out / "report.html",
-        columns=ColumnChoice(label, _names(features), _names(ignore), _names(numeric), _names(ids)),
-        test=test,
-        model=model,
-        task=task,
-        epochs=epochs,
-        workers=workers,
-        servers=servers,
-        sync=parse_sync(sync),
-        engine=engine,
-        seed=seed,
-        checkpoints=checkpoints,
-    )
-    figures, _ = training.train(job)
-    print(json.dumps(figures) if as_json else _as_text(figures))
+    del options["files"], options["as_json"]
+    for name in ("features", "ignore", "numeric", "ids", "multi"):
+        options[name] = [column for listed in options[name] or () for column in listed.split(",") if column.strip()]
+    results = tabular.train(files, **options).results
+    print(json.dumps(results) if as_json else _as_text(results))
 
 
 def demo(workers: Workers = 2, servers: Servers = 2, sync: Sync = "bsp", engine: Engine = "local") -> None:
@@ -81,32 +93,30 @@ def demo(workers: Workers = 2, servers: Servers = 2, sync: Sync = "bsp", engine:
     Example:
       paramhub demo --workers 4 --sync ssp:2
     """
+    from paramhub import tabular
     from paramhub._data.flights import write_flights
-    from paramhub._data.schema import ColumnChoice
-    from paramhub._models import training
     from paramhub._models.progress import note
 
-    rows, test, model, report = (_DEMO / name for name in ("train.csv", "test.csv", "model", "report.html"))
-    job = training.Job(
-        [rows],
-        model,
-        report,
-        ColumnChoice(label="late", ids=("flight", "hour")),
-        test,
-        workers=workers,
-        servers=servers,
-        sync=parse_sync(sync),
-        engine=engine,
-    )
+    rows, test, folder, report = (_DEMO / name for name in ("train.csv", "test.csv", "model", "report.html"))
+    mode = parse_sync(sync)
     note(f"Writing the flights of 2013 to {rows} and {test}")
     _DEMO.mkdir(exist_ok=True)
     write_flights(rows, test)
-    figures, stats = training.train(job)
-    print(_as_text(figures), stats, f"Report: {report}\nNext:   paramhub predict {model} {test}", sep="\n\n")
-
-
-def _names(given: list[str] | None) -> tuple[str, ...]:
-    return tuple(name for listed in given or () for name in listed.split(",") if name.strip())
+    model = tabular.train(
+        rows,
+        label="late",
+        ids=["flight", "hour"],
+        test=test,
+        out=folder,
+        workers=workers,
+        servers=servers,
+        sync=mode,
+        engine=engine,
+    )
+    shutil.copyfile(folder / "report.html", report)
+    print(
+        _as_text(model.results), model.stats, f"Report: {report}\nNext:   paramhub predict {folder} {test}", sep="\n\n"
+    )
 
 
 def _as_text(figures: Mapping[str, object]) -> str:

@@ -1,13 +1,14 @@
 """Rows of hashed features, as every reader gives them and every model takes them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paramhub._jit import kernel
-from paramhub._store.intrinsics import AHEAD, prefetch
+from paramhub._store.intrinsics import AHEAD as AHEAD
+from paramhub._store.intrinsics import prefetch as prefetch
 
 Where = Callable[[int], str]  # the file and line of a batch's row
 
@@ -17,13 +18,14 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 class Batch(NamedTuple):
     """Row `i` has the label `labels[i]`, and the entries `offsets[i]:offsets[i + 1]` of `ids` and `values`.
 
-    An entry whose value is NaN is absent. That lets a table keep one entry for each cell, empty or not.
+    `weights` are the rows' sample weights, if they have any. See `reading` for the entries of a table.
     """
 
     labels: NDArray[np.float64]
     offsets: NDArray[np.int64]
     ids: NDArray[np.int64]
-    values: NDArray[np.float32]
+    values: NDArray[np.floating[Any]]
+    weights: NDArray[np.float32] | None = None
 
     @property
     def rows(self) -> int:
@@ -33,14 +35,15 @@ class Batch(NamedTuple):
         """Consecutive rows, without a copy of their entries."""
         start, end = self.offsets[first], self.offsets[last]
         offsets = self.offsets[first : last + 1] - start
-        return Batch(self.labels[first:last], offsets, self.ids[start:end], self.values[start:end])
+        weights = None if self.weights is None else self.weights[first:last]
+        return Batch(self.labels[first:last], offsets, self.ids[start:end], self.values[start:end], weights)
 
     def take(self, rows: NDArray[np.int64]) -> "Batch":
-        return Batch(*_take(*self, rows))
+        return Batch(*_take(*self[:4], rows), None if self.weights is None else self.weights[rows])
 
     def distinct(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        """The ids present, each once, and every entry's position among them (-1 if absent)."""
-        return _distinct(self.ids, self.values)
+        """The ids, each once, and every entry's position among them."""
+        return _distinct(self.ids)
 
 
 def regroup(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
@@ -53,21 +56,23 @@ def regroup(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     for batch in batches:
         while batch.rows + len(batch.ids) >= room:
             cut = int(np.searchsorted(batch.offsets + np.arange(batch.rows + 1), room))
-            yield _joined([*waiting, batch.between(0, cut)])
+            yield joined([*waiting, batch.between(0, cut)])
             waiting, room, batch = [], size, batch.between(cut, batch.rows)
         if batch.rows:
             waiting.append(batch)
             room -= batch.rows + len(batch.ids)
     if waiting:
-        yield _joined(waiting)
+        yield joined(waiting)
 
 
-def _joined(batches: list[Batch]) -> Batch:
+def joined(batches: list[Batch]) -> Batch:
+    weights = [batch.weights for batch in batches if batch.weights is not None]
     return Batch(
         np.concatenate([batch.labels for batch in batches]),
         np.concatenate([[0], *(np.diff(batch.offsets) for batch in batches)]).cumsum(),
         np.concatenate([batch.ids for batch in batches]),
         np.concatenate([batch.values for batch in batches]),
+        np.concatenate(weights) if weights else None,
     )
 
 
@@ -76,7 +81,7 @@ def _take(
     labels: NDArray[np.float64],
     offsets: NDArray[np.int64],
     ids: NDArray[np.int64],
-    values: NDArray[np.float32],
+    values: NDArray[np.floating[Any]],
     rows: NDArray[np.int64],
 ) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
     new_labels = np.empty(len(rows), np.float64)
@@ -98,7 +103,7 @@ def _take(
 
 
 @kernel
-def _distinct(ids: NDArray[np.int64], values: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+def _distinct(ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
     bits = 1
     while 1 << bits < 2 * len(ids):
         bits += 1
@@ -107,9 +112,6 @@ def _distinct(ids: NDArray[np.int64], values: NDArray[np.float32]) -> tuple[NDAr
     positions = np.empty(len(ids), np.int32)
     count = 0
     for entry, key in enumerate(ids):
-        if np.isnan(values[entry]):
-            positions[entry] = -1
-            continue
         slot = np.int64((np.uint64(key) * _GOLDEN_RATIO) >> np.uint64(64 - bits))
         while slots[slot] and found[slots[slot] - 1] != key:
             slot = (slot + 1) & (len(slots) - 1)

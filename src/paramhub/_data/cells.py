@@ -1,6 +1,6 @@
 """What a piece of text means as a number, a label or an id."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,13 @@ from paramhub._jit import inline, kernel
 Bytes = NDArray[np.uint8]
 
 SPACE, NEWLINE, PLUS, COMMA, MINUS, POINT, ZERO, NINE, COLON, HASH, _E = b" \n+,-.09:#e"
+LIST_SEPARATOR = "\x1f"
+NO_ID = 0  # stands for an empty cell
 _LOWER_CASE = 0x20  # the bit that ASCII letters set
 _LARGEST = float(np.finfo(np.float32).max)
 _POWERS_OF_TEN = 10.0 ** np.arange(300)
 _MIDNIGHT = np.frombuffer(b" 00:00:00", np.uint8)
+_SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
 _TRUE_FALSE = np.frombuffer(b"truefalse", np.uint8)
 
 
@@ -22,44 +25,79 @@ def _packed(word: str) -> int:
     return int.from_bytes(bytes(byte | _LOWER_CASE for byte in word.encode()))
 
 
-_TRUE, _FALSE, _YES, _NO = map(_packed, ("true", "false", "yes", "no"))
+_TRUE, _FALSE, _YES, _NO, _NONE = map(_packed, ("true", "false", "yes", "no", "none"))
 _MISSING = np.array([_packed(word) for word in ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\N")])
 
 
 class Cells(NamedTuple):
-    """A column of UTF-8 text, laid out as Arrow lays it out."""
+    """A column of UTF-8 text, laid out as Arrow lays it out.
+
+    `decimal` is the decimal mark, if the user has named it. With `are_lists`, `LIST_SEPARATOR` divides a cell's items.
+    """
 
     data: Bytes
     offsets: NDArray[np.int32]
+    decimal: str | None = None
+    are_lists: bool = False
 
     @classmethod
     def of(cls, texts: list[str]) -> "Cells":
-        encoded = [text.encode() for text in texts]
+        encoded = [text.encode(errors="replace") for text in texts]  # JSON can spell half of a surrogate pair
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-        return cls.over(b"".join(encoded), offsets.tobytes(), len(texts))
+        return cls(_read_only(b"".join(encoded), np.uint8), _read_only(offsets, np.int32))
 
     @classmethod
-    def over(cls, data: bytes, offsets: bytes, rows: int) -> "Cells":
-        # Always read-only, so that each kernel is compiled once.
-        return cls(
-            np.frombuffer(memoryview(data).toreadonly(), np.uint8),
-            np.frombuffer(memoryview(offsets).toreadonly(), np.int32, rows + 1),
-        )
+    def from_arrow(cls, column: Any, decimal: str | None = None) -> "Cells":
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        _, offsets, data = array.buffers()
+        offsets = _read_only(offsets, np.int32)[array.offset : array.offset + len(array) + 1]
+        return cls(_read_only(data or b"", np.uint8), offsets, decimal)
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets) - 1
 
     def text(self, row: int) -> str:
         return self.data[self.offsets[row] : self.offsets[row + 1]].tobytes().decode().strip()
 
+    def blank(self) -> NDArray[np.bool]:
+        return _blank(self.data, self.offsets)
+
+    def with_decimal_points(self) -> "Cells":
+        """With decimal commas, the same cells with their points and commas exchanged."""
+        if self.decimal != ",":
+            return self
+        return self._replace(data=_read_only(self.data.tobytes().translate(_SWAPPED_MARKS), np.uint8), decimal=".")
+
     def numbers(self) -> NDArray[np.float64]:
         """NaN for a missing value, and infinity for what is no number."""
-        return _numbers(self.data, self.offsets, False)
+        return _numbers(self.with_decimal_points().data, self.offsets, False, True)
 
     def labels(self) -> NDArray[np.float64]:
-        """As `numbers`, with true and yes as 1, and false and no as 0."""
-        return _numbers(self.data, self.offsets, True)
+        """As `numbers`, with true and yes as 1, and false and no as 0.
 
-    def ids(self, seed: np.uint64) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Each cell's id, and its value: 1, or NaN for an empty cell."""
+        "1,250" could be read in two ways. That only changes the unit of a feature, but a label must say which it is.
+        """
+        return _numbers(self.with_decimal_points().data, self.offsets, True, self.decimal is not None)
+
+    def ids(self, seed: np.uint64) -> NDArray[np.int64]:
+        """Each cell's id, or `NO_ID` if it is empty."""
         return _ids(self.data, self.offsets, seed)
+
+    def items(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:
+        """The items of all cells, and how many each cell has."""
+        import pyarrow as pa
+        import pyarrow.compute
+
+        array = pa.Array.from_buffers(pa.binary(), self.rows, [None, *map(pa.py_buffer, (self.offsets, self.data))])
+        lists = pyarrow.compute.split_pattern(array, LIST_SEPARATOR if self.are_lists else separator)
+        counts = np.diff(_read_only(lists.buffers()[1], np.int32)[: self.rows + 1]).astype(np.int64)
+        return Cells.from_arrow(pa.chunked_array([lists.values])), counts
+
+
+def _read_only(buffer: Any, dtype: Any) -> NDArray[Any]:
+    """Numba would compile each kernel again for an array that can be written."""
+    return np.frombuffer(memoryview(buffer).toreadonly(), dtype)
 
 
 @kernel
@@ -120,16 +158,55 @@ def _trimmed(data: Bytes, start: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def _numbers(data: Bytes, offsets: NDArray[np.int32], as_labels: bool) -> NDArray[np.float64]:
-    numbers = np.empty(len(offsets) - 1, np.float64)
-    for row in range(len(numbers)):
+def _blank(data: Bytes, offsets: NDArray[np.int32]) -> NDArray[np.bool]:
+    blank = np.empty(len(offsets) - 1, np.bool_)
+    for row in range(len(blank)):
         start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
-        numbers[row] = parse_label(data, start, end) if as_labels else parse_number(data, start, end)
-        if numbers[row] == np.inf:
-            for missing in _MISSING:
-                if _word(data, start, end) == missing:
-                    numbers[row] = np.nan
+        blank[row] = start == end
+    return blank
+
+
+@inline
+def _digits(data: Bytes, start: int, end: int) -> int:
+    """The number in a cell of 1 to 15 digits and nothing else, which is the commonest kind. Otherwise -1."""
+    if not 0 < end - start <= 15:
+        return -1
+    number, highest = np.uint64(0), np.uint64(0)
+    for at in range(np.uint64(start), np.uint64(end)):
+        digit = np.uint64(data[at]) - np.uint64(ZERO)
+        number, highest = np.uint64(10) * number + digit, max(highest, digit)
+    return int(np.int64(number)) if highest <= 9 else -1
+
+
+@kernel
+def _numbers(data: Bytes, offsets: NDArray[np.int32], as_labels: bool, grouped: bool) -> NDArray[np.float64]:
+    numbers, plain = np.empty(len(offsets) - 1, np.float64), np.empty(64, np.uint8)
+    for row in range(len(numbers)):
+        numbers[row] = _digits(data, int(offsets[row]), int(offsets[row + 1]))
+        if numbers[row] < 0:
+            start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
+            numbers[row] = parse_label(data, start, end) if as_labels else parse_number(data, start, end)
+            if numbers[row] == np.inf:
+                numbers[row] = _unusual_number(data, start, end, as_labels, grouped, plain)
     return numbers
+
+
+@inline
+def _unusual_number(data: Bytes, start: int, end: int, as_label: bool, grouped: bool, plain: Bytes) -> float:
+    """NaN for a missing value, the value of a number such as "1,234.5", or infinity."""
+    word = _word(data, start, end)
+    for missing in _MISSING:
+        if word == missing and not (as_label and word == _NONE):  # "none" and "some" are two classes
+            return np.nan
+    point = start
+    while point < end and data[point] != POINT:
+        point += 1
+    length = _ungroup(data, start, point, plain) if (grouped or point < end) and end - start <= len(plain) else 0
+    if not length:
+        return np.inf
+    for at in range(point, end):
+        plain[length + at - point] = data[at]
+    return parse_number(plain, 0, length + end - point)
 
 
 @inline
@@ -166,13 +243,11 @@ def _ungroup(data: Bytes, start: int, end: int, plain: Bytes) -> int:
 
 
 @kernel
-def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    ids = np.zeros(len(offsets) - 1, np.int64)
-    values, plain = np.ones(len(ids), np.float32), np.empty(32, np.uint8)
+def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> NDArray[np.int64]:
+    ids, plain = np.full(len(offsets) - 1, NO_ID, np.int64), np.empty(32, np.uint8)
     for row in range(len(ids)):
         start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
         if start == end:
-            values[row] = np.nan
             continue
         # The last byte rules out the special forms for most cells, which halves the time.
         last = data[end - 1]
@@ -183,4 +258,4 @@ def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> tuple[NDAr
             end = _without_padding(data, start, end) if last in (ZERO, POINT) else end
             length = _ungroup(data, start, end, plain) if end - start > 4 and data[end - 4] == COMMA else 0
             ids[row] = digest(seed, plain, 0, length) if length else digest(seed, data, start, end)
-    return ids, values
+    return ids

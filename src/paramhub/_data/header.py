@@ -5,6 +5,7 @@ the label's position.
 """
 
 import unicodedata
+from collections import Counter
 from statistics import mode
 from typing import NamedTuple
 
@@ -14,12 +15,16 @@ from paramhub._data.cells import Cells
 
 
 class Expected(NamedTuple):
-    """What is known of a table before it is opened: the names of some columns, or else the label's position."""
+    """What is known of a file before it is opened: the names of some columns, or else the label's position."""
 
     names: frozenset[str] = frozenset()
     label: int = 0
     width: int | None = None  # with the label, if known
     labelled: bool = True
+    classes: tuple[str, ...] = ()  # the labels, if they are texts
+    separator: str | None = None  # the one that the user named for the training files
+    libsvm: bool = False
+    version: int = 2  # of the model that will score it
 
 
 def fold(name: str) -> str:
@@ -35,16 +40,38 @@ def find_header(rows: list[list[str]], expected: Expected) -> tuple[int, bool]:
     if any(matches.values()):
         return max(matches, key=lambda place: (matches[place], len(rows[place]) == width)), True
 
+    recurring = {cell for cell, count in Counter(row[0] for row in filled.values()).items() if count > 1}
+
     def is_title(row: list[str]) -> bool:
         if len(row) != width:
             return _is_text(row[0])
         # Spreadsheets pad a title with separators. A row of data can look the same only if it needs no label.
-        return expected.labelled and width > 1 and _is_text(row[0]) and not any(map(str.strip, row[1:]))
+        return (
+            expected.labelled
+            and width > 1
+            and row[0] not in recurring
+            and _is_text(row[0])
+            and not any(map(str.strip, row[1:]))
+        )
 
     start = next((place for place, row in filled.items() if not is_title(row)), min(filled))
-    first = rows[start]
-    has_label = expected.label < len(first) and expected.width in (None, len(first))
-    return start, bool(expected.names) or _is_numbering(first) or (has_label and _is_text(first[expected.label]))
+    if expected.names or _is_numbering(rows[start]):
+        return start, True
+    below = [row for place, row in filled.items() if place > start and len(row) == len(rows[start])]
+    return start, _is_header(rows[start], below, expected)
+
+
+def _is_header(first: list[str], below: list[list[str]], expected: Expected) -> bool:
+    """Whether the first row has a column's name in the label's place, and not a label."""
+    if expected.label >= len(first) or expected.width not in (None, len(first)):
+        return False
+    label, labels = first[expected.label].strip(), {row[expected.label].strip() for row in below}
+    if not _is_text(label) or label in labels or label in expected.classes:
+        return False
+    if len(labels) > 1 or not all(map(_is_text, labels)):
+        return True
+    # It may be the only row of its class near the top. Names are no numbers, and do not return in their columns.
+    return all(_is_text(cell) and cell not in others for cell, *others in zip(first, *below, strict=True) if cell)
 
 
 def _is_text(cell: str) -> bool:

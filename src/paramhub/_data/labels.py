@@ -1,6 +1,7 @@
-"""Which task the labels ask for, and where the first one is that does not belong to it."""
+"""What the labels are: which task they ask for, which is positive, and where the first one is that does not belong."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,12 +9,68 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paramhub._data.batch import Where
+from paramhub._data.cells import Cells
+from paramhub._data.table import TextRows
 
-Task = Literal["binary", "regression"]
-
+# Amounts as spreadsheets show them: 12,5 and $12.50 and 12.5 %. Read as ids or classes they would be useless.
+DRESSED_NUMBER = re.compile(
+    r"[-+$€£]{0,2} ?(\d[\d.\s]*,\d{1,2}|\d[\d,\s]*\.\d+|0,\d+|\d{1,3},\d{4,}|\d{4,},\d+)\s?[%$€£]?"
+)
+# The labels that stand for two texts. No number in a file can be so large.
+_TEXT_LABELS = (1e39, 2e39)
 # So few odd labels among 0s and 1s are more likely mistakes than amounts.
 _STRAY_SHARE = 0.01
 _FEWEST_TO_ADD_UP = 10
+
+
+class LabelReader:
+    """Turns cells into labels, for all files of a job. Labels are all numbers, or all one of two `texts`."""
+
+    def __init__(self, texts: Sequence[str] | None = None) -> None:
+        self.texts = list(texts or ())
+        self._decided = texts is not None  # whether the labels are texts
+
+    @classmethod
+    def of_classes(cls, classes: Sequence[str] | None) -> "LabelReader":
+        """For the labels of a model that has these classes, which may be texts or numbers, or none."""
+        return cls(classes if classes and np.isinf(Cells.of(list(classes)).labels()).any() else ())
+
+    def read(self, rows: TextRows, column: int, name: str) -> NDArray[np.float64]:
+        cells = rows.cells[column]
+        labels = cells.labels()
+        if not self._decided:
+            # "yes" and "maybe" are two texts, though "yes" alone would be a number.
+            self._decided = True
+            ids = cells.ids(np.uint64(0))
+            if np.isinf(labels).any() and (len(np.unique(ids)) <= 2 or np.isinf(labels).mean() > 0.5):
+                self.texts.append(cells.text(int(np.isnan(labels).argmin())))
+        faulty = ~np.isfinite(labels)
+        if self.texts:
+            ids, missing = cells.ids(np.uint64(0)), np.isnan(labels)
+            others = (ids != Cells.of(self.texts[:1]).ids(np.uint64(0))) & ~missing
+            if len(self.texts) == 1 and others.any():
+                self.texts.append(cells.text(int(others.argmax())))
+            labels = np.where(others, _TEXT_LABELS[1], _TEXT_LABELS[0])
+            faulty = missing | (others & (ids != Cells.of(self.texts[-1:]).ids(np.uint64(0))))
+        if faulty.any():
+            row = int(faulty.argmax())
+            text = cells.text(row)
+            rule = f"the others are {' and '.join(f'{known!r:.60}' for known in self.texts)}, and " * bool(self.texts)
+            rule += "labels are numbers, true/false, yes/no or two texts"
+            if any(re.fullmatch(r"[-+]?[\d.]*,[\d,]+", known) for known in (text, *self.texts)):
+                rule += ". For numbers with commas, name the decimal mark with --decimal , or --decimal ."
+            raise ValueError(f"{rows.where(row)}: {text!r:.60} in column {name!r} is no label: {rule}")
+        return labels
+
+    def label_of(self, text: str) -> float:
+        """The label that a cell with this text gets; infinity or NaN if there is none."""
+        if not self.texts:
+            return float(Cells.of([text]).labels()[0])
+        matches = Cells.of(self.texts).ids(np.uint64(0)) == Cells.of([text]).ids(np.uint64(0))
+        return _TEXT_LABELS[matches.argmax()] if matches.any() else math.nan
+
+    def text_of(self, label: float) -> str:
+        return self.texts[_TEXT_LABELS.index(label)] if self.texts else f"{label:.15g}"
 
 
 class LabelCensus:
@@ -21,6 +78,7 @@ class LabelCensus:
 
     def __init__(self) -> None:
         self.rows = 0
+        self.distinct: dict[float, tuple[Where, int]] = {}  # the first three, and where each first stands
         self._counts = {"1": 0, "0": 0, "-1": 0, "other": 0}
         self._first: dict[str, tuple[float, Where, int]] = {}
         self._last: tuple[float, Where, int] | None = None
@@ -33,6 +91,11 @@ class LabelCensus:
         self._sum, self._largest = self._sum + earlier.sum(), max(self._largest, np.abs(earlier).max())
         self._last = float(labels[-1]), where, len(labels) - 1
         self.rows += len(labels)
+        unseen = ~np.isin(labels, list(self.distinct))
+        while len(self.distinct) < 3 and unseen.any():
+            row = int(unseen.argmax())
+            self.distinct[float(labels[row])] = where, row
+            unseen &= labels != labels[row]
         kinds = {"1": labels == 1, "0": labels == 0, "-1": labels == -1}
         kinds["other"] = ~(kinds["1"] | kinds["0"] | kinds["-1"])
         for kind, found in kinds.items():
@@ -67,11 +130,19 @@ class LabelCensus:
         for kind, (label, where, row) in self._first.items():
             if kind not in ("1", self._negative):
                 raise ValueError(
-                    f"{where(row)}: the label {label:.10g} is neither {self._negative} nor 1. Binary labels are "
-                    "0/1, -1/+1, true/false or yes/no; if these are amounts, train with --task regression"
+                    f"{where(row)}: the label {label:.10g} is neither {self._negative} nor 1. For two other "
+                    "classes, train with --task binary; if these are amounts, with --task regression"
+                )
+
+    def check_among(self, classes: Sequence[float]) -> None:
+        for label, (where, row) in self.distinct.items():
+            if label not in classes:
+                raise ValueError(
+                    f"{where(row)}: the label {label:.10g} is neither {classes[0]:.10g} nor {classes[1]:.10g}, "
+                    "and a binary task has two classes"
                 )
 
 
-def infer_task(files: Sequence[LabelCensus]) -> Task:
+def infer_task(files: Sequence[LabelCensus]) -> Literal["binary", "regression"]:
     rows, strays = sum(file.rows for file in files), sum(file.strays for file in files)
     return "binary" if strays <= max(_STRAY_SHARE * rows, 1 if rows >= 5 else 0) else "regression"

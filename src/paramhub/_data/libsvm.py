@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paramhub._data.batch import Batch
+from paramhub._data.batch import Batch, Where
 from paramhub._data.cells import COLON, HASH, NEWLINE, NINE, SPACE, ZERO, Bytes, Cells, parse_label, parse_number
-from paramhub._data.text import line_blocks
+from paramhub._data.text import Block
 from paramhub._ids import digest, namespace_seed
 from paramhub._jit import inline, kernel
 
@@ -19,38 +19,51 @@ _TOP_LINES = 10_000
 _QID = np.frombuffer(b"qid:", np.uint8)
 
 
-def looks_like_libsvm(path: Path) -> bool:
+def looks_like_libsvm(text: str) -> bool:
     """Whether the first line that holds more than a label or a comment is one of features."""
-    _, block = next(line_blocks(path), (1, ""))
-    for line in block.split("\n", _TOP_LINES)[:-1]:
+    for line in text.split("\n", _TOP_LINES)[:-1]:
         row = line.partition("#")[0].strip()
         if row and not np.isfinite(Cells.of([row]).labels()[0]):
             return bool(_ROW.fullmatch(row))
     return False
 
 
-def read_libsvm(path: Path, labelled: bool) -> Iterator[tuple[Batch, NDArray[np.int64]]]:
-    """Yield batches, each with the line numbers of its rows."""
-    seed = namespace_seed("")
-    for first_line, block in line_blocks(path):
-        text = block.encode()
+class LibsvmFile:
+    """Its batches have float64 values, so that the caller can centre them before they are rounded."""
+
+    format = "in libsvm format"
+
+    def __init__(self, name: str, first: Block, rest: Iterator[Block]) -> None:
+        self.name, self._first, self._rest = name, first, rest
+
+    def top(self) -> Batch:
+        return self._batch(self._first, labelled=False)[0]
+
+    def read(self, labelled: bool) -> Iterator[tuple[Batch, Where]]:
+        return (self._batch(block, labelled) for block in chain([self._first], self._rest))
+
+    def _batch(self, block: Block, labelled: bool) -> tuple[Batch, Where]:
+        text = block.text.encode()
         data = np.frombuffer(text, np.uint8)
         most_rows, most_entries = np.count_nonzero(data == NEWLINE), np.count_nonzero(data == COLON)
         labels, lines = np.full(most_rows, np.nan), np.empty(most_rows, np.int64)
         offsets = np.zeros(most_rows + 1, np.int64)
-        ids, values = np.empty(most_entries, np.int64), np.empty(most_entries, np.float32)
-        rows, fault = _parse(data, seed, labels, lines, offsets, ids, values)
+        ids, values = np.empty(most_entries, np.int64), np.empty(most_entries)
+        rows, fault = _parse(data, namespace_seed(""), labels, lines, offsets, ids, values)
         if fault >= 0:
-            line, word = first_line + text.count(b"\n", 0, fault), text[fault:].split()[0].decode()
+            line, word = block.line + text.count(b"\n", 0, fault), text[fault:].split()[0].decode()
             raise ValueError(
-                f"{path}, line {line}: {word!r:.60} is not index:value or field:index:value, with a finite value"
+                f"{self.name}, line {line}: {word!r:.60} is not index:value or field:index:value, with a finite value"
             )
-        labels, lines = labels[:rows], lines[:rows] + first_line
+        labels = labels[:rows]
         if labelled and not np.isfinite(labels).all():
             line = lines[np.isfinite(labels).argmin()]
-            word = block.split("\n")[line - first_line].split()[0]
-            raise ValueError(f"{path}, line {line}: the label {word!r:.60} is not a number, true/false or yes/no")
-        yield Batch(labels, offsets[: rows + 1], ids[: offsets[rows]], values[: offsets[rows]]), lines
+            word = block.text.split("\n")[line].split()[0]
+            raise ValueError(
+                f"{self.name}, line {block.line + line}: the label {word!r:.60} is not a number, true/false or yes/no"
+            )
+        batch = Batch(labels, offsets[: rows + 1], ids[: offsets[rows]], values[: offsets[rows]])
+        return batch, lambda row: f"{self.name}, line {block.line + lines[row]}"
 
 
 @inline
@@ -80,7 +93,7 @@ def _parse(
     lines: NDArray[np.int64],
     offsets: NDArray[np.int64],
     ids: NDArray[np.int64],
-    values: NDArray[np.float32],
+    values: NDArray[np.float64],
 ) -> tuple[int, int]:
     """Fill the arrays. Return the number of rows, and where the first faulty feature starts, or -1."""
     at = rows = entries = 0

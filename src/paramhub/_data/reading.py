@@ -1,102 +1,176 @@
-"""Any file that fits a schema, as batches of hashed features."""
+"""Any files and frames that fit a schema, as batches.
 
+A row of a table starts with one entry for each of `Schema.single_columns`: the cell's id or `NO_ID`, and its number
+or NaN. An entry for each item of the other columns follows.
+"""
+
+import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paramhub._data.batch import Batch, Where
-from paramhub._data.header import Expected
-from paramhub._data.libsvm import read_libsvm
-from paramhub._data.schema import Schema, find_column, format_of, open_table
-from paramhub._data.tables import Note, TableFile, TextRows
+from paramhub._data.cells import NO_ID
+from paramhub._data.header import Expected, fold
+from paramhub._data.labels import LabelReader
+from paramhub._data.libsvm import LibsvmFile
+from paramhub._data.schema import ColumnChoice, Schema, columns_of, find_column, infer_schema
+from paramhub._data.sources import Part, Source, name_of, opened
+from paramhub._data.table import Dialect, Note, Table, TextRows
 from paramhub._ids import hash_ids, namespace_seed
 
+_T = TypeVar("_T")
 
-def read_file(path: Path, schema: Schema, note: Note, *, labelled: bool) -> Iterator[tuple[Batch, Where]]:
-    """Yield the rows in order. Unless `labelled`, the file needs no labels, and those of a batch mean nothing."""
-    found = format_of(path)
-    if schema.layout == "libsvm" and found != "parquet":
-        for batch, lines in read_libsvm(path, labelled):
-            yield batch, partial(_line, path, lines)
-    elif schema.layout == "libsvm" or found == "libsvm":
-        expected = "libsvm files" if schema.layout == "libsvm" else "a table with columns"
-        raise ValueError(f"{path} is in {found} format, but the model learns from {expected}")
-    else:
-        table, columns = _open(path, schema, note, labelled)
-        for rows in _ahead(table.read(columns)):
-            batch = _encode(table, rows, schema, labelled)
-            yield batch, partial(_place, table, rows.first + rows.kept)
+Batches = Iterator[tuple[Batch, Where]]
 
 
-def number_ids(schema: Schema) -> NDArray[np.int64]:
-    """The one id of each column of numbers."""
-    return np.array([hash_ids("", name) for name, kind in schema.columns.items() if kind == "numbers"], np.int64)
+class Reader(NamedTuple):
+    """Without `labels`, a file needs no labels, and those of a batch mean nothing."""
+
+    schema: Schema
+    note: Note
+    labels: LabelReader | None = None
+    weights: Literal["required", "optional", "ignored"] = "ignored"
+    dialect: Dialect = Dialect()  # what the user says now, which goes before what the schema has saved
+    version: int = 2  # of the model that will score the rows
+    classes: tuple[str, ...] = ()  # its labels, which tell a row from a header where `labels` are not read
+
+    def read(self, part: Part) -> Batches:
+        """Yield the rows in order."""
+        schema, labelled = self.schema, self.labels is not None
+        expected = Expected(
+            labelled=labelled,
+            classes=tuple(self.labels.texts) if self.labels else self.classes,
+            separator=schema.dialect.separator,
+            libsvm=schema.layout == "libsvm",
+            version=self.version,
+        )
+        if schema.layout == "named":
+            expected = expected._replace(names=frozenset([*schema.columns, *[schema.label] * labelled]))
+        elif schema.layout == "positional":
+            expected = expected._replace(label=int(schema.label), width=schema.width)
+        saved = schema.dialect
+        dialect = self.dialect.over(Dialect(None, saved.encoding, saved.decimal))
+        with opened(part, dialect, expected, self.note) as source:
+            if source is not None:
+                yield from self.read_open(source)
+
+    def read_open(self, source: Source) -> Batches:
+        if isinstance(source, LibsvmFile) != (self.schema.layout == "libsvm"):
+            expected = "libsvm files" if self.schema.layout == "libsvm" else "a table with columns"
+            raise ValueError(f"{source.name} is {source.format}, but the model learns from {expected}")
+        if isinstance(source, LibsvmFile):
+            for batch, where in source.read(self.labels is not None):
+                yield batch._replace(values=self._from_origins(batch)), where
+        else:
+            names = self._names(source)
+            for rows in _ahead(source.read(self._positions(source, names))):
+                yield self._encode(rows, names), rows.where
+
+    def _from_origins(self, batch: Batch) -> NDArray[np.float32]:
+        values = batch.values
+        if self.schema.origins:
+            ids, positions = batch.distinct()
+            values = values - np.array([self.schema.origins.get(key, 0.0) for key in ids.tolist()])[positions]
+        return values.astype(np.float32)
+
+    def _names(self, table: Table) -> list[str]:
+        """The columns to read."""
+        schema, names = self.schema, list(self.schema.columns)
+        if self.labels:
+            names.append(schema.label)
+        has_weights = schema.layout == "positional" or schema.weight in [*map(fold, table.header or ())]
+        if schema.weight is not None and (self.weights == "required" or (self.weights == "optional" and has_weights)):
+            names.append(schema.weight)
+        return list(dict.fromkeys(names))
+
+    def _positions(self, table: Table, names: list[str]) -> list[int]:
+        schema = self.schema
+        if schema.layout == "named":
+            return [find_column(table, name) for name in names]
+        if table.width == schema.width:
+            return [int(name) for name in names]
+        if table.width == schema.width - 1 and not self.labels:
+            return [int(name) - (int(name) > int(schema.label)) for name in names]
+        raise ValueError(
+            f"{table.name} has {table.width} columns. The first training file had {schema.width} with the label, "
+            "and no header to match them by" + (f"; {columns_of(table)}" if table.width == 1 else "")
+        )
+
+    def _encode(self, rows: TextRows, names: list[str]) -> Batch:
+        schema, cells = self.schema, dict(zip(names, rows.cells, strict=True))
+
+        def refuse(faulty: NDArray[np.bool], name: str, complaint: str) -> None:
+            if faulty.any():
+                row = int(faulty.argmax())
+                raise ValueError(f"{rows.where(row)}: {cells[name].text(row)!r:.60} in column {name!r} {complaint}")
+
+        count, single = rows.cells[0].rows, schema.single_columns
+        labels = self.labels.read(rows, names.index(schema.label), schema.label) if self.labels else np.zeros(count)
+        weights = None
+        if schema.weight is not None and self.weights != "ignored":
+            weights = np.ones(count, np.float32)
+            if schema.weight in cells:
+                weights[:] = cells[schema.weight].numbers()
+                refuse(
+                    ~np.isfinite(weights) | (weights < 0), schema.weight, "is no weight, which is a number from 0 up"
+                )
+
+        ids, values = np.full((len(single), count), NO_ID), np.full((len(single), count), np.nan, np.float32)
+        for column, name in enumerate(single):
+            kind = schema.columns[name]
+            if cells[name].are_lists:
+                raise ValueError(f"{rows.where(0)} or below: column {name!r} holds lists; train with it in --multi")
+            if kind != "numbers":
+                text = cells[name].with_decimal_points() if kind == "both" else cells[name]
+                ids[column] = text.ids(namespace_seed(name))
+            if kind != "ids":
+                numbers = cells[name].numbers()
+                if kind == "numbers":
+                    advice = "Correct it, name a decimal comma with --decimal , or put that column in --ids or --ignore"
+                    refuse(np.isinf(numbers), name, f"is not a finite number such as -1234.5. {advice}")
+                np.subtract(numbers, schema.origins.get(int(hash_ids("", name)), 0.0), out=values[column])
+        batch = Batch(labels, np.arange(count + 1) * len(single), ids.T.ravel(), values.T.ravel(), weights)
+
+        separator = self.dialect.over(schema.dialect).multi_separator or "|"
+        for name in (name for name, kind in schema.columns.items() if kind == "multi"):
+            items, counts = cells[name].items(separator)
+            batch = _appended(batch, items.ids(namespace_seed(name)), counts)
+        return batch
 
 
-def _ahead(source: Iterator[TextRows]) -> Iterator[TextRows]:
-    """Decode the next rows on a second core while the caller hashes these. DuckDB gives them in bursts."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = deque(thread.submit(next, source, None) for _ in range(4))
-        while (rows := coming.popleft().result()) is not None:
-            coming.append(thread.submit(next, source, None))
-            yield rows
+@contextlib.contextmanager
+def inferred(parts: Sequence[Part], choice: ColumnChoice, note: Note) -> Iterator[tuple[Schema, int, Source]]:
+    """The schema of the first part that has rows, that part's number, and the part, still open as it may be a pipe."""
+    state = "is empty"
+    for number, part in enumerate(parts):
+        with opened(part, choice.dialect, choice.expected(), note) as source:
+            if source is not None:
+                state = "has no rows of data"
+                if schema := infer_schema(source, choice, note):
+                    yield schema, number, source
+                    return
+    raise ValueError(f"{name_of(parts[0])} {state}" + ", and the other files have no rows" * (len(parts) > 1))
 
 
-def _line(path: Path, lines: NDArray[np.int64], row: int) -> str:
-    return f"{path}, line {lines[row]}"
-
-
-def _place(table: TableFile, places: NDArray[np.int64], row: int) -> str:
-    return table.where(int(places[row]))
-
-
-def _open(path: Path, schema: Schema, note: Note, labelled: bool) -> tuple[TableFile, list[int]]:
-    """The file, and the positions in it of the schema's columns and then, if wanted, of the label."""
-    names = [*schema.columns, schema.label] if labelled else [*schema.columns]
-    if schema.layout == "named":
-        table = open_table(path, note, Expected(frozenset(names)))
-        return table, [find_column(table, name) for name in names]
-
-    label = int(schema.label)
-    table = open_table(path, note, Expected(label=label, width=schema.width, labelled=labelled))
-    if table.width == schema.width:
-        return table, [int(name) for name in names]
-    if table.width == schema.width - 1 and not labelled:
-        return table, [int(name) - (int(name) > label) for name in names]
-    raise ValueError(
-        f"{path} has {table.width} columns. The first training file had {schema.width} with the label, "
-        "and no header to match them by"
+def _appended(batch: Batch, ids: NDArray[np.int64], counts: NDArray[np.int64]) -> Batch:
+    """The batch with `counts[i]` more entries at the end of row `i`."""
+    places = np.repeat(batch.offsets[1:], counts)
+    return batch._replace(
+        offsets=batch.offsets + np.append(0, counts.cumsum()),
+        ids=np.insert(batch.ids, places, ids),
+        values=np.insert(batch.values, places, np.nan),
     )
 
 
-def _encode(table: TableFile, rows: TextRows, schema: Schema, labelled: bool) -> Batch:
-    def refuse(faulty: NDArray[np.bool], column: int, complaint: str) -> None:
-        if faulty.any():
-            row = int(rows.kept[faulty.argmax()])
-            raise ValueError(f"{table.where(rows.first + row)}: {rows.cells[column].text(row)!r:.60} {complaint}")
-
-    count, width = len(rows.kept), len(schema.columns)
-    kept = rows.kept if count < len(rows.cells[0].offsets) - 1 else slice(None)
-    labels = np.zeros(count)
-    if labelled:
-        labels = rows.cells[-1].labels()[kept]
-        complaint = f"in column {schema.label!r} is no label: a label is a number, true/false or yes/no"
-        refuse(~np.isfinite(labels), -1, complaint)
-
-    ids, values = np.empty((count, width), np.int64), np.empty((count, width), np.float32)
-    for column, (name, kind) in enumerate(schema.columns.items()):
-        if kind == "ids":
-            ids[:, column], values[:, column] = (array[kept] for array in rows.cells[column].ids(namespace_seed(name)))
-        else:
-            ids[:, column], values[:, column] = hash_ids("", name), rows.cells[column].numbers()[kept]
-            complaint = (
-                f"in column {name!r} is not a finite number such as -1234.5. "
-                "Correct it, or train with that column in --ids or --ignore"
-            )
-            refuse(np.isinf(values[:, column]), column, complaint)
-    return Batch(labels, np.arange(count + 1) * width, ids.ravel(), values.ravel())
+def _ahead(source: Iterator[_T]) -> Iterator[_T]:
+    """Reads the next items on a second core while the caller works on these."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = deque(thread.submit(next, source, None) for _ in range(3))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, source, None))
+            yield item

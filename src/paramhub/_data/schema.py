@@ -2,34 +2,45 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from paramhub._data.cells import Cells
 from paramhub._data.header import Expected, fold
-from paramhub._data.libsvm import looks_like_libsvm
-from paramhub._data.tables import CsvFile, Note, ParquetFile, TableFile
-from paramhub._data.text import starts_with
+from paramhub._data.labels import DRESSED_NUMBER
+from paramhub._data.libsvm import LibsvmFile
+from paramhub._data.sources import Source
+from paramhub._data.table import SEPARATOR_HINT, Dialect, Note, Table
+from paramhub._ids import hash_ids
 
-Kind = Literal["ids", "numbers"]
+# A column of "both" has whole numbers, which may be codes or amounts. Its cells are read as ids and as numbers.
+Kind = Literal["ids", "numbers", "both", "multi"]
 
-_SAMPLE_CELLS = 20_000
 _INDEX_COLUMN = re.compile(r"|unnamed: \d+|__index_level_\d+__")
-# Amounts as spreadsheets show them: 12,5 and 1,234.5 and $12.50 and 12.5 %. Read as ids they would be useless.
-_DRESSED_NUMBER = re.compile(r"[-+$€£]{0,2} ?(\d[\d.\s]*,\d{1,2}|\d[\d,\s]*\.\d+|0,\d+|\d{1,3},\d{4,})\s?[%$€£]?")
 
 
 class Schema(msgspec.Struct, frozen=True):
-    """With the layout "named", columns are found by name. With "positional", names are positions from 0."""
+    """With the layout "named", columns are found by name. With "positional", names are positions from 0.
+
+    `origins` has what is subtracted from a number before it is rounded to float32, by the id of its feature.
+    """
 
     layout: Literal["named", "positional", "libsvm"]
     label: str = ""
     width: int = 0
     columns: dict[str, Kind] = {}
+    weight: str | None = None
+    origins: dict[int, float] = {}
+    dialect: Dialect = Dialect()
+
+    @property
+    def single_columns(self) -> list[str]:
+        """The columns that give each row exactly one entry, in the order of those entries."""
+        return [name for name, kind in self.columns.items() if kind != "multi"]
 
 
 @dataclass(frozen=True)
@@ -41,53 +52,42 @@ class ColumnChoice:
     ignore: Sequence[str] = ()
     numeric: Sequence[str] = ()
     ids: Sequence[str] = ()
+    multi: Sequence[str] = ()
+    weight: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
+
+    def expected(self) -> Expected:
+        label = fold(self.label or "label")
+        return Expected(label=int(label)) if label.isdecimal() else Expected(frozenset([label]))
 
 
-def format_of(path: Path) -> Literal["parquet", "libsvm", "csv"]:
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file")
-    if not path.is_file():
-        raise ValueError(f"{path} is a folder or a pipe; name the files themselves")
-    return "parquet" if starts_with(path, b"PAR1") else "libsvm" if looks_like_libsvm(path) else "csv"
-
-
-def open_table(path: Path, note: Note, expected: Expected) -> TableFile:
-    return ParquetFile(path, note) if format_of(path) == "parquet" else CsvFile(path, note, expected)
-
-
-def find_column(table: TableFile, name: str) -> int:
+def find_column(table: Table, name: str) -> int:
     """The position of the one column with this folded name."""
     names = [fold(written) for written in table.header or ()]
     if names.count(name) > 1:
-        raise ValueError(f"{table.path} has {names.count(name)} columns named {name!r}; rename all but one")
+        raise ValueError(f"{table.name} has {names.count(name)} columns named {name!r}; rename all but one")
     if name not in names:
-        raise ValueError(f"{table.path} has no column {name!r}; {_columns_of(table)}")
+        raise ValueError(f"{table.name} has no column {name!r}; {columns_of(table)}")
     return names.index(name)
 
 
-def _columns_of(table: TableFile) -> str:
+def columns_of(table: Table) -> str:
     if table.width == 1:
-        return "it has one column, as no comma, semicolon, tab or | divides its rows"
+        return f"it has one column. If it should have more, {SEPARATOR_HINT}"
     if table.header is None:
         return f"it has no header, so its columns are numbered from 0 to {table.width - 1}"
     listed = ", ".join(f"{name!r:.60}" for name in table.header[:20]) + (", ..." if table.width > 20 else "")
     return f"its first row reads {listed}"
 
 
-def infer_schema(path: Path, choice: ColumnChoice, note: Note) -> Schema:
-    """Decide how to read this file and others like it, and tell `note`."""
-    if format_of(path) == "libsvm":
-        if choice not in (ColumnChoice(), ColumnChoice(label="0")):
-            raise ValueError(f"{path} is in libsvm format, which has no columns to choose: leave those options out")
-        note("Read as libsvm: the label, then numbers by index")
-        return Schema("libsvm")
-
-    label = fold(choice.label or "label")
-    expected = Expected(label=int(label)) if label.isdecimal() else Expected(frozenset([label]))
-    table = open_table(path, lambda _: None, expected)  # reading the file will tell what was skipped
+def infer_schema(source: Source, choice: ColumnChoice, note: Note) -> Schema | None:
+    """Decide how to read this file and others like it, and tell `note`. A file without rows gives None."""
+    if isinstance(source, LibsvmFile):
+        return _libsvm_schema(source, choice, note)
+    table, label = source, fold(choice.label or "label")
     names = [fold(name) for name in table.header] if table.header else [str(column) for column in range(table.width)]
     if choice.label is None and label not in names:
-        raise ValueError(f"say which column is the label with --label NAME, or a position from 0; {_columns_of(table)}")
+        raise ValueError(f"say which column is the label with --label NAME, or a position from 0; {columns_of(table)}")
 
     named = set(names if table.header else ())  # a name such as "2" goes before a position
 
@@ -100,53 +100,97 @@ def infer_schema(path: Path, choice: ColumnChoice, note: Note) -> Schema:
         }
 
     [label_position] = positions([label])
+    weight = positions([] if choice.weight is None else [choice.weight])
     unnamed = {column for column, name in enumerate(names) if _INDEX_COLUMN.fullmatch(name)}
     if label_position in unnamed:
-        raise ValueError(f"{path}: column {label_position} is an index, without a name; give the label's name")
-    if label_position in positions(choice.features):
-        raise ValueError(f"{names[label_position]!r} is the label, so it cannot be one of --features")
-    numeric, ids = positions(choice.numeric), positions(choice.ids)
-    if numeric & ids:
-        raise ValueError(f"column {names[min(numeric & ids)]!r} is in both --numeric and --ids")
-    chosen = positions(choice.features) or set(range(table.width)) - unnamed
+        raise ValueError(f"{table.name}: column {label_position} is an index, without a name; give the label's name")
+    for option, listed in {"--features": positions(choice.features), "--weight": weight}.items():
+        if label_position in listed:
+            raise ValueError(f"{names[label_position]!r} is the label, so it cannot be in {option}")
+    stated: dict[int, tuple[str, Kind]] = {}
+    options: dict[str, Kind] = {"numeric": "numbers", "ids": "ids", "multi": "multi"}
+    for option, kind in options.items():
+        for column in sorted(positions(getattr(choice, option))):
+            if stated.setdefault(column, (option, kind))[1] != kind:
+                raise ValueError(f"column {names[column]!r} is in both --{stated[column][0]} and --{option}")
+    chosen = positions(choice.features) or set(range(table.width)) - unnamed - weight
     features = sorted(chosen - positions(choice.ignore) - {label_position})
     if not features:
-        raise ValueError(f"{path} leaves no column to learn from; {_columns_of(table)}")
+        raise ValueError(f"{table.name} leaves no column to learn from; {columns_of(table)}")
 
-    sample = next(table.read(features), None)
-    if sample is None:
-        raise ValueError(f"{path} has no rows of data")
+    top = table.top(features)
+    if top is None:
+        return None
     kinds: dict[str, Kind] = {}
-    whole = []
-    for column, cells in zip(features, sample.cells, strict=True):
-        content = "ids" if column in ids else "numbers" if column in numeric else _content(cells)
-        kinds[names[column]] = "numbers" if content == "numbers" else "ids"
-        if content == "whole numbers":
-            whole.append(names[column])
+    origins, several = {}, []
+    for column, cells in zip(features, top.cells, strict=True):
+        name, numbers = names[column], cells.numbers()
+        kinds[name] = stated[column][1] if column in stated else _kind(cells, numbers)
+        if kinds[name] in ("numbers", "both") and (origin := _origin(numbers[np.isfinite(numbers)])):
+            origins[int(hash_ids("", name))] = origin
+        if kinds[name] in ("ids", "both") and column not in stated and _seems_multi(cells, choice.dialect):
+            several.append(name)
 
     note(f"Label: {names[label_position]}" + ("" if table.header else " (no header: columns are numbered from 0)"))
-    for heading, listed in {
+    used = {*features, label_position, *weight}
+    for heading, told in {
         "Read as ids": [name for name in kinds if kinds[name] == "ids"],
         "Read as numbers": [name for name in kinds if kinds[name] == "numbers"],
-        "Left out": [
-            names[c] or f"column {c} (no name)" for c in sorted(set(range(table.width)) - {*features, label_position})
-        ],
-        "Whole numbers are read as ids; name any that are amounts in --numeric": whole,
+        "Read as whole numbers, which may be ids or amounts": [name for name in kinds if kinds[name] == "both"],
+        "Read as several ids in a cell": [name for name in kinds if kinds[name] == "multi"],
+        "Left out": [names[c] or f"column {c} (no name)" for c in range(table.width) if c not in used],
+        "These seem to hold several ids in a cell; if they do, name them in --multi": several,
     }.items():
-        if listed:
-            note(f"{heading}: {', '.join(listed)}")
-    # Sorted, so that the order of a file's columns changes no sum.
+        if told:
+            note(f"{heading}: {', '.join(told)}")
     return Schema(
-        "named" if table.header else "positional", names[label_position], table.width, dict(sorted(kinds.items()))
+        "named" if table.header else "positional",
+        names[label_position],
+        table.width,
+        dict(sorted(kinds.items())),  # so that the order of a file's columns changes no sum
+        names[min(weight)] if weight else None,
+        dict(sorted(origins.items())),
+        choice.dialect,
     )
 
 
-def _content(cells: Cells) -> Literal["ids", "numbers", "whole numbers"]:
-    """Numbers are a column that is mostly numeric and has fractions. Reading it then refuses its other cells."""
-    numbers = cells.numbers()[:_SAMPLE_CELLS]
+def _libsvm_schema(file: LibsvmFile, choice: ColumnChoice, note: Note) -> Schema:
+    if choice not in (ColumnChoice(label, dialect=choice.dialect) for label in (None, "0")):
+        raise ValueError(f"{file.name} is in libsvm format, which has no columns to choose: leave those options out")
+    note("Read as libsvm: the label, then numbers by index")
+    top = file.top()
+    ids, positions = top.distinct()
+    # An absent feature is 0, so only one that every row has can be moved.
+    everywhere = np.flatnonzero(np.bincount(positions, np.abs(top.values) > 1e3, len(ids)) == top.rows)
+    order = np.argsort(positions, kind="stable")
+    starts = np.searchsorted(positions[order], everywhere)
+    origins = {
+        int(ids[feature]): _origin(top.values[order[start : start + top.rows]])
+        for feature, start in zip(everywhere, starts, strict=True)
+    }
+    return Schema("libsvm", origins={key: at for key, at in sorted(origins.items()) if at}, dialect=choice.dialect)
+
+
+def _kind(cells: Cells, numbers: NDArray[np.float64]) -> Kind:
+    """A column of "numbers" is mostly numeric and has fractions. Reading it then refuses its other cells."""
+    if cells.are_lists:
+        return "multi"
     plain, text = numbers[np.isfinite(numbers)], np.flatnonzero(np.isinf(numbers))
     looked_at = text[:100].tolist()
-    dressed = sum(bool(_DRESSED_NUMBER.fullmatch(cells.text(row))) for row in looked_at) / max(len(looked_at), 1)
-    if len(plain) + dressed * len(text) <= (len(plain) + len(text)) / 2:
+    dressed = sum(bool(DRESSED_NUMBER.fullmatch(cells.text(row))) for row in looked_at) / max(len(looked_at), 1)
+    if len(text) and len(plain) + dressed * len(text) <= (len(plain) + len(text)) / 2:
         return "ids"
-    return "numbers" if dressed > 0.5 or (plain % 1).any() else "whole numbers"
+    return "numbers" if dressed > 0.5 or (plain % 1).any() else "both"
+
+
+def _origin(numbers: NDArray[np.floating]) -> float:
+    """A number near these, if they lie so close that float32 would blur them, as Unix times do. Otherwise 0."""
+    if not len(numbers):
+        return 0.0
+    low, middle, high = np.quantile(numbers, [0.1, 0.5, 0.9], method="nearest")
+    return float(middle) if high - low < abs(middle) / 1000 and (high > low or abs(middle) > 1e6) else 0.0
+
+
+def _seems_multi(cells: Cells, dialect: Dialect) -> bool:
+    looked_at = [cells.text(row) for row in range(min(cells.rows, 200))]
+    return sum((dialect.multi_separator or "|") in text for text in looked_at) > len(looked_at) / 20

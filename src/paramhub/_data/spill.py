@@ -29,25 +29,30 @@ class Spill:
     path: Path
     pieces: NDArray[np.void]
     checksum: bytes
+    weighted: bool
+    positive: float | None = None  # if given, `load` turns this label into 1 and the others into 0
 
     @classmethod
     def write(cls, path: Path, batches: Iterable[Batch], seed: int) -> "Spill":
         random = np.random.default_rng(seed)
         checksum = xxhash.xxh3_128()
         index = [np.empty(0, _PIECE)]
+        weighted = False
         with path.open("wb") as file:
             for batch in batches:
+                weighted = batch.weights is not None
                 order = random.permutation(batch.rows)
                 cuts = np.unique(np.linspace(0, batch.rows, _PIECES_A_BATCH + 1).astype(int))
                 pieces = []
                 for first, last in pairwise(cuts):
                     piece = batch.take(order[first:last])
                     pieces.append((file.tell(), piece.rows, len(piece.ids)))
-                    for array in (piece.labels, np.diff(piece.offsets), piece.ids, piece.values):
-                        file.write(array.data)
-                        checksum.update(array.data)
+                    for array in (piece.ids, piece.values, piece.labels, np.diff(piece.offsets), piece.weights):
+                        if array is not None:
+                            file.write(array.data)
+                            checksum.update(array.data)
                 index.append(np.array(pieces, _PIECE))
-        return cls(path, np.concatenate(index), checksum.digest())
+        return cls(path, np.concatenate(index), checksum.digest(), weighted)
 
     @property
     def rows(self) -> int:
@@ -62,9 +67,10 @@ class Spill:
         chosen = np.arange(len(self.pieces)) % every == every - 1
         return replace(self, pieces=self.pieces[~chosen]), replace(self, pieces=self.pieces[chosen])
 
-    def blocks(self, multiple_of: int = 1) -> list["Spill"]:
+    def blocks(self, multiple_of: int = 1, least_rows: int = 1) -> list["Spill"]:
         """Even samples that each fit in memory. With too few pieces, some are empty."""
-        count = multiple_of * (1 + (self.rows + self.entries) // (_BLOCK_ENTRIES * multiple_of))
+        count = 1 + (self.rows + self.entries) // (_BLOCK_ENTRIES * multiple_of)
+        count = multiple_of * max(min(count, self.rows // (least_rows * multiple_of)), 1)
         return [replace(self, pieces=self.pieces[first::count]) for first in range(count)]
 
     def load(self) -> Batch:
@@ -73,14 +79,16 @@ class Spill:
             np.zeros(self.rows + 1, np.int64),
             np.empty(self.entries, np.int64),
             np.empty(self.entries, np.float32),
+            np.empty(self.rows, np.float32) if self.weighted else None,
         )
+        by_row = [array for array in (batch.labels, batch.offsets[1:], batch.weights) if array is not None]
         row = entry = 0
         with self.path.open("rb", buffering=0) as file:
             for start, rows, entries in self.pieces.tolist():
-                places = [array[row : row + rows].data for array in (batch.labels, batch.offsets[1:])]
-                places += [array[entry : entry + entries].data for array in (batch.ids, batch.values)]
+                places = [array[entry : entry + entries].data for array in (batch.ids, batch.values)]
+                places += [array[row : row + rows].data for array in by_row]
                 if os.preadv(file.fileno(), places, start) < sum(place.nbytes for place in places):
                     raise OSError(f"{self.path}, the shuffled copy of the data, was cut short")
                 row, entry = row + rows, entry + entries
         np.cumsum(batch.offsets, out=batch.offsets)
-        return batch
+        return batch if self.positive is None else batch._replace(labels=(batch.labels == self.positive) * 1.0)

@@ -1,41 +1,65 @@
-"""Text files, gzipped or not, in blocks of whole lines no longer than the limit."""
+"""A file or pipe, decompressed and decoded, in blocks of whole lines. It is read once, from start to end."""
 
+import bz2
 import gzip
+import io
+import lzma
+import re
+import unicodedata
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
 
 LINE_LIMIT = 2_000_000
 
-
-def starts_with(path: Path, magic: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(magic)) == magic
-
-
-def is_gzipped(path: Path) -> bool:
-    return starts_with(path, b"\x1f\x8b")
-
-
-def open_text(path: Path) -> TextIO:
-    # Bytes that are not UTF-8 are left for each format's reader to refuse: it knows the line.
-    opener = gzip.open if is_gzipped(path) else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="replace")
+# By the first bytes of the file, as its name may say nothing.
+_COMPRESSIONS: dict[bytes, tuple[str, Callable[[IO[bytes]], Any]]] = {
+    rb"\x1f\x8b": ("gzip", gzip.open),
+    rb"BZh\d(1AY&SY|\x17rE8P)": ("bz2", bz2.open),
+    rb"\xfd7zXZ\0": ("xz", lzma.open),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ("zstd", lambda file: pa.CompressedInputStream(file, "zstd")),
+}
 
 
-def line_blocks(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield the number of a block's first line, and the block, in which every line ends with a newline."""
+class Block(NamedTuple):
+    """Lines of text in Unicode NFC, each ended by a newline. `line` is the number of the first."""
+
+    line: int
+    text: str
+
+
+def line_blocks(file: io.BufferedReader, name: str, encoding: str | None) -> Iterator[Block]:
+    start = file.peek(16)
+    kind, decompress = next(
+        (known for magic, known in _COMPRESSIONS.items() if re.match(magic, start)), ("text", lambda plain: plain)
+    )
     line = 1
     try:
-        with open_text(path) as file:
-            while block := file.read(LINE_LIMIT):
-                block = (block + file.readline(LINE_LIMIT)).removesuffix("\n") + "\n"
-                lines = block.count("\n")
+        # Bytes that cannot be decoded are kept as surrogates, so that the error can name their line.
+        with io.TextIOWrapper(decompress(file), encoding or "utf-8", errors="surrogateescape") as stream:
+            while text := stream.read(LINE_LIMIT):
+                text += stream.readline(LINE_LIMIT)
+                if not text.endswith("\n"):
+                    text += "\n"
+                if not text.isascii():
+                    text.encode()
+                    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+                lines = text.count("\n")
                 # Lines that ended within the first read are short enough, so only the last needs a look.
-                if len(block) - block.rfind("\n", 0, -1) - 2 >= LINE_LIMIT:
-                    raise ValueError(f"{path}, line {line + lines - 1}: over the limit of {LINE_LIMIT:,} bytes a line")
-                yield line, block
+                if len(text) - text.rfind("\n", 0, -1) - 2 >= LINE_LIMIT:
+                    raise ValueError(
+                        f"{name}, line {line + lines - 1}: over the limit of {LINE_LIMIT:,} characters a line"
+                    )
+                yield Block(line, text)
                 line += lines
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+    except UnicodeError as error:
+        if isinstance(error, UnicodeEncodeError):
+            line += error.object.count("\n", 0, error.start)
+        raise ValueError(
+            f"{name}, line {line}: this is not {encoding or 'UTF-8'} text. "
+            "Name its encoding with --encoding, such as latin-1, cp1252 or utf-16"
+        ) from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        raise ValueError(f"{name} is a damaged {kind} file: {error}") from None

@@ -5,7 +5,7 @@ Each feature has a weight w and factors v. Over the entries of a row of data, wi
     score = bias + Σ w·x + ½ Σ over factors [(Σ v·x)² - Σ (v·x)²]
 
 The kernels take a row of `weights` and of `factors` for each distinct id of a batch, then one more whose weight is
-the bias. `positions` has each entry's row among them, or -1 if it is absent.
+the bias. `positions` has each entry's row among them.
 """
 
 import numpy as np
@@ -24,14 +24,13 @@ def _score(
     for factor in range(factors.shape[1]):
         sums[0, factor] = sums[1, factor] = 0
     score = float(weights[-1, 0])
-    for entry in range(start, end):
-        at, x = positions[entry], values[entry]
-        if at >= 0:
-            score += weights[at, 0] * x
-            for factor in range(factors.shape[1]):
-                term = factors[at, factor] * x
-                sums[0, factor] += term
-                sums[1, factor] += term * term
+    for entry in range(np.uint64(start), np.uint64(end)):  # unsigned, so that Numba adds no check for negative indices
+        at, x = np.uint32(positions[entry]), values[entry]
+        score += weights[at, 0] * x
+        for factor in range(factors.shape[1]):
+            term = factors[at, factor] * x
+            sums[0, factor] += term
+            sums[1, factor] += term * term
     for factor in range(factors.shape[1]):
         score += 0.5 * (sums[0, factor] * sums[0, factor] - sums[1, factor])
     return score
@@ -56,26 +55,32 @@ def gradients(
     positions: NDArray[np.int32],
     values: Floats,
     targets: NDArray[np.float64],
+    shares: Floats,
     centre: float,
     logistic: bool,
-    penalty: float,
-) -> tuple[Floats, Floats]:
-    """The gradients of the summed loss of `centre + score`, for the weights and for the factors.
+    penalties: tuple[float, float],
+) -> tuple[Floats, Floats, float]:
+    """The gradients of the summed loss of `centre + score`, for the weights and for the factors, and that loss.
 
-    The loss is logistic or half the squared error, plus ½ penalty·|v|² for every entry.
+    A row's loss is logistic or half the squared error, times its share. The gradients also have ½ penalty·w² and
+    ½ penalty·|v|² for every entry.
     """
     of_weights, of_factors = np.zeros(weights.shape, np.float32), np.zeros(factors.shape, np.float32)
-    sums = np.empty((2, factors.shape[1]), np.float32)
-    decay = np.float32(penalty)
+    sums, loss = np.empty((2, factors.shape[1]), np.float32), 0.0
     for i, target in enumerate(targets):
         score = centre + _score(weights, factors, positions, values, offsets[i], offsets[i + 1], sums)
-        error = np.float32((1 / (1 + np.exp(-score)) if logistic else score) - target)
+        prediction = 1 / (1 + np.exp(-score)) if logistic else score
+        if logistic:
+            loss -= shares[i] * np.log(max(prediction if target else 1 - prediction, 1e-15))
+        else:
+            loss += shares[i] * (prediction - target) ** 2 / 2
+        error = np.float32(shares[i] * (prediction - target))
+        weight_decay, decay = np.float32(shares[i] * penalties[0]), np.float32(shares[i] * penalties[1])
         of_weights[-1, 0] += error
-        for entry in range(offsets[i], offsets[i + 1]):
-            at, x = positions[entry], values[entry]
-            if at >= 0:
-                of_weights[at, 0] += error * x
-                for factor in range(factors.shape[1]):
-                    v = factors[at, factor]
-                    of_factors[at, factor] += error * x * (sums[0, factor] - v * x) + decay * v
-    return of_weights, of_factors
+        for entry in range(np.uint64(offsets[i]), np.uint64(offsets[i + 1])):
+            at, x = np.uint32(positions[entry]), values[entry]
+            of_weights[at, 0] += error * x + weight_decay * weights[at, 0]
+            for factor in range(factors.shape[1]):
+                v = factors[at, factor]
+                of_factors[at, factor] += error * x * (sums[0, factor] - v * x) + decay * v
+    return of_weights, of_factors, loss

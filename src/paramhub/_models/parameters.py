@@ -19,28 +19,31 @@ class Parameters(NamedTuple):
     factors: ph.Table | None
 
     def predict(self, batch: Batch, target: Target) -> NDArray[np.float64]:
-        """A probability or a value for each row of a scaled batch."""
+        """A probability or a value for each row of features."""
         ids, positions = batch.distinct()
         rows = self._pull(np.append(ids, BIAS_ID), "zeros")
         return target.predictions(arithmetic.scores(*rows, batch.offsets, positions, batch.values))
 
-    def push_gradients(self, batch: Batch, target: Target, penalty: float) -> None:
+    def push_gradients(self, batch: Batch, target: Target, penalties: tuple[float, float], mean_weight: float) -> float:
+        """Returns the batch's loss."""
         ids, positions = batch.distinct()
         ids = np.append(ids, BIAS_ID)
-        logistic = target.task == "binary"
-        of_weights, of_factors = arithmetic.gradients(
+        shares = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights / np.float32(mean_weight)
+        of_weights, of_factors, loss = arithmetic.gradients(
             *self._pull(ids, "init"),
             batch.offsets,
             positions,
             batch.values,
-            target.of(batch.labels) / target.scale,
+            batch.labels / target.scale,
+            shares,
             target.centre / target.scale,
-            logistic,
-            penalty,
+            target.task == "binary",
+            penalties,
         )
         self.weights.push(ids, of_weights)
         if self.factors is not None:
             self.factors.push(ids, of_factors)
+        return target.reported(loss / max(float(shares.sum()), 1e-30))
 
     def copy_to(self, other: "Parameters") -> None:
         for source, copy in zip(self, other, strict=True):

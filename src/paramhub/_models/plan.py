@@ -1,17 +1,12 @@
-"""The settings of a training run, worked out from the size of the data. They were chosen on many data sets at once."""
+"""The settings of a training run, worked out from the data. The constants were chosen on many data sets at once."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
 
 from paramhub._data.spill import Spill
+from paramhub._models.options import Learning
 from paramhub._models.target import Target
-
-if TYPE_CHECKING:  # workers import this module, and have no use for the readers
-    from paramhub._models.dataset import Dataset
-
-Model = Literal["linear", "fm"]
 
 FACTORS = 16
 _STEPS_AN_EPOCH = 200
@@ -24,13 +19,13 @@ _LEAST_GAIN = 1e-4  # of the loss: less is no progress
 class Adagrad:
     lr: float
     damping: float  # the accumulator's start: it keeps the steps of rare features small
+    penalty: float  # L2, for each entry of a row
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a worker needs. Every worker takes `steps_a_block` steps over each of its `blocks`, in every epoch."""
+    """Every worker takes `steps_a_block` steps over each of its `blocks`, in every epoch."""
 
-    model: Model
     target: Target
     seed: int
     blocks: list[Spill]
@@ -38,44 +33,57 @@ class Plan:
     steps_a_block: int
     steps_an_epoch: int
     epochs: int
+    factor_count: int  # 0 for a linear model
     weights: Adagrad
     factors: Adagrad
-    penalty: float
 
     @classmethod
-    def make(cls, data: "Dataset", model: Model, epochs: int | None, workers: int, seed: int) -> "Plan":
-        rows = data.spill.rows
-        training, held_out = data.spill.split(10 if rows < 20_000 else max(20, rows // _MOST_HELD_OUT))
-        stops_early = epochs != 1 and held_out.rows > 0
-        training = training if stops_early else data.spill
-        blocks = training.blocks(multiple_of=workers)
+    def make(
+        cls,
+        training: Spill,
+        held_out: Spill | None,
+        target: Target,
+        width: float,
+        learning: Learning,
+        workers: int,
+        seed: int,
+    ) -> "Plan":
+        """`width` is the mean number of features in a row."""
+        rows = training.rows + (held_out.rows if held_out and held_out.path == training.path else 0)
+        step_rows = learning.batch_size or min(max(rows / _STEPS_AN_EPOCH, _SMALLEST_STEP), _LARGEST_STEP)
+        blocks = training.blocks(multiple_of=workers, least_rows=math.ceil(step_rows / workers))
         blocks_a_worker = len(blocks) // workers
-        step_rows = min(max(rows / _STEPS_AN_EPOCH, _SMALLEST_STEP), _LARGEST_STEP)
         steps_a_block = math.ceil(training.rows / step_rows / blocks_a_worker)
         steps_an_epoch = steps_a_block * blocks_a_worker
 
         # Every feature of a row moves its score, and every pair of them: wide rows need smaller steps.
-        width = max(data.features_per_row, 1)
-        binary = data.target.task == "binary"
+        width = max(width, 1)
+        binary = target.task == "binary"
         lr, damping, factor_damping, penalty = (0.45, 1.0, 0.2, 0.003) if binary else (0.25, 8.0, 0.8, 0.06)
+        penalty = penalty / math.sqrt(width) * (10_000 / rows) ** 0.2 if learning.l2 is None else learning.l2
         return cls(
-            model,
-            data.target,
+            target,
             seed,
             blocks,
-            held_out if stops_early else None,
+            held_out,
             steps_a_block,
             steps_an_epoch,
-            epochs=epochs or min(max(30, 2000 // steps_an_epoch), 100),
-            weights=Adagrad(lr / math.sqrt(width), damping),
-            factors=Adagrad(0.14 / width**0.75, factor_damping),
-            penalty=penalty / math.sqrt(width) * (10_000 / rows) ** 0.2,
+            epochs=learning.epochs or min(max(30, 2000 // steps_an_epoch), 100),
+            factor_count=0 if learning.model == "linear" else learning.factors or FACTORS,
+            weights=Adagrad(learning.lr or lr / math.sqrt(width), damping, learning.l2 or 0.0),
+            factors=Adagrad(learning.lr or 0.14 / width**0.75, factor_damping, penalty),
         )
 
     def has_stalled(self, losses: Sequence[float]) -> bool:
         """Whether to stop. Short epochs get more patience: factors start near 0, and take some steps to matter."""
         patience = max(3, min(_STEPS_AN_EPOCH // self.steps_an_epoch, 15))
         return len(losses) - 1 - best_epoch(losses) >= patience
+
+
+def hold_out(spill: Spill, learning: Learning) -> tuple[Spill, Spill | None]:
+    """The rows to train on, and a random share that tells when to stop."""
+    training, held_out = spill.split(10 if spill.rows < 20_000 else max(20, spill.rows // _MOST_HELD_OUT))
+    return (training, held_out) if learning.epochs != 1 and held_out.rows else (spill, None)
 
 
 def best_epoch(losses: Sequence[float]) -> int:

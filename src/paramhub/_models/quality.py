@@ -1,6 +1,7 @@
 """How good predictions are. `truth` is 0 or 1 for a binary task."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,22 +9,32 @@ from paramhub._data.batch import Batch
 from paramhub._data.spill import Spill
 from paramhub._models.target import Doubles, Target
 
-_SUREST = 1e-15  # one confident mistake must not make the mean infinite
+_CONVINCING = 2.0  # standard errors
 
 
-def predict_all(rows: Spill, target: Target, predict: Callable[[Batch], Doubles]) -> tuple[Doubles, Doubles]:
-    """The truth and the predictions, with one block of features in memory at a time."""
-    pairs = [(target.of(batch.labels), predict(batch)) for batch in map(Spill.load, rows.blocks())]
-    truth, predictions = np.concatenate(pairs, axis=1)
-    return truth, predictions
+class Scored(NamedTuple):
+    truth: Doubles
+    predictions: Doubles
+    weights: Doubles
 
+    @classmethod
+    def of(cls, rows: Spill, predict: Callable[[Batch], Doubles]) -> "Scored":
+        """It keeps one block of features in memory at a time."""
+        parts = [
+            (batch.labels, predict(batch), np.ones(batch.rows) if batch.weights is None else batch.weights)
+            for batch in map(Spill.load, rows.blocks())
+        ]
+        return cls(*np.concatenate(parts, axis=1))
 
-def logloss(truth: Doubles, predictions: Doubles) -> float:
-    return float(-np.log(np.maximum(np.where(truth > 0, predictions, 1 - predictions), _SUREST)).mean())
+    def loss(self, target: Target) -> float:
+        """The log loss, or the RMSE."""
+        return target.reported(float(np.average(target.losses(self.truth, self.predictions), weights=self.weights)))
 
-
-def rmse(truth: Doubles, predictions: Doubles) -> float:
-    return float(np.sqrt(np.square(predictions - truth).mean()))
+    def beats(self, other: "Scored", target: Target) -> bool:
+        """Whether the loss is lower than the other's on the same rows, and by more than chance would explain."""
+        gains = target.losses(self.truth, other.predictions) - target.losses(self.truth, self.predictions)
+        gains *= self.weights
+        return bool(gains.mean() > _CONVINCING * gains.std() / np.sqrt(len(gains)) and len(gains) > 1)
 
 
 def auc(truth: Doubles, predictions: Doubles) -> float | None:

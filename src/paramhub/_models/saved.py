@@ -1,19 +1,26 @@
 """A trained model's folder: `model.json` beside the tables that the cluster saved. docs/files.md gives the format."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 import numpy as np
 
 import paramhub as ph
 from paramhub._data.batch import Batch
+from paramhub._data.cells import NO_ID
+from paramhub._data.reading import Reader
 from paramhub._data.schema import Schema
+from paramhub._data.sources import name_of, parts_of
+from paramhub._data.table import Dialect
+from paramhub._models.features import Features, Number, TableFeatures, number_ids
+from paramhub._models.options import Model
 from paramhub._models.parameters import Parameters
-from paramhub._models.scaling import scaled
+from paramhub._models.progress import note
+from paramhub._models.scaling import LibsvmFeatures
 from paramhub._models.target import Doubles, Target
 
-VERSION = 1
+VERSION = 2
 _NAME = "model.json"
 _SAMPLE_ROWS, _FEWEST_TO_JUDGE = 10_000, 5
 
@@ -23,9 +30,10 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 
 class Description(_Versioned, frozen=True):
-    model: Literal["linear", "fm"]
+    model: Model
     target: Target
     input: Schema
+    amounts: dict[str, Number] = {}  # the columns of whole numbers that are more than ids
 
     def write(self, folder: Path) -> None:
         partial = folder / f"{_NAME}.partial"
@@ -40,8 +48,8 @@ class Description(_Versioned, frozen=True):
         text = path.read_bytes()
         try:
             version = msgspec.json.decode(text, type=_Versioned).version
-            if version != VERSION:
-                raise ValueError(f"{path} has format version {version}; this release reads version {VERSION}")
+            if not 1 <= version <= VERSION:
+                raise ValueError(f"{path} has format version {version}; this release reads versions 1 to {VERSION}")
             return msgspec.json.decode(text, type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
@@ -51,27 +59,60 @@ class SavedModel:
     """Predicts from a folder, with no cluster."""
 
     def __init__(self, folder: Path) -> None:
-        self.description = Description.read(folder)
-        tables = {name: table for name, table in ph.load(folder).items() if isinstance(table, ph.Table)}
-        has_factors = self.description.model == "fm"
-        if "weights" not in tables or has_factors != ("factors" in tables):
+        self.folder, self.description = folder.absolute(), Description.read(folder)
+        self.manifest = (folder / "manifest.json").read_bytes()  # it differs from one save to the next
+        self.tables = {name: table for name, table in ph.load(folder).items() if isinstance(table, ph.Table)}
+        schema, scaling = self.description.input, self.tables.get("scaling")
+        if "weights" not in self.tables or (self.description.model == "fm") != ("factors" in self.tables):
             raise ValueError(f"the tables in {folder} are not those that its {_NAME} describes; train again")
-        self._parameters = Parameters(tables["weights"], tables.get("factors"))
-        self._scaling = tables.get("scaling")
+        self.parameters = Parameters(self.tables["weights"], self.tables.get("factors"))
+        self.numbers = _scaled_columns(schema, scaling) | self.description.amounts
+        self._features: Features = (
+            LibsvmFeatures(scaling) if schema.layout == "libsvm" else TableFeatures(schema.single_columns, self.numbers)
+        )
 
     def predict(self, batch: Batch) -> Doubles:
-        return self._parameters.predict(scaled(batch, self._scaling), self.description.target)
+        return self.parameters.predict(self._features.encode(batch), self.description.target)
+
+    def predict_all(self, data: object, dialect: Dialect) -> Iterator[Doubles]:
+        """Yield the predictions for files or frames, in order."""
+        version, classes = self.description.version, self.description.target.classes or ()
+        reader = Reader(self.description.input, note, dialect=dialect, version=version, classes=classes)
+        for place, part in enumerate(parts_of(data, note)):
+            for number, (batch, _) in enumerate(reader.read(part)):
+                for warning in self.strange_columns(batch) if place == number == 0 else ():
+                    note(f"{name_of(part)}: {warning}")
+                yield self.predict(batch)
+
+    def check_unchanged(self) -> None:
+        """The optimiser's state is only in the folder, so that must still hold this model."""
+        manifest = self.folder / "manifest.json"
+        if not manifest.exists() or manifest.read_bytes() != self.manifest:
+            raise ValueError(f"{self.folder}, which this model came from, has been replaced or removed since")
 
     def strange_columns(self, batch: Batch) -> list[str]:
         """Warnings about columns whose ids are mostly new: dates or codes that are written another way, as a rule."""
-        sample = batch.between(0, min(batch.rows, _SAMPLE_ROWS))
-        names = [f"column {name!r}" for name in self.description.input.columns] or ["the features"]
-        present = ~np.isnan(sample.values)
-        unknown = present & (self._parameters.weights.pull(sample.ids, missing="zeros")[:, 0] == 0)
-        counts = (mask.reshape(-1, len(names)).sum(axis=0).tolist() for mask in (present, unknown))
+        sample, columns = batch.between(0, min(batch.rows, _SAMPLE_ROWS)), self.description.input.single_columns
+        names = ["the features"] if self.description.input.layout == "libsvm" else [f"column {c!r}" for c in columns]
+        places = np.arange(len(sample.ids)) - np.repeat(sample.offsets[:-1], np.diff(sample.offsets))
+        places *= self.description.input.layout != "libsvm"
+        present = sample.ids != NO_ID
+        unknown = present & (self.parameters.weights.pull(sample.ids, missing="zeros")[:, 0] == 0)
+        amounts = [place for place, name in enumerate(columns) if name in self.numbers]
+        unknown &= ~np.isin(places, amounts) | np.isinf(sample.values)  # a new amount counts all the same
+        counts = (np.bincount(places, mask, len(names)).tolist() for mask in (present, unknown))
         return [
             f"{new / filled:.0%} of the values in {name} are unknown to the model, and add nothing. "
             "Are they written as they were in training?"
-            for name, filled, new in zip(names, *counts, strict=True)
+            for name, filled, new in zip(names, *counts, strict=False)
             if filled >= _FEWEST_TO_JUDGE and new > filled / 2
         ]
+
+
+def _scaled_columns(schema: Schema, scaling: ph.Table | None) -> dict[str, Number]:
+    """A column of "numbers" gives its scaled value alone, and has its centre and scale in the table."""
+    numbers = {}
+    for name in (name for name, kind in schema.columns.items() if kind == "numbers"):
+        centre, scale = (0, 0) if scaling is None else scaling.pull(number_ids(name)[:1], missing="zeros")[0].tolist()
+        numbers[name] = Number(centre, scale or 1.0)
+    return numbers

@@ -1,40 +1,40 @@
-"""Brings raw values to a size near 1, so that one learning rate suits all features."""
+"""Brings numbers to a size near 1, so that one learning rate suits all features."""
+
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 import paramhub as ph
 from paramhub._data.batch import Batch
+from paramhub._models.features import CLIP, Number, number_ids
 
-CLIP = 10.0  # in units of a feature's scale: the square of an outlier would swamp the model
+Scaling = tuple[NDArray[np.int64], NDArray[np.float32]]  # ids, and for each its centre and scale
+
+
+def scaling_of_columns(numbers: Mapping[str, Number]) -> Scaling:
+    ids = np.array([number_ids(name)[0] for name in numbers], np.int64)
+    return ids, np.array([(number.centre, number.scale) for number in numbers.values()], np.float32).reshape(-1, 2)
 
 
 class Moments:
-    """Count, sum and sum of squares of features' values. Its memory grows with the number of ids, not of rows.
+    """Count, sum and sum of squares of features' values. Its memory grows with the number of ids, not of rows."""
 
-    `columns` are the ids of a table's columns of numbers, which are centred. None stands for libsvm data, where any
-    feature may be a number. An absent one is 0 there, so only those that every row has can be centred.
-    """
-
-    def __init__(self, columns: NDArray[np.int64] | None) -> None:
-        self._columns = columns
+    def __init__(self) -> None:
         self._rows = 0
         self._ids = [np.empty(0, np.int64)]
         self._sums: list[NDArray[np.floating | np.integer]] = [np.empty((3, 0))]
 
     def add(self, batch: Batch) -> None:
         self._rows += batch.rows
-        if self._columns is not None and not len(self._columns):
-            return
-        if self._columns is None and (batch.values == 1).all():
+        if (batch.values == 1).all():
             return
         ids, positions = batch.distinct()
-        present = positions >= 0
-        positions, values = positions[present], batch.values[present].astype(np.float64)
-        sums = np.array([np.bincount(positions, weights, len(ids)) for weights in (None, values, values**2)])
-        wanted = np.full(len(ids), True) if self._columns is None else np.isin(ids, self._columns)
-        self._ids.append(ids[wanted])
-        self._sums.append(sums[:, wanted])
+        values = batch.values.astype(np.float64)
+        self._ids.append(ids)
+        self._sums.append(
+            np.array([np.bincount(positions, weights, len(ids)) for weights in (None, values, values**2)])
+        )
         if sum(map(len, self._ids)) > 2 * len(self._ids[0]):
             self._merge()
 
@@ -43,11 +43,11 @@ class Moments:
         self._ids = [ids]
         self._sums = [np.array([np.bincount(positions, sums, len(ids)) for sums in np.hstack(self._sums)])]
 
-    def scaling(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Ids, and for each its centre and scale. Features that need neither are left out."""
+    def scaling(self) -> Scaling:
+        """Features that need no scaling are left out. An absent one is 0, so only those of every row are centred."""
         self._merge()
         count, total, squares = self._sums[0]
-        centre = np.where((count == self._rows) | (self._columns is not None), total / count, 0)
+        centre = np.where(count == self._rows, total / count, 0)
         variance = squares / count - centre**2
         # What is left of a constant column's variance is rounding error.
         scale = np.sqrt(np.where(variance > 1e-13 * centre**2, variance, np.maximum(centre**2, 1)))
@@ -56,13 +56,19 @@ class Moments:
         return self._ids[0][needed], rows[needed]
 
 
-def scaled(batch: Batch, scaling: ph.Table | None) -> Batch:
-    """The batch with each value centred, divided by its scale and clipped. Unknown ids have centre 0 and scale 1."""
-    values = batch.values
-    if scaling is not None and not np.isnan(values).all():
-        ids, positions = batch.distinct()
-        centre, scale = scaling.pull(ids, missing="zeros").T
-        scale = np.where(scale > 0, scale, np.float32(1))
-        with np.errstate(over="ignore"):
-            values = (values - centre[positions]) / scale[positions]
-    return batch._replace(values=np.clip(values, -CLIP, CLIP))
+class LibsvmFeatures:
+    """Each value is centred, divided by its scale and clipped. Unknown ids have centre 0 and scale 1."""
+
+    def __init__(self, scaling: ph.Table | None) -> None:
+        self._scaling = scaling
+
+    def encode(self, batch: Batch, rows: NDArray[np.int64] | None = None) -> Batch:
+        values = batch.values
+        if self._scaling is not None and len(values):
+            ids, positions = batch.distinct()
+            centre, scale = self._scaling.pull(ids, missing="zeros").T
+            scale = np.where(scale > 0, scale, np.float32(1))
+            with np.errstate(over="ignore"):
+                values = (values - centre[positions]) / scale[positions]
+        batch = batch._replace(values=np.clip(values, -CLIP, CLIP))
+        return batch if rows is None else batch.take(rows)

@@ -1,116 +1,184 @@
-"""From files to a saved model, its report and its quality: the driver's side of `paramhub train`."""
+"""From files and frames to a saved model, its report and its quality: the driver's side of training."""
 
-import tempfile
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+import numpy as np
 import xxhash
 
 import paramhub as ph
-from paramhub._data.labels import Task
-from paramhub._data.schema import ColumnChoice, infer_schema
+from paramhub._data.batch import Batch
+from paramhub._data.labels import LabelReader
+from paramhub._data.reading import Reader, inferred
+from paramhub._data.schema import ColumnChoice, Schema
+from paramhub._data.scratch import Scratch
+from paramhub._data.sources import STANDARD_INPUT, Part
 from paramhub._data.spill import Spill
-from paramhub._models import quality, worker
-from paramhub._models.dataset import Dataset, read_test, read_training
-from paramhub._models.plan import Model, Plan
+from paramhub._models import quality, start, worker
+from paramhub._models.dataset import Dataset, read_held_out, read_training
+from paramhub._models.features import Number, TableFeatures
+from paramhub._models.numbers import choose_numbers
+from paramhub._models.options import Learning, Running
+from paramhub._models.plan import Plan, hold_out
 from paramhub._models.progress import note
 from paramhub._models.saved import VERSION, Description, SavedModel
+from paramhub._models.scaling import scaling_of_columns
 
-Figures = dict[str, str | int | float | None]
+Results = dict[str, str | int | float | None]
+
+_SAMPLE_ROWS = 50_000
 
 
 @dataclass(frozen=True)
 class Job:
-    files: Sequence[Path]
+    data: Sequence[Part]
+    test: Sequence[Part]
+    validation: Sequence[Part]
     out: Path
-    report: Path
     columns: ColumnChoice
-    test: Path | None = None
-    model: Model = "fm"
-    task: Task | None = None
-    epochs: int | None = None
-    workers: int = 2
-    servers: int = 1
-    sync: ph.BSP | ph.SSP | ph.ASP = field(default_factory=ph.BSP)
-    engine: Literal["local", "ray", "spark"] = "local"
-    seed: int = 0
-    checkpoints: Path | None = None
+    learning: Learning
+    running: Running
 
 
-def train(job: Job) -> tuple[Figures, ph.Stats]:
+@dataclass(frozen=True)
+class Outcome:
+    results: Results
+    stats: ph.Stats
+    kept_epoch: int
+
+
+def train(job: Job) -> Outcome:
     """Every file is read and checked before anything is trained or written."""
     _check_paths(job)
-    schema = infer_schema(job.files[0], job.columns, note)
-    with tempfile.TemporaryDirectory(prefix="paramhub-data-") as scratch:
-        data = read_training(job.files, schema, job.task, Path(scratch), job.seed)
-        test = read_test(job.test, schema, data.target.task, Path(scratch)) if job.test else None
-        plan = Plan.make(data, job.model, job.epochs, job.workers, job.seed)
-        if plan.held_out is not None:
-            note(f"Holding out {plan.held_out.rows:,} of the rows, to tell when to stop")
+    learning = job.learning
+    with contextlib.closing(Scratch()) as scratch:
+        reader, data = _read(job, learning, scratch.path / "training")
+        held_out = test = None
+        if job.validation:
+            validator = reader._replace(weights="optional")
+            held_out = read_held_out(job.validation, validator, data.target, scratch.path / "validation")
+        if job.test:
+            test = read_held_out(job.test, reader._replace(weights="ignored"), data.target, scratch.path / "test")
+        plan, inputs, amounts = _prepare(job, learning, reader.schema, data, held_out)
+        description = Description(VERSION, "fm" if plan.factor_count else "linear", data.target, reader.schema, amounts)
         job.out.mkdir(parents=True, exist_ok=True)
-        with _cluster(job, data, plan) as cluster:
-            work = cluster.run(worker.train, plan, data.scaling)
+        with _cluster(job, data, plan, description) as cluster:
+            work = cluster.run(worker.train, plan, inputs)
             cluster.save(job.out)
-            Description(VERSION, job.model, data.target, schema).write(job.out)
+            description.write(job.out)
             stats = cluster.stats()
-        stats.to_html(job.report)
-        note(f"Saved the model of epoch {work[0].kept_epoch} in {job.out}, and the report in {job.report}")
-        figures: Figures = {
+        stats.to_html(job.out / "report.html")
+        results: Results = {
             "task": data.target.task,
-            "rows": data.spill.rows,
+            "rows": data.rows,
             "epochs": work[0].epochs,
             "examples_per_second": round(sum(done.examples for done in work) / max(done.seconds for done in work)),
         }
+        if data.target.classes:
+            results["positive"] = data.target.classes[1]
         if test is not None:
-            figures |= _test(SavedModel(job.out), test)
-    return figures, stats
+            results |= _test(SavedModel(job.out), test)
+    return Outcome(results, stats, work[0].kept_epoch)
 
 
 def _check_paths(job: Job) -> None:
-    for path in [*job.files, *([job.test] if job.test else [])]:
-        path.stat()  # a missing file is better told now than after a long read
+    checkpoints = job.running.checkpoints
     if job.out.exists() and not job.out.is_dir():
         raise ValueError(f"--out {job.out} is a file, not a folder")
     if job.out.exists() and any(job.out.iterdir()) and not (job.out / "manifest.json").exists():
         raise ValueError(f"--out {job.out} holds files that are no saved model; give a new or an empty folder")
-    if job.checkpoints and job.checkpoints.resolve().is_relative_to(job.out.resolve()):
-        raise ValueError(f"--checkpoints {job.checkpoints} must lie outside --out {job.out}")
+    if checkpoints and checkpoints.resolve().is_relative_to(job.out.resolve()):
+        raise ValueError(f"--checkpoints {checkpoints} must lie outside --out {job.out}")
+    if [part for part in (*job.data, *job.validation, *job.test) if isinstance(part, Path)].count(STANDARD_INPUT) > 1:
+        raise ValueError("standard input can be read only once, but - is given twice")
 
 
-def _cluster(job: Job, data: Dataset, plan: Plan) -> ph.Cluster:
+def _read(job: Job, learning: Learning, to: Path) -> tuple[Reader, Dataset]:
+    seed, dialect = job.running.seed, job.columns.dialect
+    with inferred(job.data, job.columns, note) as (schema, first, source):
+        reader = Reader(schema, note, LabelReader(() if learning.task == "regression" else None), "required", dialect)
+        parts = [(job.data[first], reader.read_open(source))]
+        parts += [(part, reader.read(part)) for part in job.data[first + 1 :]]
+        return reader, read_training(parts, reader, learning, None, to, seed)
+
+
+def _prepare(
+    job: Job, learning: Learning, schema: Schema, data: Dataset, validation: Spill | None
+) -> tuple[Plan, worker.Inputs, dict[str, Number]]:
+    """Chooses the features, the weights to start from and the steps. The last result is `Description.amounts`."""
+    training, held_out = (data.spill, validation) if validation else hold_out(data.spill, learning)
+    features, linear, numbers, scaling = None, None, {}, data.scaling
+    if schema.layout == "libsvm":
+        width = data.spill.entries / data.spill.rows
+    else:
+        sample, columns = _sample(training, job.running.seed), schema.single_columns
+        kinds = {name: schema.columns[name] for name in columns}
+        numbers = choose_numbers(sample, kinds, training.rows)
+        _tell_of_whole_numbers(schema, numbers)
+        scaling = scaling_of_columns({name: numbers[name] for name in columns if kinds[name] == "numbers"})
+        features = TableFeatures(columns, numbers)
+        width = len(features.encode(sample).ids) / sample.rows
+        is_small = sample.rows == training.rows
+        # Gradient steps alone do well on many rows of ids.
+        if (numbers or is_small) and not learning.sets_steps:
+            rest = held_out.load() if is_small and held_out and not validation else None
+            linear = start.solve(sample, rest, columns, numbers, data.target)
+    if held_out and not validation:
+        note(f"Holding out {held_out.rows:,} of the rows, to tell when to stop")
+    plan = Plan.make(training, held_out, data.target, width, learning, job.running.workers, job.running.seed)
+    amounts = {name: number for name, number in numbers.items() if schema.columns[name] == "both"}
+    return plan, worker.Inputs(features, scaling, linear, data.mean_weight), amounts
+
+
+def _sample(spill: Spill, seed: int) -> Batch:
+    block = spill.blocks()[0].load()
+    return block.take(np.random.default_rng(seed).permutation(block.rows)[:_SAMPLE_ROWS])
+
+
+def _tell_of_whole_numbers(schema: Schema, numbers: dict[str, Number]) -> None:
+    uses: dict[str, list[str]] = {}
+    for name in (name for name, kind in schema.columns.items() if kind == "both"):
+        use = "ids" if name not in numbers else "both ids and amounts" if numbers[name].ids else "amounts"
+        uses.setdefault(use, []).append(name)
+    for use, names in sorted(uses.items()):
+        note(f"Whole numbers used as {use}: {', '.join(names)}")
+
+
+def _cluster(job: Job, data: Dataset, plan: Plan, description: Description) -> ph.Cluster:
+    running, checkpoints = job.running, None
+    if root := running.checkpoints:
+        # The folder is named after all that decides a step, so that no other job resumes from it.
+        held_out = plan.held_out and plan.held_out.checksum
+        settings = [description, plan.seed, running.workers, plan.steps_an_epoch, plan.factor_count, held_out]
+        settings += [plan.weights, plan.factors]
+        folder = root / f"job-{xxhash.xxh3_64_hexdigest(data.spill.checksum + repr(settings).encode())}"
+        if not folder.exists() and any(root.glob("job-*")):
+            note(f"The checkpoints in {root} are of other data or settings: starting afresh beside them")
+        checkpoints = ph.Checkpoints(folder, every=min(max(plan.steps_an_epoch, 100), 1000))
     return ph.Cluster(
-        job.workers,
-        job.servers,
-        job.sync,
-        engine=job.engine,
-        seed=job.seed,
+        running.workers,
+        running.servers,
+        running.sync,
+        engine=running.engine,
+        seed=running.seed,
         balance_check=None,  # the ids are hashes, so they are spread evenly
-        checkpoints=_checkpoints(job.checkpoints, job.workers, data, plan) if job.checkpoints else None,
+        checkpoints=checkpoints,
     )
 
 
-def _checkpoints(root: Path, workers: int, data: Dataset, plan: Plan) -> ph.Checkpoints:
-    """A folder named after all that decides which rows a step takes, so that no other job resumes from it."""
-    settings = (plan.model, plan.target, plan.seed, workers, plan.steps_an_epoch, plan.held_out is None)
-    folder = root / f"job-{xxhash.xxh3_64_hexdigest(data.spill.checksum + repr(settings).encode())}"
-    if not folder.exists() and any(root.glob("job-*")):
-        note(f"The checkpoints in {root} are of other data or settings: starting afresh beside them")
-    return ph.Checkpoints(folder, every=min(max(plan.steps_an_epoch, 100), 1000))
-
-
-def _test(model: SavedModel, test: Spill) -> Figures:
+def _test(model: SavedModel, test: Spill) -> Results:
     target = model.description.target
     for warning in model.strange_columns(test.blocks()[0].load()):
         note(f"In the test file, {warning}")
-    truth, predictions = quality.predict_all(test, target, model.predict)
+    scored = quality.Scored.of(test, model.predict)
     if target.task == "regression":
-        return {"test_rows": test.rows, "rmse": quality.rmse(truth, predictions)}
-    auc = quality.auc(truth, predictions)
-    figures: Figures = {"test_rows": test.rows, "auc": auc, "logloss": quality.logloss(truth, predictions)}
+        return {"test_rows": test.rows, "rmse": scored.loss(target)}
+    auc = quality.auc(scored.truth, scored.predictions)
+    results: Results = {"test_rows": test.rows, "auc": auc, "logloss": scored.loss(target)}
     if auc is None:
-        reason = f"the test file has only one class: every label is {'positive' if truth[0] else 'negative'}"
+        reason = f"the test file has only one class: every label is {'positive' if scored.truth[0] else 'negative'}"
         note(f"AUC is undefined, because {reason}")
-        figures["auc_undefined_because"] = reason
-    return figures
+        results["auc_undefined_because"] = reason
+    return results

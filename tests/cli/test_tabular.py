@@ -1,0 +1,88 @@
+"""`paramhub.tabular`: training from frames, on data whose truth is known."""
+
+import inspect
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import paramhub as ph
+from paramhub import tabular
+from paramhub._cli.train import train as train_command
+
+QUICK = {"workers": 1, "model": "linear"}
+
+
+def visits(rows, seed):
+    """The tag "sale" makes a visitor buy. In Oslo half of the others do too, but those rows weigh 9 times as much."""
+    random = np.random.default_rng(seed)
+    city, sale = random.choice(["Oslo", "Rome"], rows), random.random(rows) < 0.3
+    weighty = (city == "Oslo") & ~sale & (random.random(rows) < 0.5)
+    tags = [[f"t{random.integers(5)}", *["sale"] * int(on_sale)] for on_sale in sale]
+    outcome = np.where(sale | weighty, "bought", "left")
+    return pd.DataFrame({"outcome": outcome, "city": city, "tags": tags, "count": np.where(weighty, 9, 1)})
+
+
+@pytest.fixture(scope="module")
+def shop():
+    options = {"label": "outcome", "positive": "bought", "weight": "count", "epochs": 2}
+    return tabular.train(visits(1500, 0), validation=visits(300, 1), test=visits(300, 2), **options, **QUICK)
+
+
+def test_weights_lists_and_the_positive_class(shop):
+    new = pa.table({"city": ["Oslo", "Rome", "Rome"], "tags": [["t1"], ["t1"], ["sale", "t1"]]})
+    np.testing.assert_allclose(shop.predict(new), [0.9, 0, 1], atol=0.05)
+    test = visits(300, 2)
+    assert shop.results["auc"] == pytest.approx(roc_auc_score(test.outcome == "bought", shop.predict(test)))
+    assert (shop.results["positive"], shop.results["rows"]) == ("bought", 1500)
+
+
+def test_a_saved_model_predicts_the_same_from_standard_input(shop, tmp_path):
+    shop.save(tmp_path / "model")
+    new = visits(20, 3)
+    assert tabular.load(tmp_path / "model").predict(new).tolist() == shop.predict(new).tolist()
+    text = new.assign(tags=new.tags.map("|".join)).to_csv(index=False)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "paramhub", "predict", tmp_path / "model", "-"], input=text, text=True
+    )
+    np.testing.assert_allclose(np.array(printed.split(), float), shop.predict(new), rtol=1e-7)
+
+
+def test_whole_numbers_are_amounts_or_ids_by_the_documented_formula(tmp_path):
+    random = np.random.default_rng(0)
+    shop, miles, effects = random.integers(60, size=1500), random.integers(10**5, size=1500), random.normal(size=60)
+    price = 5 * np.exp(-miles / 20_000) + effects[shop] + random.normal(0, 0.1, 1500)
+    frame = pd.DataFrame({"label": price, "shop": shop, "miles": miles})
+    model = tabular.train(frame[:1200], test=frame[1200:], out=tmp_path, epochs=1, **QUICK)
+    assert model.results["rmse"] < 0.15  # with a straight line it is 0.7
+
+    description, weights = json.loads((tmp_path / "model.json").read_text()), ph.load(tmp_path)["weights"]
+    assert list(description["amounts"]) == ["miles"]
+    amount, target = description["amounts"]["miles"], description["target"]
+    buckets = np.minimum(np.searchsorted(amount["quantiles"], miles), len(amount["quantiles"]) - 1)
+    features = [
+        (ph.hash_ids(shop, "shop"), 1),
+        (ph.hash_ids([""], "miles"), (miles - amount["centre"]) / amount["scale"]),
+        (ph.hash_ids([" rank"], "miles"), np.interp(miles, amount["quantiles"], amount["ranks"])),
+        (ph.hash_ids([f" bucket {bucket}" for bucket in buckets], "miles"), 1),
+        ([0], 1),
+    ]
+    scores = sum(weights.pull(ids, missing="zeros")[:, 0] * values for ids, values in features)
+    np.testing.assert_allclose(model.predict(frame), target["centre"] + target["scale"] * scores, atol=1e-4)
+
+
+@pytest.mark.parametrize("data", [np.ones((3, 2)), pd.Series([1, 2]), [{"label": 1}], []])
+def test_other_data_is_refused(data):
+    with pytest.raises(TypeError, match=r"table|frames"):
+        tabular.train(data)
+
+
+def test_the_keywords_are_the_options_of_the_command():
+    keywords, options = (inspect.signature(function).parameters for function in (tabular.train, train_command))
+    assert set(keywords) - {"data"} == set(options) - {"files", "as_json"}
+    assert all(keywords[name].default == options[name].default for name in set(keywords) - {"data", "out"})
