@@ -54,9 +54,11 @@ def train(worker, args):
     windows = text.chunk(worker.size)[worker.rank].unfold(0, CONTEXT + 1, 1)
     model = CharTransformer(alphabet)
     outer = ph.rules.SGD(lr=args.outer_lr, momentum=args.outer_momentum, nesterov=args.outer_momentum > 0)
-    diloco = {"local_steps": args.local_steps, "outer": outer} if args.local_steps else {}
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
-    optimizer = DistributedOptimizer(optimizer, model, worker, **diloco)
+    if args.local_steps:
+        optimizer = DistributedOptimizer(optimizer, model, worker, local_steps=args.local_steps, outer=outer)
+    else:
+        optimizer = DistributedOptimizer(optimizer, model, worker)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=args.steps)
     for step in range(1, args.steps + 1):
         optimizer.zero_grad()

@@ -23,12 +23,22 @@ def figure(monkeypatch, capsys):
     return run
 
 
-def test_deepfm_learns_an_interaction(figure, tmp_path):
+@pytest.mark.parametrize("command", ["deepfm.py", "dlrm.py --numeric hour --workers 1"])
+def test_a_click_model_learns_an_interaction(figure, tmp_path, command):
+    script, *options = command.split()
     for name, count in ("train.csv", 16_000), ("test.csv", 500):
         pairs = np.random.default_rng(count).integers(10, size=(count, 2))
-        lines = (f"{(user + item) % 2},u{user},i{item}\n" for user, item in pairs)
-        (tmp_path / name).write_text("click,user,item\n" + "".join(lines))
-    assert figure("deepfm.py", "test AUC", tmp_path / "train.csv", tmp_path / "test.csv") > 0.95
+        lines = (f"{(user + item) % 2},u{user},i{item},{user % 3}\n" for user, item in pairs)
+        (tmp_path / name).write_text("click,user,item,hour\n" + "".join(lines))
+    assert figure(script, "test AUC", tmp_path / "train.csv", tmp_path / "test.csv", *options) > 0.95
+
+
+def test_two_towers_learn_which_items_go_together(figure, tmp_path):
+    """Each user rates 15 of the 20 items of one taste. All 200 items are about equally popular."""
+    random = np.random.default_rng(0)
+    rows = [(user, user % 10 * 20 + item, 5, 0) for user in range(300) for item in random.permutation(20)[:15]]
+    np.savetxt(tmp_path / "ratings.csv", rows, "%d", ",", header="user,item,rating,time")
+    assert figure("two_tower.py", "two towers: recall@10", tmp_path / "ratings.csv", "--epochs", 3) > 0.9
 
 
 def test_fashion_mlp_learns_patterns(figure, tmp_path):
@@ -46,3 +56,11 @@ def test_diloco_learns_a_sentence(figure, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
     arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5"
     assert figure("diloco.py", "held-out loss", *arguments) < 1  # the characters' frequencies alone give 3
+
+
+def test_the_excerpts_in_the_docs_are_lines_of_the_examples():
+    lines = {line.strip() for script in EXAMPLES.glob("*.py") for line in script.read_text().splitlines()}
+    page = (EXAMPLES.parent / "docs" / "pytorch.md").read_text()
+    excerpts = "".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)).splitlines()
+    assert excerpts
+    assert {line.strip() for line in excerpts} <= lines

@@ -70,7 +70,9 @@ def test_a_restarted_worker_keeps_the_servers_values_and_settings():
             raise InterruptedError
         with contextlib.suppress(InterruptedError), cluster.connect() as worker:
             value, optimizer = scalar(worker, 99.0)
-            assert descend(value, optimizer) == -1
+            nn.init.constant_(value, 99.0)  # as its script would load its pretrained weights again
+            with pytest.warns(RuntimeWarning, match="loaded into '0' are ignored, as this worker was restarted"):
+                assert descend(value, optimizer) == -1
             raise InterruptedError
         with cluster.connect() as worker:
             value, optimizer = scalar(worker, 99.0)
