@@ -131,12 +131,12 @@ class _Fit:
         penalties = np.full(len(self._ids), 1e-6)
 
         def predictions(weights: Doubles) -> Doubles:
-            predicted: Doubles = target.predictions(_scores(*rows, weights))
-            return predicted
+            return target.predictions(_scores(*rows, weights))
 
         def gradient() -> Doubles:
             errors = shares * (predictions(self._weights) - batch.labels) / target.scale
-            return _sums(*rows, errors, 1, len(self._ids)) + penalties * self._weights
+            total: Doubles = _sums(*rows, errors, 1, len(self._ids)) + penalties * self._weights
+            return total
 
         def descend(chosen: NDArray[np.bool], step: Doubles) -> None:
             """A whole step can overshoot where one class is rare, so a binary task tries shorter ones too."""
