@@ -22,9 +22,9 @@ FACTORS, BATCH = 16, 512
 
 
 class DeepFM(nn.Module):
-    def __init__(self, fields):
+    def __init__(self, fields, bits=32):
         super().__init__()
-        self.rows = Embedding(1 + FACTORS, ph.rules.Adagrad(lr=0.05))  # an id's linear weight, then its factors
+        self.rows = Embedding(1 + FACTORS, ph.rules.Adagrad(lr=0.05), bits=bits)  # a linear weight, then the factors
         self.deep = nn.Sequential(nn.Linear(fields * FACTORS, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, ids):
@@ -46,8 +46,8 @@ def read(path):
 def train(worker, args):
     torch.manual_seed(worker.rank)
     ids, labels = (each[worker.rank :: worker.size] for each in read(args.train))
-    model = DeepFM(ids.shape[1])
-    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=1e-2), model, worker)
+    model = DeepFM(ids.shape[1], args.bits)
+    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=1e-2), model, worker, bits=args.bits)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
     for epoch in range(1, args.epochs + 1):
         for batch in torch.randperm(len(labels)).split(BATCH):
@@ -74,6 +74,7 @@ def main():
     parser.add_argument("test", type=Path)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--l2", type=float, default=3e-3)
+    parser.add_argument("--bits", type=int, default=32, help="what a value costs on the wire: 32, 16 or 8")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 

@@ -1,6 +1,7 @@
 """A small character transformer, trained with DiLoCo: the workers talk only once in `--local-steps` steps.
 
     python examples/diloco.py tinyshakespeare.txt
+    python examples/diloco.py tinyshakespeare.txt --bits 2           # and send 2 bits a value
     python examples/diloco.py tinyshakespeare.txt --local-steps 0    # sync every step, to compare
 
 Any text file will do, gzipped too. Its last tenth is held out.
@@ -55,19 +56,19 @@ def train(worker, args):
     model = CharTransformer(alphabet)
     outer = ph.rules.SGD(lr=args.outer_lr, momentum=args.outer_momentum, nesterov=args.outer_momentum > 0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
-    if args.local_steps:
-        optimizer = DistributedOptimizer(optimizer, model, worker, local_steps=args.local_steps, outer=outer)
+    steps, bits = args.local_steps, args.bits
+    if steps:
+        optimizer = DistributedOptimizer(optimizer, model, worker, local_steps=steps, outer=outer, bits=bits)
     else:
-        optimizer = DistributedOptimizer(optimizer, model, worker)
+        optimizer = DistributedOptimizer(optimizer, model, worker, bits=bits)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=args.steps)
-    for step in range(1, args.steps + 1):
+    for _ in range(args.steps):
         optimizer.zero_grad()
         loss = model(windows[torch.randint(len(windows), (BATCH,))])
         loss.backward()
+        worker.log(loss=loss)
         optimizer.step()
         schedule.step()
-        if worker.rank == 0 and step % 250 == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
     optimizer.flush()
 
 
@@ -78,13 +79,14 @@ def main():
     parser.add_argument("--local-steps", type=int, default=25)
     parser.add_argument("--outer-lr", type=float, default=1.0)
     parser.add_argument("--outer-momentum", type=float, default=0.5, help="short runs want less than the usual 0.9")
+    parser.add_argument("--bits", type=int, default=32, help="what a value costs on the wire")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
 
     alphabet, _, held_out = read(args.text)
     model = CharTransformer(alphabet)
     with ph.Cluster(workers=args.workers) as cluster, tempfile.TemporaryDirectory() as folder:
-        cluster.run(train, args)
+        cluster.run(train, args, progress=True)
         cluster.save(folder)
         load(model, folder)
         counters = cluster.stats().counters

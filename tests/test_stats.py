@@ -26,7 +26,7 @@ KEYS = [
     *(f"server.{name}" for name in ("aggregate", "update", "compile")),
     *(f"worker.{name}" for name in ("pull", "compute", "local_update", "push", "wait", "compile")),
 ]
-COUNTERS = ["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed"]
+COUNTERS = ["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed", "epochs", "batches"]
 
 
 def recorded(who: str, spans, keys=("worker.pull",)) -> Record:

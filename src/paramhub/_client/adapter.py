@@ -14,7 +14,7 @@ from paramhub._client.worker import Worker
 from paramhub._messages import control, queries
 from paramhub._settings import ClusterConfig
 from paramhub._spec import Change, Spec, TableSpec, TensorSpec
-from paramhub._stats.record import Key
+from paramhub._stats.record import CounterName, Key
 from paramhub._store.arrays import Floats
 
 _NOTHING = np.empty(0, np.float32)
@@ -62,6 +62,9 @@ class WorkerAdapter:
     def prefetch(self, tensors: Sequence[Tensor]) -> None:
         """`Worker.prefetch` for hundreds of tensors."""
         self._session.prefetch((), [(tensor._layout, _NOTHING) for tensor in tensors], False)
+
+    def count(self, name: CounterName, amount: int) -> None:
+        self._session.membership.recorder.count(name, amount)
 
     def outside_compute(self, key: Key | None = None) -> contextlib.AbstractContextManager[None]:
         """Keeps a stretch of time out of `worker.compute`, and records it under `key`."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub import _limits
+from paramhub._client import inputs
 from paramhub._client.adapter import pull_into, spec_of
 from paramhub._cluster.adapter import ClusterAdapter
 from paramhub._cluster.cluster import Cluster
@@ -51,11 +52,13 @@ def fit(
     balance: Balance | None = None,
     warmup: int = 0,
     validate: Callable[[Model], Mapping[str, Any]] | None = None,
+    bits: int = 32,
 ) -> Fitted:
     """Trains from `model`, a dict of arrays that it leaves as is, in one run. The result has `.model` and `.history`.
 
     `gradients(model, *batch)` returns a dict of the mean loss's gradients. The servers apply their mean, weighted by
-    examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`.
+    examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`. If it returns
+    `(loss, gradients)`, the loss goes into `stats.metrics["loss"]`.
 
     `data` is a tuple of arrays, which `partition` splits: "contiguous", "round_robin", "random", or "overlap", which
     gives every worker all of it in an order of its own. Or it is `load(rank, size)`, which returns a worker's tuple on
@@ -66,7 +69,8 @@ def fit(
     that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its local model, and the
     servers average those; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
 
-    Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process.
+    Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process, and
+    its numbers go into `stats.metrics` as "validation NAME". `bits` is what a value of the model costs on the wire.
 
     A later fit on the same cluster also starts from its `model`, and keeps the optimiser's state only if that is the
     model that the cluster holds. A cluster that resumes from a checkpoint goes on where the fit was.
@@ -89,7 +93,8 @@ def fit(
     scheme: Scheme = _limits.one_of("partition", partition, "contiguous", "round_robin", "random", "overlap")
     layout = Layout.of(model, joined=aggregate is not None)
     initial = _initial(layout, model)
-    parameters = Parameters(layout, _rule(layout, rule, aggregate), _average(cluster, average))
+    bits = inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1) or 32
+    parameters = Parameters(layout, _rule(layout, rule, aggregate), _average(cluster, average), bits)
     stale = _stale(cluster, parameters, initial)
 
     def validate_latest() -> object:
@@ -150,10 +155,10 @@ def _average(cluster: Cluster, average: object) -> Average:
 
 def _stale(cluster: Cluster, parameters: Parameters, initial: list[Floats]) -> list[str]:
     """The tensors to create again: all that exist, unless they already hold exactly the initial model."""
-    shapes, wanted = parameters.shapes, parameters.server_rule._spec
+    shapes = parameters.shapes
     existing = [name for name in shapes if name in cluster]
     for name in existing:
-        spec = spec_of(cluster[name])
+        spec, wanted = spec_of(cluster[name]), parameters.server_rule(name)._spec
         if not isinstance(spec, TensorSpec) or (spec.shape, spec.rule.name) != (shapes[name], wanted.name):
             raise ValueError(
                 f"{name!r} is {spec} in this cluster, but this fit needs shape {shapes[name]} with {wanted.name}; "

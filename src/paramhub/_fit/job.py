@@ -8,9 +8,9 @@ from paramhub._fit.layout import Layout
 from paramhub._rule import Rule
 from paramhub._spec import TensorSpec
 from paramhub._wire import rpc
-from paramhub.rules import Replace
+from paramhub.rules import SGD, Replace
 
-Gradients = Callable[..., Mapping[str, Any]]
+Gradients = Callable[..., Mapping[str, Any] | tuple[Any, Mapping[str, Any]]]
 Load = Callable[[int, int], Any]
 Average = bool | Literal["state"]
 
@@ -22,10 +22,17 @@ class Parameters:
     layout: Layout
     rule: Rule
     average: Average
+    bits: int
 
     @property
-    def server_rule(self) -> Rule:
-        return Replace() if self.average else self.rule
+    def averages_changes(self) -> bool:
+        """Rounding a whole model would wipe out small steps, so with fewer bits the workers send how far it moved."""
+        return bool(self.average) and self.bits < 32
+
+    def server_rule(self, name: str) -> Rule:
+        if not self.average:
+            return self.rule
+        return SGD(lr=1.0) if self.averages_changes and name in self.layout.tensors else Replace()
 
     @property
     def local_specs(self) -> list[TensorSpec]:

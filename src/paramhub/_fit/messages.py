@@ -30,7 +30,7 @@ class BatchesDone(msgspec.Struct, tag=True):
 
 
 class EpochEnded(msgspec.Struct, tag=True):
-    """The reply is None, once the model is validated."""
+    """The reply has the numbers among what `validate` returned."""
 
 
 Message = GetData | Ready | BatchesDone | EpochEnded

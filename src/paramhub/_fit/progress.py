@@ -1,10 +1,8 @@
 """A fit's progress bar, on standard error."""
 
-import numbers
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -39,8 +37,8 @@ class ProgressBar:
             self._printed_at = time.monotonic()
             self._progress.print(self._progress.get_renderable())
 
-    def show(self, metrics: Mapping[Any, Any]) -> None:
-        shown = [f"{name} {float(value):.4g}" for name, value in metrics.items() if isinstance(value, numbers.Real)]
+    def show(self, metrics: Mapping[str, float]) -> None:
+        shown = [f"{name} {value:.4g}" for name, value in metrics.items()]
         self._progress.update(self._task, description=", ".join(shown[:3]))
 
     def stop(self) -> None:

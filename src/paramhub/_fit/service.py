@@ -1,5 +1,6 @@
 """The driver's side of a fit: it hands out the data, shows the progress, and validates."""
 
+import numbers
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -61,8 +62,7 @@ class FitService:
                     case BatchesDone(batches):
                         self._bar.advance(batches)
                     case EpochEnded():
-                        self._end_epoch()
-                        connection.reply(None)
+                        connection.reply(self._end_epoch())
         except (rpc.Disconnected, threading.BrokenBarrierError):
             pass  # The worker has returned, or the run will report its failure.
         except BaseException as error:
@@ -88,12 +88,14 @@ class FitService:
             self._bar.start(schedule.total_batches)
         return Start(schedule, [] if any(each.steps for each in everyone) else self._stale)
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self) -> dict[str, float]:
         if self._cluster.status().round == self._first_round:
-            return  # This epoch ended before the fit was resumed, so its model can no longer be validated.
+            return {}  # This epoch ended before the fit was resumed, so its model can no longer be validated.
         with self._adapter.timing("driver.validate"):
             metrics = self._validate()
         if not isinstance(metrics, Mapping):
             raise TypeError(f'validate must return a dict, such as {{"loss": 0.3}}, not {metrics!r:.80}')
         self.history.append(dict(metrics))
-        self._bar.show(metrics)
+        scalars = {str(name): float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
+        self._bar.show(scalars)
+        return scalars

@@ -1,5 +1,6 @@
 """The worker's side of a fit: set-up, warm-up and epochs."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -51,13 +52,18 @@ class _Training:
         self._run_steps(schedule.warmup_steps(worker.rank, bool(self._job.parameters.average)))
         worker.barrier()
         for epoch in range(schedule.epochs):
+            steps = worker.steps
             self._run_steps(schedule.steps(worker.rank, epoch))
+            if worker.steps > steps:  # This leaves out the epochs before a resume, and those of an empty part.
+                WorkerAdapter(worker).count("epochs", 1)
             if in_lockstep or self._job.validates:  # Otherwise a worker with a short part starts its next epoch early.
                 worker.barrier()
             if self._job.validates:
                 if worker.rank == 0:
                     with WorkerAdapter(worker).outside_compute():
-                        self._driver.call(EpochEnded())
+                        metrics: dict[str, float] = self._driver.call(EpochEnded())
+                    with contextlib.suppress(ValueError):  # Past the limit on metrics, `history` still has them all.
+                        worker.log(**{f"validation {name}": value for name, value in metrics.items()})
                 worker.barrier()
         self._report()
 
@@ -89,6 +95,7 @@ def _load(worker: Worker, job: Job) -> Examples:
 def _declare(worker: Worker, parameters: Parameters, initial: list[Floats], stale: list[str]) -> None:
     states = [np.zeros(size, np.float32) for size in parameters.state_sizes.values()]
     for (name, shape), flat in zip(parameters.shapes.items(), initial + states, strict=True):
-        tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule)
+        bits = parameters.bits if name in parameters.layout.tensors else 32
+        tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule(name), bits=bits)
         if name in stale:  # `assign` would keep the optimiser's state and its count of rounds.
             WorkerAdapter(worker).recreate(tensor, values)

@@ -29,7 +29,9 @@ Key = Literal[
     "worker.wait",
     "worker.compile",
 ]
-CounterName = Literal["rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed", "bytes_in", "bytes_out"]
+CounterName = Literal[
+    "rounds", "steps", "steps_dropped", "bytes_pulled", "bytes_pushed", "epochs", "batches", "bytes_in", "bytes_out"
+]
 MarkKind = Literal["death", "rebuild", "resize", "checkpoint"]
 
 KEYS: tuple[Key, ...] = get_args(Key)

@@ -48,7 +48,10 @@ class Stats(Mapping[str, Series]):
 
     @property
     def counters(self) -> Mapping[str, int]:
-        """`rounds`, `steps`, `steps_dropped`, `bytes_pulled` and `bytes_pushed`, summed over all processes."""
+        """`rounds`, `steps`, `steps_dropped`, `bytes_pulled` and `bytes_pushed`, and the `epochs` and `batches` of `fit`.
+
+        Each is summed over all processes.
+        """
         return {name: self._record.counted(name) for name in PUBLIC_COUNTERS}
 
     @property

@@ -63,6 +63,7 @@ class TableConnection:
         self.anchor, self.declaration = Anchor.of(anchor), declaration
         self.table: Table | None = None
         self.last_batch: tuple[object, TableBatch] | None = None  # that began with this table, and its key
+        self.next_step_commits = True  # A local step sends nothing, so it has no reply that could bring rows.
         self._grad_ids: Ids = np.empty(0, np.int64)
         self._sums: Sums | None = None
         self._address = 0  # of this table's part of the sums

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from paramhub import _limits
+from paramhub._client import inputs
 from paramhub._client.table import Table
 from paramhub._rule import Rule
 from paramhub.init import Normal, _Initialiser
@@ -42,6 +43,8 @@ class TableModule(nn.Module):
         missing: Literal["init", "zeros"] = "init",
         min_count: int | None = None,
         max_rows: int | None = None,
+        expire_after: int | None = None,
+        bits: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(rule, Rule):
@@ -55,7 +58,9 @@ class TableModule(nn.Module):
         self.padding_id = None if padding_id is None else _limits.whole("padding_id", padding_id, -(2**63))
         self.missing = _limits.one_of("missing", missing, "init", "zeros")
         self._anchor = nn.Parameter(torch.empty(0, self.dim))
-        declaration = {"rule": rule, "init": init, "min_count": min_count, "max_rows": max_rows}
+        limits = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after}
+        declaration = {"rule": rule, "init": init, "bits": inputs.bits(bits, "a table", 32, 16, 8)}
+        declaration |= {option: inputs.limit(option, value) for option, value in limits.items()}
         self._connection = TableConnection(self._anchor, declaration)
 
     @classmethod
@@ -85,12 +90,12 @@ class TableModule(nn.Module):
         return self._connection.table
 
     @outside_graph
-    def prefetch(self, *inputs: Any, stale: bool = False, **named_inputs: Any) -> None:
+    def prefetch(self, *args: Any, stale: bool = False, **kwargs: Any) -> None:
         """Says what `forward` will get after the optimiser's next step, so that those rows come with the step's reply.
 
         Results do not change, even if the hint is wrong. With `stale`, the rows are read now and miss that step.
         """
-        prefetch([self], [self._read(*inputs, **named_inputs)], stale)
+        prefetch([self], [self._read(*args, **kwargs)], stale)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_id is None else f", padding_id={self.padding_id}"
@@ -109,12 +114,12 @@ class TableModule(nn.Module):
     def _reads_zeros(self) -> bool:
         return self.missing == "zeros" and not self.training
 
-    def _read(self, *inputs: Any, **named_inputs: Any) -> Read:
+    def _read(self, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
 
-    def _look_up(self, *inputs: Any) -> torch.Tensor:
+    def _look_up(self, *args: Any) -> torch.Tensor:
         refuse_tracing()
-        return look_up([self], [self._read(*inputs)])[0]
+        return look_up([self], [self._read(*args)])[0]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """A move to another kind of device replaces a parameter, and all modules of the table must follow."""
@@ -180,8 +185,11 @@ class EmbeddingBag(TableModule):
         missing: Literal["init", "zeros"] = "init",
         min_count: int | None = None,
         max_rows: int | None = None,
+        expire_after: int | None = None,
+        bits: int | None = None,
     ) -> None:
-        super().__init__(dim, rule, init, padding_id, missing=missing, min_count=min_count, max_rows=max_rows)
+        limits = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after}
+        super().__init__(dim, rule, init, padding_id, missing=missing, bits=bits, **limits)
         self.mode: BagMode = _limits.one_of("mode", mode, "sum", "mean", "max")
         self.include_last_offset = include_last_offset
 

@@ -43,7 +43,8 @@ def look_up(modules: Sequence["TableModule"], reads: Sequence[Read]) -> tuple[to
 
 
 def prefetch(modules: Sequence["TableModule"], reads: Sequence[Read], stale: bool) -> None:
-    _batch_of(modules).prefetch(*_joined(reads), stale=stale)
+    if modules[0]._connection.next_step_commits:
+        _batch_of(modules).prefetch(*_joined(reads), stale=stale)
 
 
 class _LookUp(torch.autograd.Function):

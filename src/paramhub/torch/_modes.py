@@ -48,7 +48,9 @@ class Mode(ABC):
 class ServerSteps(Mode):
     """Pushes gradients, and keeps the servers' settings those of the parameter groups."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], contents: ModelContents, worker: Worker) -> None:
+    def __init__(
+        self, optimizers: Sequence[Optimizer], contents: ModelContents, worker: Worker, bits: int | None
+    ) -> None:
         super().__init__(optimizers)
         self._sent: dict[int, dict[str, Any]] = {}  # the options that the servers have, by the id of their group
         dense = set(contents.parameters.values())
@@ -57,7 +59,7 @@ class ServerSteps(Mode):
             rule_of |= _rules_for(optimizer, group, [each for each in group["params"] if each in dense])
             self._sent[id(group)] = options_of(optimizer, group)
         others = {each: default_rule(optimizers[0], each.shape) for each in dense if each not in rule_of}
-        self.sync = ModelSync(worker, contents, rule_of | others, rule_of.keys())
+        self.sync = ModelSync(worker, contents, rule_of | others, rule_of.keys(), bits)
         self._resuming = self.sync.adapter.restarted
 
     def step(self, weight: float, tables: Collection[TableConnection]) -> None:
@@ -81,6 +83,11 @@ class ServerSteps(Mode):
         self.sync.refresh()
 
     def add_group(self, optimizer: Optimizer, group: Group) -> None:
+        self._configure(optimizer, group)
+        for parameter in self._dense(group):
+            self.sync.set_bits(parameter)
+
+    def _configure(self, optimizer: Optimizer, group: Group) -> None:
         for parameter, rule in _rules_for(optimizer, group, self._dense(group)).items():
             self.sync.configure(parameter, rule)
 
@@ -92,7 +99,7 @@ class ServerSteps(Mode):
             if self._resuming and "initial_lr" in group:
                 self._sent.pop(id(group), None)
             if options != self._sent.get(id(group)):
-                self.add_group(optimizer, group)
+                self._configure(optimizer, group)
                 self._sent[id(group)] = options
         self._resuming = False
 
@@ -107,13 +114,21 @@ class LocalSteps(Mode):
     """Runs the optimisers here, and every `period` steps pushes how far they have moved the model."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], contents: ModelContents, worker: Worker, period: int, outer: Rule
+        self,
+        optimizers: Sequence[Optimizer],
+        contents: ModelContents,
+        worker: Worker,
+        bits: int | None,
+        period: int,
+        outer: Rule,
     ) -> None:
         super().__init__(optimizers)
-        self._period, self._outer, self._steps, self._weight = period, outer, 0, 0.0
+        self._period, self._outer, self._weight = period, outer, 0.0
         self._moved: list[SharedParameter] = []  # since the last round
         held = {each for _, group in self._groups() for each in group["params"]}
-        self.sync = ModelSync(worker, contents, dict.fromkeys(contents.parameters.values(), outer), held)
+        self.sync = ModelSync(worker, contents, dict.fromkeys(contents.parameters.values(), outer), held, bits)
+        self._tables = list(contents.tables.values())
+        self._count_steps(0)
 
     def __del__(self) -> None:
         if self._weight:
@@ -128,7 +143,7 @@ class LocalSteps(Mode):
                 self._step_locally(tables)
             push_gradients(tables)
             self._weight += weight
-        self._steps += 1  # A skipped step counts too, so that all workers reach the round together.
+        self._count_steps(self._steps + 1)  # A skipped step counts too, so that all workers reach the round together.
         if self._steps >= self._period:
             self._end_round()
         if not_finite:
@@ -143,10 +158,17 @@ class LocalSteps(Mode):
     def add_group(self, optimizer: Optimizer, group: Group) -> None:
         for parameter in self._dense(group):
             self.sync.start_training(parameter, self._outer)
+            self.sync.set_bits(parameter)
+
+    def _count_steps(self, steps: int) -> None:
+        self._steps = steps
+        for table in self._tables:
+            table.next_step_commits = steps + 1 >= self._period
 
     def _end_round(self) -> None:
         weight, moved = self._weight, self._moved
-        self._steps, self._weight, self._moved = 0, 0.0, []
+        self._weight, self._moved = 0.0, []
+        self._count_steps(0)
         for shared in moved:
             start, shared.start = shared.start, None
             if start is not None:

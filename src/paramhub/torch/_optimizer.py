@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramhub import _limits, rules
+from paramhub._client import inputs
 from paramhub._client.adapter import WorkerAdapter
 from paramhub._client.worker import Worker
 from paramhub._rule import Rule
@@ -36,6 +37,9 @@ class DistributedOptimizer(Optimizer):
     pushed to the rule `outer`: `ph.rules.SGD(lr=1.0)`, the default, averages the workers' models, and
     `ph.rules.SGD(lr=0.7, momentum=0.9, nesterov=True)` is DiLoCo.
 
+    `bits` is what a value of a dense parameter costs on the wire, as in `worker.tensor`. Buffers and frozen parameters
+    keep 32, and each table has its own.
+
     What cannot work is a `ValueError` here: `LBFGS`, `differentiable=True`, a parameter that is not in the model and,
     without `local_steps`, a class that is not of `torch.optim`.
     """
@@ -48,6 +52,7 @@ class DistributedOptimizer(Optimizer):
         *,
         local_steps: int | None = None,
         outer: Rule | None = None,
+        bits: int | None = None,
     ) -> None:
         self._optimizers = _listed(optimizer)
         if not isinstance(worker, Worker):
@@ -57,6 +62,7 @@ class DistributedOptimizer(Optimizer):
             raise TypeError(f"outer must be a rule such as ph.rules.SGD(lr=1.0), not {outer!r:.80}")
         if outer and local_steps is None:
             raise ValueError("outer is the servers' rule for local steps, so it needs local_steps")
+        bits = inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1)
         for each in self._optimizers:
             require_usable(each, on_servers=local_steps is None)
         groups = [group for each in self._optimizers for group in each.param_groups]
@@ -65,10 +71,10 @@ class DistributedOptimizer(Optimizer):
         self._require_in_model(groups, contents.parameters.values())
         self._mode: Mode
         if local_steps is None:
-            self._mode = ServerSteps(self._optimizers, contents, worker)
+            self._mode = ServerSteps(self._optimizers, contents, worker, bits)
         else:
             period = _limits.whole("local_steps", local_steps, 1)
-            self._mode = LocalSteps(self._optimizers, contents, worker, period, outer or rules.SGD(lr=1.0))
+            self._mode = LocalSteps(self._optimizers, contents, worker, bits, period, outer or rules.SGD(lr=1.0))
         state = {parameter: held for each in self._optimizers for parameter, held in each.state.items()}
         # As unpickling does: the constructor would add each group a second time.
         self.__setstate__({"defaults": dict(self._optimizers[0].defaults), "param_groups": groups, "state": {}})

@@ -40,15 +40,21 @@ class ModelSync:
     """
 
     def __init__(
-        self, worker: Worker, contents: ModelContents, rule_of: Mapping[torch.Tensor, Rule], held: Set[torch.Tensor]
+        self,
+        worker: Worker,
+        contents: ModelContents,
+        rule_of: Mapping[torch.Tensor, Rule],
+        held: Set[torch.Tensor],
+        bits: int | None,
     ) -> None:
         self.parameters: dict[torch.Tensor, SharedParameter] = {}
         self.worker, self.adapter = worker, WorkerAdapter(worker)
         self._state = _states.setdefault(worker, _WorkerState())
-        self._has_begun = self._has_committed = False
+        self._bits, self._has_begun, self._has_committed = bits, False, False
         self._buffers: list[SharedBuffer] = []
         for name, values in contents.parameters.items():
-            tensor = self._declare(name, values, rule_of[values], trained=values in held)
+            trained = values in held
+            tensor = self._declare(name, values, rule_of[values], trained, self._bits_of(values) if trained else None)
             shared = self._share(name, SharedParameter(values, contents.attributes[name], tensor))
             self.parameters[values] = shared
             if values in held and shared.start is not None:  # An earlier optimiser's local steps were never flushed.
@@ -62,6 +68,7 @@ class ModelSync:
             if worker.rank:
                 worker.table(name)  # This waits for rank 0 to create it.
             connection.table = worker.table(name, connection.anchor.shape[1], **connection.declaration)
+            connection.next_step_commits = True
         self._warn_of_namesakes({**contents.parameters, **contents.tables})
         self.refresh()
 
@@ -93,35 +100,46 @@ class ModelSync:
 
     def commit(self, weight: float, trained: Iterable[torch.Tensor]) -> None:
         """Ends the worker's step with the buffers in it, and takes the new values, even if the step is refused."""
-        if not self._has_committed:
-            trained = self.parameters  # Another worker may have loaded weights into frozen parameters too.
+        # At first, another worker may have loaded weights into frozen parameters too.
+        pulled = self._without_local_steps(trained if self._has_committed else self.parameters)
         self._has_committed = True
         steps = self.worker.steps
         try:
             for buffer in self._buffers if weight else ():
                 if (values := buffer.written_values()) is not None:
                     buffer.tensor.push(to_host(values))
+            self.adapter.prefetch([each.tensor for each in (*pulled, *self._buffers)])
             self.worker.step(weight)
         except ValueError:
             if self.worker.steps == steps:
                 self.worker.step(0)  # The others need not wait for this worker's next batch.
-            self._pull(trained)
+            self._pull(pulled)
             raise
-        self._pull(trained)
+        self._pull(pulled)
 
     def refresh(self) -> None:
         """Gives the whole model the servers' values, after sending them what was written into it."""
         self._overwrite(self._written(thorough=True), self._buffers)
-        self._pull(self.parameters)
+        self._pull(self._without_local_steps(self.parameters))
 
     def start_training(self, parameter: torch.Tensor, rule: Rule) -> None:
         """Gives a parameter this rule in place of its placeholder, or else checks it and declares its settings."""
         name = self.parameters[parameter].tensor.name
         self._declare(name, parameter, rule, trained=True)
 
+    def set_bits(self, parameter: torch.Tensor) -> None:
+        """Gives this optimiser's `bits` to a parameter that it has just begun to train."""
+        if bits := self._bits_of(parameter):
+            shared = self.parameters[parameter]
+            shared.tensor = self.worker.tensor(shared.tensor.name, bits=bits)
+
     def configure(self, parameter: torch.Tensor, rule: Rule) -> None:
         """`Tensor.configure`, without checking the same settings again for each of hundreds of tensors."""
         self.adapter.configure(self.parameters[parameter].tensor.name, lambda spec: _change(spec, rule))
+
+    def _bits_of(self, parameter: torch.Tensor) -> int | None:
+        """A frozen parameter is hardly ever sent, so rounding it would only do harm."""
+        return self._bits if parameter.requires_grad else None
 
     def _written(self, thorough: bool) -> list[SharedParameter]:
         return [each for each in self.parameters.values() if each.was_written(thorough)]
@@ -137,14 +155,15 @@ class ModelSync:
             if (values := buffer.changed_values()) is not None and fits_float32(values):
                 writes[buffer.tensor] = to_host(values)
         if writes:
-            for tensor, array in writes.items():
-                tensor.assign(array)
+            self.adapter.overwrite(writes)
         for each in written:
             each.remember()
 
-    def _pull(self, parameters: Iterable[torch.Tensor]) -> None:
-        # A parameter with a start is between two rounds of another optimiser's local steps.
-        shared = [each for parameter in parameters if (each := self.parameters[parameter]).start is None]
+    def _without_local_steps(self, parameters: Iterable[torch.Tensor]) -> list[SharedParameter]:
+        """Leaves out those that are between two rounds of another optimiser, whose steps a pull would undo."""
+        return [each for parameter in parameters if (each := self.parameters[parameter]).start is None]
+
+    def _pull(self, shared: list[SharedParameter]) -> None:
         tensors = [each.tensor for each in shared] + [each.tensor for each in self._buffers]
         pull_into(tensors, [each.values for each in shared] + [each.pulled for each in self._buffers])
         for each in shared:
@@ -152,14 +171,15 @@ class ModelSync:
         for buffer in self._buffers:
             buffer.take_pulled()
 
-    def _declare(self, name: str, values: torch.Tensor, rule: Rule, trained: bool) -> Tensor:
+    def _declare(self, name: str, values: torch.Tensor, rule: Rule, trained: bool, bits: int | None = None) -> Tensor:
         initial = to_host(values)
         if self.worker.rank:
             self.worker.tensor(name)  # This waits for rank 0 to create it.
         if not (spec := self.adapter.find(name)):
             rule = with_room_for_momentum(rule)
-            return self.worker.tensor(name, initial, rule if trained else placeholder(rule, values.requires_grad))
-        existing = self.worker.tensor(name, initial)
+            rule = rule if trained else placeholder(rule, values.requires_grad)
+            return self.worker.tensor(name, initial, rule, bits=bits)
+        existing = self.worker.tensor(name, initial, bits=bits)
         if trained and is_placeholder(spec):
             self.adapter.configure(name, lambda spec: _change(spec, rule))
         elif trained:
@@ -173,6 +193,7 @@ class ModelSync:
         if type(earlier) is type(new) and earlier.attribute.get() is new.attribute.get():
             if isinstance(earlier, SharedParameter):
                 earlier.follow_module()
+                earlier.tensor = new.tensor  # A handle keeps the `bits` that it was opened with.
             return earlier
         self._state.shared[name] = new
         return new
@@ -180,7 +201,7 @@ class ModelSync:
     def _discard_writes(self, written: list[SharedParameter]) -> None:
         """The script of a restarted worker loads its old weights again, but the servers have moved on since."""
         loaded = [each.values.detach().clone() for each in written]
-        self._pull(self.parameters)
+        self._pull(self._without_local_steps(self.parameters))
         if names := [each.tensor.name for each, old in zip(written, loaded, strict=True) if not each.values.equal(old)]:
             _warn(
                 f"the values that were loaded into {_listed(names)} are ignored, as this worker was restarted or its "
@@ -201,7 +222,7 @@ class ModelSync:
         self._state.owners.update(parts)
 
     def _warn_of_unclaimed(self) -> None:
-        if names := list[str]():
+        if names := self.adapter.unclaimed():
             _warn(
                 f"the cluster has loaded {_listed(names)}, which no worker has declared; if the model has those under "
                 "other names now, they start afresh. Rename them with cluster.load(path, names={old: new})"

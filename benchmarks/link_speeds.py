@@ -1,0 +1,133 @@
+"""From which link speed on `bits=` stops paying, beside DistributedDataParallel with its fp16 and PowerSGD hooks.
+
+Two workers of one thread train an MLP of 2.1 million parameters with SGD and batches of 32, syncing every step. They
+and the server are each in a network namespace with no route out, which takes `unshare` and iproute2. A token bucket
+limits each worker's link, in both directions; the server's link has no limit, and no delay is added. At each speed the
+same two processes run all contestants in turns. A figure is the median step in milliseconds. DDP uses gloo, and
+PowerSGD has rank 4. The last row has each contestant's loss after the same batches.
+"""
+
+import argparse
+import contextlib
+import copy
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+from multi_host import APART, shell
+from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+import paramhub as ph
+from paramhub.torch import DistributedOptimizer
+
+SERVER, WORKERS = "10.0.0.1", ["10.0.0.2", "10.0.0.3"]
+WIDTH, BATCH, LR, WARMUP = 1024, 32, 0.05, 4
+
+
+def make_hosts():
+    shell("mount -t tmpfs none /run; ip netns add switch; ip -n switch link add name bridge type bridge")
+    shell("ip -n switch link set dev bridge up")
+    for host in SERVER, *WORKERS:
+        shell(f"""
+            ip netns add {host}
+            ip -n switch link add port{host[-1]} type veth peer name eth0 netns {host}
+            ip -n switch link set port{host[-1]} master bridge up
+            ip -n {host} address add {host}/24 dev eth0
+            ip -n {host} link set eth0 up
+            ip -n {host} link set lo up
+        """)
+
+
+def limit(host, megabits):
+    """The bucket holds a millisecond of traffic, and at least the 64 KB that the kernel sends as one packet."""
+    bucket = f"root tbf rate {megabits}mbit burst {max(megabits * 125, 70_000)} limit 20m"
+    shell(f"tc -n {host} qdisc replace dev eth0 {bucket}; tc -n switch qdisc replace dev port{host[-1]} {bucket}")
+
+
+def contestants(worker):
+    """A model and its optimiser for each name. All start from the same weights."""
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
+    for bits in 32, 16, 8, 2:
+        name, model = f"{bits} bits", copy.deepcopy(start)
+        optimizer = torch.optim.SGD(model.parameters(), LR)
+        yield name, (model, DistributedOptimizer(optimizer, nn.ModuleDict({name: model}), worker, bits=bits))
+    hooks = {
+        "DDP": None,
+        "DDP fp16": (None, default_hooks.fp16_compress_hook),
+        "PowerSGD": (powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook),
+    }
+    for name, hook in hooks.items():
+        model = nn.parallel.DistributedDataParallel(copy.deepcopy(start), gradient_as_bucket_view=True)
+        if hook:
+            model.register_comm_hook(*hook)
+        yield name, (model, torch.optim.SGD(model.parameters(), LR, fused=True))
+
+
+def step(model, optimizer, inputs):
+    """The milliseconds that it took, and the loss."""
+    start = time.perf_counter()
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(inputs), inputs[:, :10].argmax(1))
+    loss.backward()
+    optimizer.step()
+    return (time.perf_counter() - start) * 1e3, loss.item()
+
+
+def work(worker, speeds):
+    def show(label, cells):
+        if worker.rank == 0:
+            print(f"{label:>8}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
+
+    def turn(steps):
+        """The results of some steps for each contestant. The first is left out, as it starts on an idle link."""
+        return [[step(*each, inputs) for _ in range(1 + steps)][1:] for each in models.values()]
+
+    models = dict(contestants(worker))
+    inputs = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(worker.rank))
+    turn(WARMUP)
+    show("Mb/s", models)
+    for megabits in speeds:
+        limit(WORKERS[worker.rank], megabits)
+        turns = [turn(1) for _ in range(3)] if megabits < 1000 else [turn(3) for _ in range(4)]
+        results = [[result for each in column for result in each] for column in zip(*turns, strict=True)]
+        show(megabits, [f"{statistics.median(ms for ms, _ in each):.1f}" for each in results])
+    show("loss", [f"{each[-1][1]:.4f}" for each in results])
+
+
+def launch():
+    make_hosts()
+    os.environ.update(PARAMHUB_TOKEN=secrets.token_hex(), PARAMHUB_ADDRESS=f"{SERVER}:7400", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR=WORKERS[0], MASTER_PORT="7401", WORLD_SIZE="2", GLOO_SOCKET_IFNAME="eth0")
+    serve = [sys.executable, *f"-m paramhub serve --workers 2 --log-level warning --listen {SERVER}:7400".split()]
+    subprocess.Popen(["ip", "netns", "exec", SERVER, *serve], stdout=subprocess.PIPE).stdout.readline()
+    for rank, host in enumerate(WORKERS):
+        command = ["ip", "netns", "exec", host, sys.executable, *sys.argv, "--role", "worker"]
+        os.spawnvpe(os.P_NOWAIT, "ip", command, os.environ | {"RANK": str(rank)})
+    # This is the first process of its namespace, so all others end with it.
+    sys.exit(any(os.wait()[1] for _ in WORKERS))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("speeds", type=int, nargs="*", default=[100, 1000, 2500, 10_000, 25_000], help="in Mb/s")
+    parser.add_argument("--role", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.role == "launcher":
+        launch()
+    elif args.role == "worker":
+        distributed.init_process_group("gloo")
+        with ph.connect() as worker, contextlib.ExitStack() as stack:
+            stack.callback(distributed.destroy_process_group)
+            work(worker, args.speeds)
+    else:
+        os.execvp(APART[0], [*APART, sys.executable, *sys.argv, "--role", "launcher"])
+
+
+if __name__ == "__main__":
+    main()
