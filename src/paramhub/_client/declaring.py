@@ -25,14 +25,14 @@ def declare(
     stated: dict[str, Any],
     creation: Callable[[_Spec | None], tuple[Spec, Staging]],
 ) -> _Spec:
-    """`stated` has the options that the user gave. `creation` gets the parameter, if it was loaded without its state."""
+    """`stated` has the user's options. `creation` gets the parameter, if it was loaded without its state."""
     with session.lock, session.outside_compute():
         if rule and not rule._kind.built_in:
             session.offer(rule._kind)
         opened = session.open(control.Open(name, not (rule or stated), rule._spec.settings if rule else None))
         if not opened.spec or (rule and not opened.spec.rule.code):
             fixed = {option: stated[option] for option in ("dim", "shape", "placement") if option in stated}
-            spec, staging = creation(opened.spec and _matching(opened.spec, kind, None, fixed, False))
+            spec, staging = creation(_matching(opened.spec, kind, None, fixed, False) if opened.spec else None)
             opened = session.stage_action(
                 staging, lambda stage, epoch: session.open(control.Declare(spec, stage, epoch))
             )

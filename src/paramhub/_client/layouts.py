@@ -11,7 +11,7 @@ from paramhub._store.placement import tensor_range
 
 
 class TableList:
-    """Tables that are read or pushed to together. `zeros` says for each whether an id that is not stored gives zeros."""
+    """Tables that are read or pushed to together. `zeros` says for each whether a missing id gives zeros."""
 
     def __init__(self, specs: Sequence[TableSpec], zeros: Sequence[bool] | None = None) -> None:
         self.specs = specs

@@ -72,7 +72,7 @@ class Prefetched:
         self._tensors = {key: found for key, found in self._tensors.items() if found[1]}
 
     def take_rows(self, read: RowsRead, since: tuple[int, int]) -> bool:
-        """Fills a read that was hinted as a whole. `since` is the earliest position that counts: if exact, and if stale."""
+        """Fills a read that was hinted as a whole. `since` has the earliest position that counts: exact, stale."""
         for found in reversed(self._rows.get(read.tables.key, ())):
             if found.fetch.position >= since[found.stale] and found.merge.describes(read.ids, read.sizes):
                 found.merge.expand(found.routed, read.out)

@@ -189,6 +189,8 @@ class ReaderSession(Session):
 class ClusterSession(ReaderSession):
     """The driver's session, which may also change parameters between two rounds."""
 
+    _actions: Region
+
     def __init__(self, member: Membership, publisher: Publisher | None, dial: Dial = Link) -> None:
         super().__init__(member, dial)
         self._publisher, self._stage_numbers = publisher, itertools.count(1)

@@ -30,6 +30,9 @@ _ANSWERS = (Outdated, KeyError, ValueError)  # with which the coordinator refuse
 
 
 class WorkerSession(PullingSession):
+    _pushes: Pushes
+    _last_pushes: Pushes
+
     def __init__(self, member: Membership, publisher: Publisher | None, dial: Dial = Link) -> None:
         super().__init__(member, publisher, dial)
         config = member.config

@@ -78,7 +78,10 @@ class Table(Parameter[TableSpec]):
         self._session.perform(staging)
 
     def delete(self, ids: ArrayLike) -> None:
-        """Removes rows, their optimiser state and their admission counts, between two rounds. It ignores unknown ids."""
+        """Removes rows, their optimiser state and their admission counts, between two rounds.
+
+        Unknown ids are ignored.
+        """
         flat, action = inputs.ids(ids, 1)[0], queries.Delete(self.name)
 
         def staging(_: Region, shards: int) -> list[Ask]:
@@ -100,13 +103,14 @@ class Table(Parameter[TableSpec]):
     def set_limits(
         self,
         *,
-        min_count: int | None | EllipsisType = ...,
-        max_rows: int | None | EllipsisType = ...,
-        expire_after: int | None | EllipsisType = ...,
+        min_count: int | EllipsisType | None = ...,
+        max_rows: int | EllipsisType | None = ...,
+        expire_after: int | EllipsisType | None = ...,
     ) -> None:
-        """Changes the limits that are given, between two rounds; `None` removes one. Rows past the new ones leave at once.
+        """Changes the limits that are given, between two rounds; `None` removes one.
 
-        If the table had neither `max_rows` nor `expire_after`, its rows count as written in this round.
+        Rows past the new limits leave at once. If the table had neither `max_rows` nor `expire_after`, its rows count
+        as written in this round.
         """
         given = {"min_count": 1 if min_count is None else min_count, "max_rows": max_rows, "expire_after": expire_after}
         limits = {name: inputs.limit(name, value) for name, value in given.items() if value is not ...}

@@ -264,7 +264,8 @@ def connect(
 
     What is not given comes from `PARAMHUB_ADDRESS`, `PARAMHUB_TOKEN`, `RANK` (as torchrun sets it) and
     `PARAMHUB_TLS_CA`, the certificate to trust if the cluster uses TLS. For `timeout` seconds it keeps trying
-    if the cluster is not there yet, or the rank is not free yet. Under `paramhub run`, a bare `connect()` returns this process's worker.
+    if the cluster is not there yet, or the rank is not free yet. Under `paramhub run`, a bare `connect()` returns
+    this process's worker.
     """
     if address is None and Worker._launched:
         return Worker._launched

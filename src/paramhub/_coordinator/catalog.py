@@ -122,7 +122,7 @@ class Catalog:
         return True
 
     def configure(self, changes: Mapping[str, Change]) -> None:
-        """A change may have waited in a step, so its parameter may have been dropped or replaced by one with no rule."""
+        """While a change waited in a step, its parameter may have been dropped, or replaced by one with no rule."""
         if changes := {
             name: each for name, each in changes.items() if name in self.specs and self.specs[name].rule.code
         }:

@@ -66,7 +66,7 @@ class Dealer:
         return dealt
 
     def serve(self, answer: Callable[[Rank, str, control.Dealt], None]) -> Outcome[Step] | None:
-        """Answers the ranks that wait for a task, where it can. If one must leave the rounds, it returns the outcome."""
+        """Answers the ranks that wait for a task, if it can. If one must leave the rounds, it returns the outcome."""
         run = self._run
         active = self._rounds.active
         all_wait = all(run.ranks[rank].waiting for rank in active)

@@ -1,7 +1,7 @@
 """The journal, from which a new coordinator goes on: a whole state, and then each input since.
 
-It takes turns between two files, so that the old one stays whole until a new state is written. Nothing is synced: a dead
-process loses nothing that it wrote, but a host that crashes may.
+It takes turns between two files, so that the old one stays whole until a new state is written. Nothing is synced:
+a dead process loses nothing that it wrote, but a host that crashes may.
 """
 
 import os

@@ -1,7 +1,7 @@
 """Moving to a new shard map, which both rebuilds lost replicas and resizes the cluster.
 
-The new holders copy their partitions while training goes on (`Fill`). Then the coordinator holds back every change, they
-copy the rest (`CatchUp`), and the new map takes effect (`Switch`). After a fault before that, the old map stays.
+The new holders copy their partitions while training goes on (`Fill`). Then the coordinator holds back every change,
+they copy the rest (`CatchUp`), and the new map takes effect (`Switch`). After a fault before that, the old map stays.
 """
 
 from collections.abc import Callable

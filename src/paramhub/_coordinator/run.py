@@ -159,7 +159,7 @@ class Run:
         self._groups.level()
 
     def withdraw(self) -> list[control.Call] | None:
-        """Takes back the commits that wait for their round, unless one cannot be staged again, as its worker is dead."""
+        """Takes back the commits that wait for their round, unless a dead worker could not stage its own again."""
         if self.state.halted:
             return []
         if any(self.state.ranks[step.rank].member != step.call[0] for step in self._rounds.unsettled()):

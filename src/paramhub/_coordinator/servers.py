@@ -134,7 +134,7 @@ class Servers:
         self.lose(report.index, f"{member.name} cannot reach it: {report.cause}")
 
     def compare_outcomes(self, question: Question) -> Failure | None:
-        """Drops the replicas on which an action ended otherwise than on their peers. Returns the failure that stands."""
+        """Drops each replica on which an action ended unlike on its peers. Returns the failure that stands."""
         failure = None
         for partition in sorted({each for done in question.answers.values() for each in done.outcomes}):
             outcomes = {

@@ -24,7 +24,7 @@ _log = logging.getLogger("paramhub.coordinator")
 def coordinate(
     listener: int, files: tuple[int, int], credentials: Credentials, first: State, resume: tuple[Source, Model] | None
 ) -> None:
-    """Serves on an inherited socket until the process is ended. It goes on from the journal in `files`, if there is one."""
+    """Serves on an inherited socket until the process is ended. It goes on from any journal in `files`."""
     loop, journal = Loop(), Journal(files)
     state, inputs = journal.recover() or (first, [])
     coordinator = Coordinator(state)

@@ -31,7 +31,7 @@ class Layout:
             raise TypeError(f"model must be a dict of arrays, not {model!r:.80}")
         if not model:
             raise ValueError("model has no arrays")
-        return cls({inputs.name(name): inputs.numbers(model[name], f"model[{name!r}]").shape for name in model}, joined)
+        return cls({inputs.name(name): inputs.numbers(model[name], "the model's array", name).shape for name in model}, joined)
 
     @property
     def tensors(self) -> dict[str, Shape]:
@@ -48,7 +48,7 @@ class Layout:
             missing, extra = self.shapes.keys() - arrays.keys(), arrays.keys() - self.shapes.keys()
             fault = f"has {extra.pop()!r}, which the model lacks" if extra else f"lacks {min(missing)!r}"
             raise ValueError(f"{what} {fault}; the model has {list(self.shapes)!r:.400}")
-        flat = {name: inputs.floats(arrays[name], shape, f"{name!r} in {what}") for name, shape in self.shapes.items()}
+        flat = {name: inputs.floats(arrays[name], shape, f"in {what},", name) for name, shape in self.shapes.items()}
         return [np.concatenate([flat[name] for name in sorted(flat)])] if self.joined else list(flat.values())
 
     def model(self, tensors: Sequence[Floats]) -> Model:

@@ -93,7 +93,7 @@ class Install(Message, frozen=True):
 
 
 class Fill(Message, frozen=True):
-    """Servers copy what `target` gives them from the holders in `source`, and answer once they have nearly caught up."""
+    """Servers copy what `target` gives them from the holders in `source`, and answer once nearly caught up."""
 
     source: ShardMap
     target: ShardMap

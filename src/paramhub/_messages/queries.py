@@ -118,7 +118,7 @@ class Stage(Message, frozen=True):
 
 
 class Collect(Message, frozen=True):
-    """Extras: the encoded results of the asker's writing function of this number, if there was one. Any epoch may ask."""
+    """Extras: the encoded results of the asker's writing function of this number, if any. It may be of any epoch."""
 
     number: Count = 0
 

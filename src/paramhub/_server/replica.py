@@ -31,7 +31,7 @@ class Replica:
         self._overflowed: weakref.WeakSet[AnyShard] = weakref.WeakSet()
 
     def apply_round(self, round: entries.Round, now: int, scratch: Scratch, recorder: Recorder) -> Failure | None:
-        """Returns what a rule raised. To go on without a step, or out of memory, would lose it in silence: that raises."""
+        """Returns what a rule raised. A missing step or a lack of memory raises, as to go on would lose a step."""
         steps, weights, start = [], [], time.perf_counter()
         for key, weight, is_staged in round.steps:
             if is_staged:

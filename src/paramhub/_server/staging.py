@@ -66,7 +66,7 @@ def stage(parameters: Parameters, action: queries.Action, inputs: list[Bytes]) -
 def _stage_step(parameters: Parameters, step: queries.Step, inputs: list[Bytes]) -> StagedStep:
     if len(inputs) != 2 * len(step.sections):
         raise ValueError("a step must have ids and gradients for each section")
-    segments, arrays = [], []
+    segments, arrays = [], list[np.ndarray]()
     for number, section in enumerate(step.sections):
         targets, counts = parameters.targets(section.names), np.frombuffer(section.counts, np.int64)
         ids, sent = inputs[2 * number].view(np.int64), inputs[2 * number + 1]

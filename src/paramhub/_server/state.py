@@ -1,6 +1,6 @@
 """All that a server holds, as a state machine: the log's entries change it, and requests are answered from it.
 
-The caller waits until an entry or a request is ready, and lets nothing else in while an entry or an `EXCLUSIVE` query runs.
+The caller waits until an entry or a request is ready. It lets nothing else in beside an entry or an `EXCLUSIVE` query.
 """
 
 import time
@@ -155,9 +155,9 @@ class ServerState:
 
     def _apply_round(self, round: entries.Round, now: int) -> None:
         for partition, replica in self.replicas.items():
-            if not self._group or (self.map and partition in self.map.of_rank(round.rank)):
-                if failure := replica.apply_round(round, now, self._scratch, self._recorder):
-                    self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
+            applies = not self._group or (self.map and partition in self.map.of_rank(round.rank))
+            if applies and (failure := replica.apply_round(round, now, self._scratch, self._recorder)):
+                self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
         for (member, number), _, _ in round.steps:
             if number > self._settled.get(member, 0):
                 self._settled[member] = number

@@ -2,7 +2,7 @@
 
 A staged step is a matrix of segments: one row for each parameter that it pushes to. A round sorts its steps' segments
 by parameter, and fills in a matrix of work with one row for each parameter. Then four passes go over all parameters:
-summing the steps, finding the rows, storing the new ones, and the rule. Python sees a single shard only if it has hooks.
+summing the steps, finding the rows, storing the new ones, and the rule. Python sees a shard only if it has hooks.
 """
 
 import functools
@@ -315,7 +315,7 @@ def _store_new(work: Ids, start: int, stop: int) -> None:
             for i in range(missing):
                 new_ids[i], rows[new_rows[i]] = ids[new_rows[i]], end + i
                 new_rows[i] = end + i
-            insert(ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS]), shard[d.BUCKETS], new_ids, new_rows, np.int64(NOWHERE))
+            insert(ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS]), shard[d.BUCKETS], new_ids, new_rows, np.int64(NOWHERE))  # type: ignore[arg-type]
             fill_initial(shard, new_ids, new_rows, floats_at(shard[d.VALUES], 0), shard[d.STRIDE])
             shard[d.END] = end + missing
 

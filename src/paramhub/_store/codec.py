@@ -24,7 +24,7 @@ def _run_bytes(count: int, bits: int) -> int:
 
 @inline
 def _scale_of(code: Bytes, at: int) -> Floats:
-    return floats_at(np.int64(code.ctypes.data) + at, 1)
+    return floats_at(np.int64(code.ctypes.data) + at, 1)  # type: ignore[arg-type]
 
 
 @inline
@@ -67,7 +67,7 @@ def _encode_levels(values: Floats, start: int, count: int, bits: int, code: Byte
     for i in range((count * bits + 7) // 8):
         target[i] = 0
     for i in range(count):
-        level = min(max(np.int64(source[i] * factor + levels // 2), 0), levels - 1)
+        level = min(max(int(source[i] * factor + levels // 2), 0), levels - 1)
         target[(i * bits) >> 3] |= level << ((i * bits) & 7)
         centred = level - (levels - 1) / 2
         product, norm = product + centred * source[i], norm + centred * centred

@@ -213,7 +213,7 @@ def _route(rows: Floats, routed: Floats, dims: Ids, counts: Ids, places: Ids) ->
 
 @kernel
 def add_strided(rows: Floats, inverse: Ids, total: Floats) -> None:
-    """Adds each id's row to that of its distinct id in `total`. `rows` has two dimensions, and each row's values lie side by side."""
+    """Adds each id's row to its distinct id's in `total`. `rows` is a matrix that may have gaps between its rows."""
     dim, stride = rows.shape[1], rows.strides[0] // 4
     for i in range(len(inverse)):
         if i + AHEAD < len(inverse):

@@ -22,7 +22,7 @@ _FEW_IDS = 1024  # that are not worth preparing for other cores
 
 
 class TableReader:
-    """For a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets rows in that order."""
+    """For a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets their rows."""
 
     def __init__(self, tables: Sequence[Shard[TableSpec]], zeros: Sequence[bool]) -> None:
         self._tables = tables  # so that their memory outlives a drop

@@ -102,7 +102,7 @@ class Tracker:
         return sum(rows.nbytes for changes in self._current.values() for rows in changes.rows.values())
 
     def advance(self, shards: Mapping[str, AnyShard], repeat: bool = False) -> dict[str, _Changes]:
-        """Starts anew, and returns the changes of the shards that are not new. `repeat` includes the last ones again."""
+        """Starts anew, and returns the changes of the shards that are not new. `repeat` adds the last ones again."""
         self.close()
         found = {name: old for name, old in self._current.items() if name in shards and old.covers(shards[name])}
         if repeat:
