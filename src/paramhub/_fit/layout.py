@@ -31,7 +31,9 @@ class Layout:
             raise TypeError(f"model must be a dict of arrays, not {model!r:.80}")
         if not model:
             raise ValueError("model has no arrays")
-        return cls({inputs.name(name): inputs.numbers(model[name], "the model's array", name).shape for name in model}, joined)
+        return cls(
+            {inputs.name(name): inputs.numbers(model[name], "the model's array", name).shape for name in model}, joined
+        )
 
     @property
     def tensors(self) -> dict[str, Shape]:
