@@ -1,7 +1,6 @@
 """`paramhub status` and `paramhub inspect`."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,30 +35,37 @@ def status(
 
 
 def inspect(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A saved model, or a folder of checkpoints.")],
+    path: Annotated[str, typer.Argument(metavar="DIR", help="A saved model or a folder of checkpoints, or its URL.")],
     as_json: AsJson = False,
 ) -> None:
-    """Show a saved model's tables and tensors, from its manifest.
+    """Show a saved model's tables and tensors, from its manifests.
 
     \b
     Example:
       paramhub inspect model
     """
-    from paramhub._checkpoint import manifest
+    from paramhub._checkpoint import folder, manifest, reading
     from paramhub._spec import TensorSpec
 
-    parts, model = manifest.read(folder)
+    path = folder.absolute(path)
+    first, *deltas = saves = reading.retrying(path, lambda: list(reading.chain(folder.read(path)[0])))
+    # Only the files of a delta tell which of its rows are new, so the sizes are those of the last whole save.
+    whole = {each.spec.name: each.files for save in saves for each in save.model.parameters if not each.partial}
+    model, shown = saves[-1].model, folder.shown(first.path)
     parameters: list[dict[str, Any]] = []
-    for saved in model.parameters:
-        spec, rows = saved.spec, sum(file.rows for file in saved.files)
+    for spec in (saved.spec for saved in model.parameters):
+        files = whole.get(spec.name, [])
+        rows, size = sum(file.rows for file in files), sum(file.bytes for file in files)
         kind, shape = ("tensor", spec.shape) if isinstance(spec, TensorSpec) else ("table", (rows, spec.dim))
-        size = sum(file.bytes for file in saved.files)
         parameters.append({"name": spec.name, "kind": kind, "shape": shape, "bytes": size, "rule": str(spec.rule)})
     if as_json:
-        summary = {"path": str(parts.parent), "round": model.round, "steps": model.steps, "parameters": parameters}
-        print(json.dumps(summary))
+        summary = {"path": shown, "round": model.round, "steps": model.steps, "parameters": parameters}
+        print(json.dumps(summary | {"deltas": len(deltas)} if deltas else summary))
         return
-    print(f"{printable(parts.parent)}: round {model.round:,}, format version {manifest.VERSION}\n")
+    print(f"{printable(shown)}: round {first.model.round:,}, format version {manifest.version(first.model)}")
+    if deltas:
+        print(f"{len(deltas):,} delta(s) lead on to round {model.round:,}; the sizes leave their changes out")
+    print()
     for each in parameters:
         each.update(shape=" x ".join(f"{size:,}" for size in each["shape"]) or "scalar", bytes=f"{each['bytes']:,}")
     print(columns(("name", "kind", "shape", "bytes", "rule"), [tuple(each.values()) for each in parameters]))
