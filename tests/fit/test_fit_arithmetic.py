@@ -244,3 +244,36 @@ def test_other_sync_modes_lose_no_batch_and_learn(sync):
         learnt = ph.fit(cluster, start("m"), gradients, data, rule=ph.rules.SGD(lr=0.03), epochs=10, batch_size=8)
     assert counted.history == [{"count": 3 + 9}, {"count": 3 + 18}]
     assert loss(learnt.model, *data) < 0.05
+
+
+def test_losses_epochs_and_batches_are_in_the_statistics():
+    def with_loss(model, x, y):
+        return loss(model, x, y), gradients(model, x, y)
+
+    def validate(model):
+        return {"loss": loss(model, *SITES[2]), "note": "text is no metric"}
+
+    with ThreadCluster(workers=3) as cluster:
+        result = ph.fit(cluster, start("a"), with_loss, sites, rule=ADAM, epochs=2, batch_size=20, validate=validate)
+        stats = cluster.stats()
+    adam, expected = NumpyAdam(start("a"), 0.05), []
+    for round in rounds(SITES, 20) * 2:
+        expected.append(np.mean([loss(adam.model, *batch) for batch in round]))
+        adam.train([joined(round)])
+    assert list(stats.metrics) == ["loss", "validation loss"]
+    np.testing.assert_allclose(stats.metrics["loss"][1], expected, rtol=1e-5)
+    assert stats.metrics["validation loss"][1].tolist() == [each["loss"] for each in result.history]
+    assert (stats.counters["epochs"], stats.counters["batches"]) == (3 * 2, (1 + 2 + 3) * 2)
+
+
+@pytest.mark.parametrize("average", [False, True, "state"])
+@pytest.mark.parametrize("bits", [8, 2])
+def test_fewer_bits_lose_no_small_steps(cluster, bits, average):
+    """Each step moves the values by far less than rounding them to 8 bits does."""
+    first, slope = np.random.default_rng(0).normal(size=(2, 512)) * [[100], [0.1]]
+    name, data = f"{bits} bits {average}", given(*[np.tile(slope, (40, 1))] * 3)
+    before = cluster.stats().counters["bytes_pushed"]
+    result = ph.fit(cluster, {name: first}, batch_mean, data, rule=SGD, batch_size=1, average=average, bits=bits)
+    change = -40 * 0.1 * slope
+    assert np.linalg.norm(result.model[name] - first - change) < 0.05 * np.linalg.norm(change)
+    assert cluster.stats().counters["bytes_pushed"] - before < 3 * 40 * 512 * (bits + 1) / 8

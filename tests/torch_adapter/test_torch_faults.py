@@ -1,6 +1,5 @@
 """Workers that die and come back."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -36,9 +35,9 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
-def scalar(worker, value):
-    model = nn.ParameterList([torch.tensor(value)])
-    return model[0], DistributedOptimizer(optim.SGD(model.parameters(), 1.0), model, worker)
+def scalar(worker, value, name="0"):
+    model = nn.ParameterDict({name: torch.tensor(value)})
+    return model[name], DistributedOptimizer(optim.SGD(model.parameters(), 1.0), model, worker)
 
 
 def descend(value, optimizer):
@@ -61,20 +60,21 @@ def test_a_forking_data_loader_neither_stops_training_nor_hides_the_workers_deat
                 os.killpg(other.pid, signal.SIGKILL)
 
 
-def test_a_restarted_worker_keeps_the_servers_values_and_settings():
-    with ph.Cluster(workers=1) as cluster:
-        with contextlib.suppress(InterruptedError), cluster.connect() as worker:
-            value, optimizer = scalar(worker, 0.0)
+@pytest.mark.filterwarnings("ignore:.* keeps SGD")
+def test_a_resumed_worker_keeps_the_servers_values_and_settings(tmp_path):
+    with ph.Cluster(1, checkpoints=ph.Checkpoints(tmp_path, every=100)) as cluster, cluster.connect() as worker:
+        for name in "plain", "scheduled":
+            value, optimizer = scalar(worker, 0.0, name)
             optimizer.param_groups[0]["lr"] = 0.5
             assert descend(value, optimizer) == -0.5
-            raise InterruptedError
-        with contextlib.suppress(InterruptedError), cluster.connect() as worker:
-            value, optimizer = scalar(worker, 99.0)
-            nn.init.constant_(value, 99.0)  # as its script would load its pretrained weights again
-            with pytest.warns(RuntimeWarning, match="loaded into '0' are ignored, as this worker was restarted"):
-                assert descend(value, optimizer) == -1
-            raise InterruptedError
-        with cluster.connect() as worker:
-            value, optimizer = scalar(worker, 99.0)
-            optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + worker.steps) / 2)
-            assert descend(value, optimizer) == pytest.approx(-2)
+        worker.tensor("old name", 0.0, ph.rules.SGD())
+    with ph.Cluster(1, checkpoints=ph.Checkpoints(tmp_path, every=100)) as cluster, cluster.connect() as worker:
+        plain, scheduled = (scalar(worker, 99.0, name) for name in ("plain", "scheduled"))
+        nn.init.constant_(plain[0], 99.0)  # as its script would load its pretrained weights again
+        with pytest.warns(RuntimeWarning) as warned:
+            assert descend(*plain) == -1
+        texts = " ".join(str(each.message) for each in warned)
+        assert "loaded into 'plain' are ignored, as this worker was restarted" in texts
+        assert "has loaded 'old name', which no worker has declared" in texts
+        optim.lr_scheduler.LambdaLR(scheduled[1], lambda step: (step + worker.steps) / 2)
+        assert descend(*scheduled) == pytest.approx(-2)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 import warnings
 
 import pytest
@@ -55,6 +56,24 @@ def test_weights_written_after_wrapping_become_the_servers(job, write, options):
     train(loaded, optim.SGD(loaded.parameters(), 0.1), data)
     for model in models:
         assert_same(model, loaded)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_lowest_ranks_write_wins_whichever_comes_first(job, first):
+    written = threading.Event()
+
+    def work(worker):
+        model = nn.Linear(1, 1, bias=False)
+        optimizer = job.wrap(optim.SGD(model.parameters()), model, worker)
+        worker.barrier()
+        nn.init.constant_(model.weight, 10 + worker.rank)
+        assert worker.rank == first or written.wait(60)
+        optimizer.flush()
+        written.set()
+        optimizer.step()
+        return model.weight.item()
+
+    assert job.run(work) == [10, 10]
 
 
 @MODES
