@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,20 @@ class Sums:
     total: Floats
 
 
+class Share(NamedTuple):
+    """The part of a look-up's sums that belongs to its read of this number."""
+
+    sums: Sums
+    number: int
+
+    def ids(self) -> Ids:
+        return self.sums.lookup.distinct(self.number)
+
+    def rows(self) -> Floats:
+        start, stop = self.sums.lookup.edges[self.number : self.number + 2]
+        return self.sums.total[start:stop]
+
+
 class Anchor(nn.Parameter):
     """An empty parameter that stands for a table, and whose `grad` has a row for each id that was used.
 
@@ -32,7 +46,7 @@ class Anchor(nn.Parameter):
     `to`. Autograd and `DistributedDataParallel` work in C++, where they see only an empty gradient of their own.
     """
 
-    _rows: torch.Tensor | None = None
+    _rows: torch.Tensor | Share | None = None  # A share becomes a tensor only if someone asks for `grad`.
 
     @classmethod
     def of(cls, parameter: nn.Parameter) -> "Anchor":
@@ -43,14 +57,21 @@ class Anchor(nn.Parameter):
 
     @property
     def grad(self) -> torch.Tensor | None:
+        if self._rows is None:
+            return None
         # `torch.compile` and `torch.export` copy a parameter's gradient in `safe_grad`, and insist on its shape.
         if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code.co_name == "safe_grad":
             return None
-        return self._rows
+        return self._as_tensor(self._rows) if isinstance(self._rows, Share) else self._rows
 
     @grad.setter
     def grad(self, rows: torch.Tensor | None) -> None:
         self._rows = rows
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _as_tensor(self, share: Share) -> torch.Tensor:
+        self._rows = torch.from_numpy(share.rows().reshape(-1, self.shape[1])).to(self.device)
+        return self._rows
 
     def __getstate__(self) -> None:
         """As with any parameter, the gradient is not pickled."""
@@ -64,9 +85,7 @@ class TableConnection:
         self.table: Table | None = None
         self.last_batch: tuple[object, TableBatch] | None = None  # that began with this table, and its key
         self.next_step_commits = True  # A local step sends nothing, so it has no reply that could bring rows.
-        self._grad_ids: Ids = np.empty(0, np.int64)
-        self._sums: Sums | None = None
-        self._address = 0  # of this table's part of the sums
+        self._origin: Share | Ids = np.empty(0, np.int64)  # of the gradient: one look-up, or else the ids of several
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TableConnection, (self.anchor, self.declaration)
@@ -76,32 +95,38 @@ class TableConnection:
         copied.table = self.table
         return copied
 
-    def add_gradient(self, sums: Sums, number: int) -> None:
-        """Adds what the look-up's read of this number has summed."""
-        lookup, dim = sums.lookup, self.anchor.shape[1]
-        ids, rows = lookup.distinct(number), sums.total[lookup.edges[number] : lookup.edges[number + 1]]
-        earlier = self.anchor.grad
-        if earlier is not None and earlier.any():  # `model.zero_grad(set_to_none=False)` leaves zeros.
+    def add_gradient(self, share: Share) -> None:
+        anchor = self.anchor
+        if not share.sums.lookup.counts[share.number]:
+            return
+        if (earlier := anchor.grad) is not None and earlier.any():  # `zero_grad(set_to_none=False)` leaves zeros.
             # Repeats are summed now, so that clipping sees the true norm.
-            ids, rows = sum_repeats(np.concatenate([self._grad_ids, ids]), np.append(to_host(earlier), rows), dim)
-            self._sums = None
+            ids, dim = np.concatenate([self._grad_ids(), share.ids()]), anchor.shape[1]
+            self._origin, rows = sum_repeats(ids, np.append(to_host(earlier), share.rows()), dim)
+            anchor.grad = torch.from_numpy(rows.reshape(-1, dim)).to(anchor.device)
         else:
-            self._sums = sums
-        grad = torch.from_numpy(rows.reshape(-1, dim))
-        self._grad_ids, self._address = ids, grad.data_ptr()
-        self.anchor.grad = grad.to(self.anchor.device) if len(ids) else None
+            self._origin = anchor._rows = share
+
+    def _grad_ids(self) -> Ids:
+        return self._origin.ids() if isinstance(self._origin, Share) else self._origin
+
+    def _sums_holding(self, grad: torch.Tensor | Share) -> Sums | None:
+        """The look-up's sums, if the gradient lies in them. Clipping changes it there, in place."""
+        if not isinstance(share := self._origin, Share):
+            return None
+        return share.sums if isinstance(grad, Share) or grad.data_ptr() == share.rows().ctypes.data else None
 
 
 def push_gradients(connections: Iterable[TableConnection]) -> None:
     """Pushes a look-up's sums at once, if they still are the gradients of all its tables. The rest go one by one."""
-    groups: dict[Sums | None, list[tuple[TableConnection, torch.Tensor]]] = {}
+    groups: dict[Sums | None, list[TableConnection]] = {}
     for each in connections:
-        if (grad := each.anchor.grad) is not None and grad.numel():
-            groups.setdefault(each._sums if grad.data_ptr() == each._address else None, []).append((each, grad))
+        if (grad := each.anchor._rows) is not None and (isinstance(grad, Share) or grad.numel()):
+            groups.setdefault(each._sums_holding(grad), []).append(each)
     for sums, members in groups.items():
         if sums and len(members) == len(sums.lookup.counts):
             sums.lookup.push(sums.total)
         else:
-            for each, grad in members:
-                assert each.table
-                each.table.push(each._grad_ids, to_host(grad))
+            for each in members:
+                assert each.table and each.anchor.grad is not None
+                each.table.push(each._grad_ids(), to_host(each.anchor.grad))

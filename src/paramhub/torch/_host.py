@@ -16,6 +16,12 @@ def to_host(values: torch.Tensor) -> Floats:
     return values.float().numpy(force=True)
 
 
+def from_host(array: Floats, like: torch.Tensor) -> torch.Tensor:
+    """A tensor of the type and device of `like`, which shares the array's memory where it can."""
+    values = torch.from_numpy(array)
+    return values if like.dtype == torch.float32 and like.is_cpu else values.to(like)
+
+
 def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> None:
     """Overwrites each target with its tensor's values, in a few messages for them all."""
     landings = [

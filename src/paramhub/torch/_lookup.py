@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from paramhub._client.batch import TableBatch
 from paramhub._store.arrays import Ids
-from paramhub.torch._connection import Sums
+from paramhub.torch._connection import Share, Sums
 from paramhub.torch._reads import BagRead, Read
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ class _LookUp(torch.autograd.Function):
             if not (anchor.requires_grad or (read.weights is not None and read.weights.requires_grad)):
                 constant.append(outputs[-1])
             start = stop
-        ctx.mark_non_differentiable(*constant)
+        if constant:
+            ctx.mark_non_differentiable(*constant)
         return tuple(outputs)
 
     @staticmethod
@@ -78,14 +79,15 @@ class _LookUp(torch.autograd.Function):
         for number in reversed(range(len(grads))):
             if (grad := grads[number]) is not None and needed[number]:
                 sums.lookup.add_up(number, ctx.reads[number].backward(grad), sums.total)
-                ctx.modules[number]._connection.add_gradient(sums, number)
+                ctx.modules[number]._connection.add_gradient(Share(sums, number))
         weighted = [(read, grad) for read, grad in zip(ctx.reads, grads, strict=True) if read.weights is not None]
         of_weights = [
             cast(BagRead, read).weights_grad(grad) if need and grad is not None else None
             for (read, grad), need in zip(weighted, needed[len(grads) :], strict=True)
         ]
         # `DistributedDataParallel` expects a gradient for each parameter that was used.
-        empty = [module._connection.anchor.detach() for module in ctx.modules]
+        for_ddp = torch.distributed.is_available() and torch.distributed.is_initialized()
+        empty = [module._connection.anchor.detach() if for_ddp else None for module in ctx.modules]
         return None, None, *empty, *of_weights
 
 
@@ -98,4 +100,5 @@ def _batch_of(modules: Sequence["TableModule"]) -> TableBatch:
 
 
 def _joined(reads: Sequence[Read]) -> tuple[Ids, list[int]]:
-    return np.concatenate([read.ids for read in reads]), [len(read.ids) for read in reads]
+    ids = [read.ids for read in reads]
+    return np.concatenate(ids), list(map(len, ids))

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from paramhub._store.arrays import Floats, Ids
-from paramhub.torch._host import to_host
+from paramhub.torch._host import from_host, to_host
 
 BagMode = Literal["sum", "mean", "max"]
 _MODE_NUMBERS = {"sum": 0, "mean": 1, "max": 2}  # as `torch.embedding_bag` takes them
@@ -30,10 +30,10 @@ class Read:
     def forward(self, rows: Floats, like: torch.Tensor) -> torch.Tensor:
         """The output, from a flat array of one row for each of `ids`. It has the type and device of `like`."""
         if self._kept is None:
-            return torch.from_numpy(rows.reshape(*self.shape, self.dim)).to(like)
+            return from_host(rows.reshape(*self.shape, self.dim), like)
         padded = np.zeros((*self.shape, self.dim), np.float32)
         padded.reshape(-1, self.dim)[self._kept] = rows.reshape(-1, self.dim)
-        return torch.from_numpy(padded).to(like)
+        return from_host(padded, like)
 
     def backward(self, grad: torch.Tensor) -> Floats:
         """The gradient of each of `ids`, from that of the output."""
@@ -68,7 +68,7 @@ class BagRead(Read):
         self._edges = edges if self._kept is None else np.searchsorted(self._kept, edges)
 
     def forward(self, rows: Floats, like: torch.Tensor) -> torch.Tensor:
-        values = torch.from_numpy(rows.reshape(-1, self.dim)).to(like)
+        values = from_host(rows.reshape(-1, self.dim), like)
         weights = None if self.weights is None else self._without_padding(self.weights).to(like)
         if self.weights is not None and self.weights.requires_grad:
             self._rows = values
@@ -111,11 +111,11 @@ class BagRead(Read):
 def _integers(values: torch.Tensor, what: str) -> Ids:
     if not isinstance(values, torch.Tensor):
         raise TypeError(f"{what} must be a tensor of integers, not {type(values).__name__}")
-    if values.dtype != torch.int64 and (
-        values.is_floating_point() or values.is_complex() or values.dtype == torch.bool
-    ):
+    if values.dtype == torch.int64:
+        return values.numpy(force=True)
+    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{what} must be a tensor of integers, not {values.dtype}")
-    return values.numpy(force=True).astype(np.int64, copy=False)
+    return values.numpy(force=True).astype(np.int64)
 
 
 def _bag_edges(shape: tuple[int, ...], offsets: torch.Tensor | None, include_last_offset: bool) -> Ids:
