@@ -5,6 +5,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 from measuring import BATCH, filled, known_ids, main, new_ids, report, side_by_side, stepper
 
 import paramhub as ph
@@ -94,6 +95,49 @@ def statistics():
     report("statistics / a step", recording / step, 0.03, f"{spans} spans take {recording * 1e6:.1f} µs")
 
 
+def logging():
+    """A sparse step varies by more than the cost, so that is also measured in a step that does nothing else."""
+
+    def timed(work, log):
+        def step():
+            start = time.perf_counter()
+            if log:
+                worker.log(loss=0.31, auc=0.78)
+            return time.perf_counter() - start + work()
+
+        return step
+
+    def empty():
+        start = time.perf_counter()
+        worker.step()
+        return time.perf_counter() - start
+
+    with ph.Cluster(workers=1) as cluster, cluster.connect() as worker:
+        sparse = stepper(worker, filled(worker, "t", ROWS), known_ids(ROWS))
+        logged, plain = side_by_side(timed(sparse, True), timed(sparse, False), turns=2000, each=1)
+        alone, nothing = side_by_side(timed(empty, True), timed(empty, False), turns=10_000, each=1)
+    report("a step that logs two values / one that does not", logged / plain, 1.02, milliseconds(logged, plain))
+    added = alone - nothing
+    report("what they add to an empty step / a sparse step", added / plain, 0.02, f"{added * 1e6:.1f} µs")
+
+
+def logged_memory():
+    with ph.Cluster(workers=1) as cluster, cluster.connect() as worker:
+        processes = psutil.Process(cluster.status().coordinator.pid), psutil.Process()
+
+        def resident_after(steps):
+            while worker.steps < steps:
+                worker.log(loss=1 / (1 + worker.steps), auc=0.78)
+                worker.step()
+            return [process.memory_info().rss for process in processes]
+
+        early, late = resident_after(100_000), resident_after(1_000_000)
+        rounds, _ = cluster.stats().metrics["loss"]
+    for who, before, after in zip(("coordinator", "worker"), early, late, strict=True):
+        details = f"{after / 1e6:.1f} MB against {before / 1e6:.1f} MB; {len(rounds)} points to round {rounds[-1]:,}"
+        report(f"the {who} after 1,000,000 logged steps / 100,000", after / before, 1.02, details)
+
+
 def start_up():
     def until_printed(script):
         def measure():
@@ -115,4 +159,4 @@ def start_up():
 
 
 if __name__ == "__main__":
-    main(__doc__, users_rule, growth, bounds, replicas, statistics, start_up)
+    main(__doc__, users_rule, growth, bounds, replicas, statistics, logging, logged_memory, start_up)
