@@ -12,7 +12,7 @@ from typing import Any
 
 from paramhub._cluster import signals
 from paramhub._errors import ClusterLost, Error, Failure, WorkerFailed
-from paramhub._wire.membership import Endpoint
+from paramhub._wire.endpoint import Endpoint
 
 
 def pack(job: Callable[..., bytes], *args: Any) -> bytes:
@@ -36,13 +36,16 @@ def coordinate(*args: Any) -> bytes:
     return b""
 
 
-def serve(endpoint: Endpoint, index: int) -> bytes:
+def serve(endpoint: Endpoint, index: int, ticket: int) -> bytes:
+    """Returns why the server has ended."""
     signals.ignore()
     with _without_garbage_collection():
         from paramhub._server.service import Server
 
-    with contextlib.suppress(ClusterLost):
-        Server(endpoint, index).wait()
+    try:
+        Server(endpoint, index, ticket=ticket).wait()
+    except ClusterLost as lost:
+        return str(lost).encode(errors="replace")
     return b""
 
 

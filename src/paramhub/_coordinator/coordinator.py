@@ -34,10 +34,15 @@ class Coordinator:
     def __init__(self, state: State) -> None:
         self.state, self.outbox, config = state, Outbox(), state.config
         self.members, self.log = Members(state.members, self.outbox), Log(state.log, self.outbox)
-        self._groups, self._catalog = ServerGroups(state.groups, config, self.log), Catalog(state.catalog, config, self.log)
+        self._groups, self._catalog = (
+            ServerGroups(state.groups, config, self.log),
+            Catalog(state.catalog, config, self.log),
+        )
         self._shared = Shared(config, self.outbox, self.members, self.log, self._groups, self._catalog, state.tally)
         self._servers = Servers(state.servers, config, self.members, self.log, state.tally, self.outbox)
-        self._migration = Migration(state.migration, config, self.members, self.log, self._servers, state.tally, self.outbox)
+        self._migration = Migration(
+            state.migration, config, self.members, self.log, self._servers, state.tally, self.outbox
+        )
         self._saves, self._loads = Saves(state.saves, self._shared, self._servers), Loads(state.loads, self._shared)
         self._run = state.run and Run(state.run, self._shared, self._saves.after_rounds)
         self.members.on_death, self.members.on_polled, self.log.on_answered = self._died, self._polled, self._answered
@@ -143,6 +148,8 @@ class Coordinator:
         elif join.role == "server":
             member = self._servers.join(join)
         else:
+            for earlier in [each for each in self.members.alive.values() if each.role == join.role == "driver"]:
+                self.members.expel(earlier.number, "another `paramhub serve` took its place")
             member = self.members.add(join, control.Joined(self.state.config, position=self.log.state.position))
         # Events may have been lost with an earlier connection, so each one that still matters is sent again.
         if self.state.servers.ready:
@@ -170,7 +177,7 @@ class Coordinator:
                 raise ValueError("a cluster with checkpoints allows one run; start a new Cluster to go on")
             self._run.end(failed=False)
         last_ticket = self._run.state.last_ticket if self._run else 0
-        self._run, resumed = None, self.state.loads.resume is not None
+        self._run, resumed = None, bool(self.state.loads.resume and self.state.loads.resume.steps)
         steps, tasks = self._progress()
         ranks = [Rank(number, count, resumed) for number, count in enumerate(steps)]
         self.state.run = RunState(restarts, ranks, RoundsState(), last_ticket=last_ticket)
@@ -323,7 +330,7 @@ class Coordinator:
                 self._start_run(command.restarts)
             case control.ServerEnded():
                 if (server := self.state.servers.servers.get(command.index)) and server.ticket == command.ticket:
-                    self._servers.lose(command.index, command.cause)
+                    self._servers.lose(command.index, command.cause, command.no_room)
             case control.Shutdown():
                 self.members.lose_cluster(command.cause)
             case entries.Publish():
@@ -370,7 +377,9 @@ class Coordinator:
         elif question.purpose == "migration":
             self._migration.answered(question)
         elif question.purpose == "stats" and question.call:
-            asked = [member for member in self.members.alive.values() if member.role != "reader" and not self.members.lost]
+            asked = [
+                member for member in self.members.alive.values() if member.role != "reader" and not self.members.lost
+            ]
             self.members.poll(asked, question.call, None)
         elif call := question.call:
             failure = question.failure or self._servers.compare_outcomes(question)

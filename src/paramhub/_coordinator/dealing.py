@@ -58,12 +58,15 @@ class Dealer:
             for step in steps:
                 for name, done in step.commit.done.items():
                     numbers = dealt[step.rank][name].numbers
-                    while len(numbers) < len(done) and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None:
+                    while (
+                        len(numbers) < len(done)
+                        and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None
+                    ):
                         numbers.append(new)
         return dealt
 
     def serve(self, answer: Callable[[Rank, str, control.Dealt], None]) -> Outcome[Step] | None:
-        """Answers the ranks that wait for a task, where it can. If one must leave the rounds, it returns the outcome."""
+        """Answers the ranks that wait for a task, if it can. If one must leave the rounds, it returns the outcome."""
         run = self._run
         active = self._rounds.active
         all_wait = all(run.ranks[rank].waiting for rank in active)

@@ -20,13 +20,14 @@ from paramhub._engines.dispatch import Dispatcher, RemoteProcess, TaskHandle
 from paramhub._engines.sessions import SharedSession
 from paramhub._engines.task import TaskSpec, run_task
 from paramhub._errors import ClusterLost
+from paramhub._messages.shard_map import ShardMap
 from paramhub._settings import ClusterConfig
 from paramhub._wire.sockets import split_address
 
 _log = logging.getLogger("paramhub.engine")
 _session = SharedSession()
 _MIN_WAIT_SECONDS = 10.0  # How long Ray gets to place a group, even if the timeout is shorter.
-_MOVE_SECONDS = 5
+_MOVE_SECONDS = 2  # Where there is room, Ray needs milliseconds.
 
 
 @dataclass
@@ -46,26 +47,23 @@ class RayEngine:
             "server": {"CPU": 1.0},
             "worker": {"CPU": float(each_worker.cpus), "GPU": float(each_worker.gpus)},
         }
-        self._needs = {
-            "CPU": config.servers + config.workers * each_worker.cpus,
-            "GPU": config.workers * each_worker.gpus,
-        }
         with contextlib.ExitStack() as taken:
             ours = taken.enter_context(
-                _session.acquire(ray.is_initialized, lambda: _new_session(config, self._needs["CPU"]))
+                _session.acquire(ray.is_initialized, lambda: _new_session(config, self._needs(config.servers)["CPU"]))
             )
             one_machine = ours and not os.environ.get("RAY_ADDRESS")
             self.host: str = "127.0.0.1" if one_machine else ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             self.bind_host = self.host
-            self._require_resources()
+            self.require_room(config.servers)
             servers, workers = (
                 self._reserve("server", config.servers, taken),
                 self._reserve("worker", config.workers, taken),
             )
-            self._slots: dict[Role, list[_Slot]] = {
-                "server": [_Slot(servers, bundle) for bundle in self._interleave_nodes(_nodes(servers))],
-                "worker": [_Slot(workers, bundle) for bundle in range(config.workers)],
+            self._slots: dict[Role, dict[int, _Slot]] = {
+                "server": dict(enumerate(_Slot(servers, each) for each in self._interleave_nodes(_nodes(servers)))),
+                "worker": {rank: _Slot(workers, rank) for rank in range(config.workers)},
             }
+            self._unused: list[_Slot] = []
             self._spares = taken.enter_context(contextlib.ExitStack())
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
             taken.callback(self._dispatcher.close)
@@ -73,9 +71,7 @@ class RayEngine:
 
     def start(self, role: Role, index: int, job: bytes) -> Process:
         title, bundle = f"paramhub {role} {index}", self._bundles[role]
-        slot = self._slots[role][index]
-        if slot.process and slot.process.unresponsive:
-            self._move(slot, bundle)
+        slot = self._slots[role][index] = self._place(role, index)
         remote = ray.remote(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
@@ -92,13 +88,23 @@ class RayEngine:
         slot.process = self._dispatcher.start(title, job, submit, directory=not uploaded)
         return slot.process
 
+    def require_room(self, servers: int) -> None:
+        total = ray.cluster_resources()
+        if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs(servers).items()):
+            raise ValueError(self._describe_shortage(servers))
+
+    def release_server(self, index: int) -> None:
+        if (slot := self._slots["server"].pop(index, None)) and slot.group.bundle_count == 1:
+            _release(slot.group)
+        elif slot:  # Ray frees a group only as a whole, so this bundle waits for the next server.
+            self._unused.append(slot)
+
     def close(self) -> None:
         self._taken.close()
 
-    def _require_resources(self) -> None:
-        total = ray.cluster_resources()
-        if any(needed > total.get(kind, 0) + 1e-6 for kind, needed in self._needs.items()):
-            raise ValueError(self._describe_shortage())
+    def _needs(self, servers: int) -> dict[str, float]:
+        workers, each = self._config.workers, self._bundles["worker"]
+        return {"CPU": servers + workers * each["CPU"], "GPU": workers * each["GPU"]}
 
     def _reserve(self, role: Role, count: int, taken: contextlib.ExitStack) -> PlacementGroup:
         free = ray.available_resources()
@@ -107,19 +113,46 @@ class RayEngine:
         if not group.wait(math.ceil(seconds := max(self._config.timeout, _MIN_WAIT_SECONDS))):
             raise ValueError(
                 f"Ray found no room for the {role}s within {seconds:g} s, each of which must fit on one node: "
-                + self._describe_shortage(free)
+                + self._describe_shortage(self._config.servers, free)
             )
         return group
 
-    def _move(self, slot: _Slot, bundle: dict[str, float]) -> None:
-        """Moves a slot to another node. Ray would do that itself, but only a minute after its node has vanished."""
-        if slot.node and slot.node == _nodes(slot.group).get(slot.bundle):
-            spare = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": f"!{slot.node}"}])
-            self._spares.callback(_release, spare)
-            if spare.wait(_MOVE_SECONDS):
-                slot.group, slot.bundle = spare, 0
-            else:
-                _release(spare)
+    def _place(self, role: Role, index: int) -> _Slot:
+        """The slot for a process: the one that it had, unless that is on a node that has vanished.
+
+        Ray moves such a bundle itself, but only after a minute, and perhaps to a node with the same shard's replica.
+        """
+        slot = self._slots[role].get(index) or (self._unused.pop() if self._unused else None)
+        node = _nodes(slot.group).get(slot.bundle) if slot else None
+        vanished = {slot.node} if slot and slot.process and slot.process.unresponsive else set()
+        if slot and (not slot.process or (node == slot.node and not vanished)):
+            return slot
+        alive = {each["NodeID"] for each in ray.nodes() if each["Alive"]}  # type: ignore[no-untyped-call]
+        for neighbours in (*(self._nodes_of_neighbours(index) if role == "server" else ()), set()):
+            if slot and node and node not in vanished | neighbours:
+                return slot
+            if (allowed := alive - vanished - neighbours) and (spare := self._reserve_one(role, allowed)):
+                return spare
+        return slot or _Slot(self._spare_group(role, None), 0)  # Its task waits until there is room.
+
+    def _nodes_of_neighbours(self, index: int) -> tuple[set[str], set[str]]:
+        """Where the servers run that share a shard with this one: all of them, and only those before it."""
+        ring = sorted(self._slots["server"].keys() - {index}, key=lambda other: (other < index, other))
+        nodes, reach = [self._slots["server"][other].node for other in ring], self._config.replicas - 1
+        before = set(nodes[::-1][:reach])
+        return before | set(nodes[:reach]), before
+
+    def _reserve_one(self, role: Role, nodes: set[str]) -> _Slot | None:
+        group = self._spare_group(role, [{"ray.io/node-id": f"in({','.join(sorted(nodes))})"}])
+        if group.wait(_MOVE_SECONDS):
+            return _Slot(group, 0)
+        _release(group)
+        return None
+
+    def _spare_group(self, role: Role, selector: list[dict[str, str]] | None) -> PlacementGroup:
+        group: PlacementGroup = placement_group([self._bundles[role]], bundle_label_selector=selector)
+        self._spares.callback(_release, group)
+        return group
 
     def _interleave_nodes(self, nodes: dict[int, str]) -> list[int]:
         """Each server's bundle. A shard's replicas are on consecutive servers, so those go to different nodes."""
@@ -130,20 +163,21 @@ class RayEngine:
         bundles = [bundle for turn in turns for bundle in turn if bundle is not None]
         machines = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
         if self._config.replicas > 1 and machines > 1:
-            for shard in range(self._config.shards):
-                if len({nodes[bundles[server]] for server in self._config.holders(0, shard)}) == 1:
+            for shard, holders in enumerate(ShardMap.first(self._config).holders):
+                if len({nodes[bundles[server]] for server in holders}) == 1:
                     _log.warning("all replicas of shard %d are on one Ray node, and are lost with it", shard)
         return bundles
 
-    def _describe_shortage(self, free: dict[str, float] | None = None) -> str:
+    def _describe_shortage(self, servers: int = 0, free: dict[str, float] | None = None) -> str:
         total, free = ray.cluster_resources(), ray.available_resources() if free is None else free
-        kinds = [kind for kind, needed in self._needs.items() if needed]
+        needs = self._needs(servers := servers or len(self._slots["server"]))
+        kinds = [kind for kind, needed in needs.items() if needed]
 
         def amounts(of: dict[str, float]) -> str:
             return " and ".join(f"{of.get(kind, 0):g} {kind}s" for kind in kinds)
 
         return (
-            f"workers={self._config.workers} and servers={self._config.servers} need {amounts(self._needs)}, "
+            f"workers={self._config.workers} and servers={servers} need {amounts(needs)}, "
             f"and Ray has {amounts(total)}, with {amounts(free)} free"
         )
 

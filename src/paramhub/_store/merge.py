@@ -39,8 +39,23 @@ class Merge:
         if self.unchanged:
             moves.copy(routed, out)
         else:
-            work = functools.partial(_expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places)
+            work = functools.partial(
+                _expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places
+            )
             in_parts(work, SLICES, len(out) / SLICES)
+
+    def ids_of(self, table: int) -> Ids:
+        """One table's ids, as they were given."""
+        ids: Ids = self.distinct[self.counts[:table].sum() :][self._inverse_of(table)]
+        return ids
+
+    def all_ids(self) -> Ids:
+        return np.concatenate([self.ids_of(table) for table in range(len(self.sizes))])
+
+    def expand_table(self, table: int, routed: Floats, out: Floats) -> None:
+        """One table's part of `expand`."""
+        places = self._places[self.counts[:table].sum() :][self._inverse_of(table)]
+        moves.gather(routed, 1, places, out, self.dims.item(table))
 
     def add_up(self, rows: Floats, routed: Floats) -> bool:
         """From one row for each id to their routed sums. Says whether all sums are finite."""
@@ -57,6 +72,14 @@ class Merge:
     def keep_last(self, rows: Floats, routed: Floats) -> None:
         """For one table: from one row for each id to the routed rows, where the last of repeated ids wins."""
         moves.scatter(rows, self.dims.item(), self._places[self.inverse], routed, 1)
+
+    def routed_positions(self) -> Ids:
+        """For one table: where each id is among the routed ones."""
+        positions: Ids = self._places[self.inverse] // self.dims.item()
+        return positions
+
+    def _inverse_of(self, table: int) -> Ids:
+        return self.inverse[self.sizes[:table].sum() :][: self.sizes[table]]
 
 
 def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:
@@ -190,7 +213,7 @@ def _route(rows: Floats, routed: Floats, dims: Ids, counts: Ids, places: Ids) ->
 
 @kernel
 def add_strided(rows: Floats, inverse: Ids, total: Floats) -> None:
-    """Adds each id's row to that of its distinct id in `total`. `rows` has two dimensions, and each row's values lie side by side."""
+    """Adds each id's row to its distinct id's in `total`. `rows` is a matrix that may have gaps between its rows."""
     dim, stride = rows.shape[1], rows.strides[0] // 4
     for i in range(len(inverse)):
         if i + AHEAD < len(inverse):

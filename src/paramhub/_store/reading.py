@@ -22,13 +22,14 @@ _FEW_IDS = 1024  # that are not worth preparing for other cores
 
 
 class TableReader:
-    """For a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets rows in that order."""
+    """For a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets their rows."""
 
     def __init__(self, tables: Sequence[Shard[TableSpec]], zeros: Sequence[bool]) -> None:
         self._tables = tables  # so that their memory outlives a drop
         self._descriptors = np.array([table.address for table in tables], np.int64)
         self._zeros = np.array(zeros, np.bool)
-        self.dims = np.array([table.spec.dim for table in tables], np.int64)
+        self.widths = [table.spec.dim for table in tables]
+        self.dims = np.array(self.widths, np.int64)
         if len(zeros) != len(tables):
             raise ValueError("a read must say for each table what a missing id gives")
 
