@@ -338,12 +338,17 @@ def test_compiling_leaves_the_span_that_it_interrupted():
     for key, first, last in [("pull", start - 2, start - 1), ("push", start - 1, end + 1), ("wait", end + 1, end + 2)]:
         worker.span(f"worker.{key}", first, last)
     driver.span("driver.fit", start, end)
-    stats = Stats(worker.drain() + driver.drain() + worker.drain() + Recorder("worker 1").drain())
+    record = worker.drain() + driver.drain() + worker.drain() + Recorder("worker 1").drain()
+    stats = Stats(record)
     compiling = stats["worker.compile"].total
     assert 0 < compiling <= end - start
     assert stats["worker.push"].count == 1
     totals = [stats[key].total for key in ("worker.pull", "worker.push", "worker.wait", "driver.fit")]
     assert totals == pytest.approx([1, 2 + end - start - compiling, 1, end - start])
+    (whole,) = stats["driver.fit"].spans
+    edges = whole.start + np.array([-1, -0.5, whole.duration + 0.5, whole.duration + 1])
+    pushing = record.phases["worker 0"]["worker.push"].seconds_between(edges)
+    assert pushing == pytest.approx([0.5, 1 + whole.duration - compiling, 0.5], abs=0.05)
 
 
 def test_statistics_that_the_release_pickled_still_open(tmp_path):

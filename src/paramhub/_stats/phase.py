@@ -150,7 +150,9 @@ class Phase(msgspec.Struct, frozen=True, array_like=True):
 
     def seconds_between(self, edges: Floats) -> Floats:
         """About how much of the phase lies between each of these wall-clock times and the next."""
-        slices = np.clip(self.activity.edges, *self.extent)
+        slices, (begin, end) = self.activity.edges, self.extent
+        # The outer slices are in use only from the first span's start and up to the last one's end.
+        slices[0], slices[-1] = np.clip(begin, slices[0], slices[1]), np.clip(end, slices[-2], slices[-1])
         so_far: Floats = np.interp(edges, slices, np.concatenate([[0], self.activity.seconds.cumsum()]))
         return np.diff(so_far)
 

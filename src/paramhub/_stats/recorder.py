@@ -1,13 +1,15 @@
 """Collects one process's spans and counters, cheaply enough to stay on in every step."""
 
+import operator
 import struct
 import threading
 import time
 
 import numpy as np
+from msgspec import structs
 
 from paramhub import _compile_times
-from paramhub._stats.phase import Floats, Phase
+from paramhub._stats.phase import Activity, Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
 _FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
@@ -84,10 +86,20 @@ class Recorder:
         del readings[: len(taken)]
         clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
         starts, ends = clock[0::2], clock[1::2]
-        if self._compile_key not in (None, key):
-            starts = starts + _compiling_within(starts, ends)
-        phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
+        if self._compile_key not in (None, key) and _compile_times.between(starts.min(), ends.max()):
+            phase = self._without_compiling(starts, ends)
+        else:
+            phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
         self._folded[key] = self._folded[key] + phase if key in self._folded else phase
+
+    def _without_compiling(self, starts: Floats, ends: Floats) -> Phase:
+        """An interrupted span stays one span, but shorter. The timeline gets its pieces, each at its own time."""
+        spans = zip(starts.tolist(), np.maximum(starts, ends).tolist(), strict=True)
+        cuts = [[start, *_compile_times.between(start, end), end] for start, end in spans]
+        durations = np.array([sum(map(operator.sub, each[1::2], each[0::2])) for each in cuts])
+        opens, closes = np.array([reading for each in cuts for reading in each]).reshape(-1, 2).T
+        activity = Activity.of(opens + self._clock_to_wall, closes - opens)
+        return structs.replace(Phase.of(ends - durations + self._clock_to_wall, durations), activity=activity)
 
     def _new_counts(self) -> dict[CounterName, int]:
         before, now = self._reported_totals, self._totals.copy()
@@ -107,15 +119,3 @@ class Recorder:
             self._reported_held.pop(name, None)
             sizes[name] = self._reported_held[name] = changed[name]
         return sizes
-
-
-def _compiling_within(starts: Floats, ends: Floats) -> Floats | float:
-    """For how long the process compiled during each span."""
-    edges = _compile_times.between(float(starts.min()), float(ends.max()))
-    if not edges:
-        return 0.0
-    lengths = np.diff(edges, prepend=edges[0])
-    lengths[0::2] = 0  # These lie between one compilation and the next.
-    so_far = lengths.cumsum()
-    within: Floats = np.interp(ends, edges, so_far) - np.interp(starts, edges, so_far)
-    return within
