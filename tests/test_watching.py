@@ -109,6 +109,9 @@ def test_a_watching_terminal_the_report_and_prometheus_follow_a_server_that_is_r
                 shown += os.read(screen, 4096)
         finally:
             watcher.send_signal(signal.SIGINT)
+        with contextlib.suppress(OSError):  # Reading fails once the watcher has ended.
+            while more := os.read(screen, 4096):
+                shown += more
         assert watcher.stdout.read() == b""
     os.close(screen)
     assert b"\x1b[2J" not in shown

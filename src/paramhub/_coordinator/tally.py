@@ -41,7 +41,8 @@ class Tally(Struct):
     def forget_rows(self, who: str) -> None:
         """What a lost server held is counted by the servers that take over."""
         if record := self.records.get(who):
-            self.records[who] = structs.replace(record, parameters={}, tables={})
+            evictions = {name: (0, evicted) for name, (_, evicted) in record.tables.get(who, {}).items()}
+            self.records[who] = structs.replace(record, parameters={}, tables={who: evictions})
 
     def summary(self, status: control.Status, now: float) -> control.Summary:
         age = max(now - self.marks["checkpoint"][-1].time, 0) if "checkpoint" in self.marks else None

@@ -119,7 +119,7 @@ class Server:
                 return
             if isinstance(entry, Failure):
                 raise entry.exception()
-            if type(entry) is entries.Confirm or time.monotonic() > noted + _SIZE_SECONDS:
+            if type(entry) in (entries.Confirm, entries.Switch) or time.monotonic() > noted + _SIZE_SECONDS:
                 self._running.note_sizes()
                 noted = time.monotonic()
             self._running.apply(entry)

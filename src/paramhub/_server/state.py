@@ -148,8 +148,10 @@ class ServerState:
             for name, shard in replica.parameters.by_name.items():
                 size = sizes.setdefault(name, [0, 0, 0])
                 size[0] += shard.nbytes
-                if leads and isinstance(shard, TableShard):
-                    size[1:] = size[1] + len(shard), size[2] + shard.evictions
+                if isinstance(shard, TableShard):
+                    if leads:
+                        size[1:] = size[1] + len(shard), size[2] + shard.evictions
+                    shard.evictions = 0  # The coordinator keeps the total, which so outlives this copy.
         for name, size in sizes.items():
             self._recorder.hold(name, *size)
 

@@ -39,6 +39,7 @@ PUBLIC_KEYS = tuple(key for key in KEYS if key != "server.pull")
 PUBLIC_COUNTERS = tuple(name for name in COUNTERS if name not in ("bytes_in", "bytes_out"))
 
 _Amount = Annotated[int, Meta(ge=0)]
+_Tables = dict[str, tuple[_Amount, _Amount]]  # rows and evictions, by name
 _Name = TypeVar("_Name")
 _Value = TypeVar("_Value")
 
@@ -66,17 +67,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     phases: dict[str, dict[Key, Phase]] = {}
     counters: dict[str, dict[CounterName, _Amount]] = {}
     parameters: dict[str, dict[str, _Amount]] = {}
-    tables: dict[str, dict[str, tuple[_Amount, _Amount]]] = {}  # rows and evictions, in the shards that a server leads
+    tables: dict[str, _Tables] = {}  # of the shards that a server leads
     metrics: dict[str, Curve] = {}  # only the coordinator has these two
     marks: list[Mark] = []
 
     def __add__(self, other: Record) -> Record:
-        """Adds phases and counters. Of a parameter's two sizes, `other` has the later one."""
+        """Adds what is counted. Of a parameter's two sizes or numbers of rows, `other` has the later one."""
         return Record(
             _merge(self.phases, other.phases, _add_by_name),
             _merge(self.counters, other.counters, _add_by_name),
             _merge(self.parameters, other.parameters, operator.or_),
-            _merge(self.tables, other.tables, operator.or_),
+            _merge(self.tables, other.tables, _add_evictions),
             _merge(self.metrics, other.metrics, operator.add),
             self.marks + other.marks,
         )
@@ -122,6 +123,10 @@ def _merge(
 
 def _add_by_name(left: dict[_Name, _Value], right: dict[_Name, _Value]) -> dict[_Name, _Value]:
     return _merge(left, right, operator.add)
+
+
+def _add_evictions(left: _Tables, right: _Tables) -> _Tables:
+    return _merge(left, right, lambda earlier, later: (later[0], earlier[1] + later[1]))
 
 
 def _natural_order(who: str) -> str:

@@ -13,7 +13,8 @@ from paramhub._stats.phase import Activity, Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
 _FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
-_Held = tuple[int, int, int]
+_Held = tuple[int, int, int]  # bytes, rows, and all evictions so far
+_NOTHING = 0, 0, 0
 _PARAMETER_BYTES_PER_DRAIN = 150_000
 
 
@@ -52,8 +53,8 @@ class Recorder:
         self._totals[name] += amount
 
     def hold(self, name: str, nbytes: int, rows: int = 0, evictions: int = 0) -> None:
-        """Notes how many bytes of a parameter this process holds now, and a table's rows."""
-        self._held[name] = nbytes, rows, evictions
+        """Notes how many bytes of a parameter this process holds now, a table's rows, and its new evictions."""
+        self._held[name] = int(nbytes), int(rows), self._held.get(name, _NOTHING)[2] + int(evictions)
 
     def drain(self) -> Record:
         """Returns what was recorded since the last drain, in at most about 200 KB.
@@ -67,10 +68,14 @@ class Recorder:
             for key in KEYS:
                 self._fold(key)
             phases, self._folded = self._folded, {}
-            tables = {name for name, (_, rows, evictions) in self._reported_held.items() if rows or evictions}
+            before = self._reported_held.copy()
             counters, held = self._new_counts(), self._new_sizes()
-        parameters = {name: int(size) for name, (size, _, _) in held.items()}
-        rows = {name: (int(n), int(gone)) for name, (_, n, gone) in held.items() if n or gone or name in tables}
+        parameters = {name: size for name, (size, _, _) in held.items()}
+        rows = {
+            name: (stored, evicted - old[2])
+            for name, (_, stored, evicted) in held.items()
+            if (stored, evicted) != (old := before.get(name, _NOTHING))[1:]
+        }
         return Record(
             {self._who: phases} if phases else {},
             {self._who: counters} if counters else {},
