@@ -36,7 +36,7 @@ event.register("numba:compiler_lock", _CompileListener())
 
 def kernel(function: F, *, cache: bool = True) -> F:
     """Compile on first use, release the GIL, and keep the machine code on disk."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = _compiled(function, nogil=True)
     if cache:
         try:
             compiled._cache = _Cache(function)
@@ -54,7 +54,15 @@ def _warn_of_no_cache() -> None:
 
 def inline(function: F, *, check_bounds: bool = False) -> F:
     """Compile into the kernels that call it."""
-    return cast(F, numba.njit(forceinline=True, boundscheck=check_bounds, error_model="numpy")(function))
+    return cast(F, _compiled(function, forceinline=True, boundscheck=check_bounds, no_cpython_wrapper=True))
+
+
+def _compiled(function: Callable[..., Any], **options: bool) -> Any:
+    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    # Numba would compile it anew for each constant that a kernel passes to it, which lengthens the first start.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, kwargs: template(tuple(map(numba.types.unliteral, args)), kwargs)
+    return compiled
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]

@@ -31,14 +31,5 @@ def running(pid):
     return False
 
 
-def coordinator_pid(cluster):
-    port = int(cluster.address.rpartition(":")[2])
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if any(each.laddr.port == port and each.status == "LISTEN" for each in child.net_connections()):
-                return child.pid
-    raise LookupError("no child listens on the cluster's port")
-
-
 def contents(table):
     return {int(key): row.tolist() for ids, rows in table.chunks() for key, row in zip(ids, rows, strict=True)}

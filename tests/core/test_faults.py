@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import coordinator_pid, running, until
+from support import running, until
 
 import paramhub as ph
 
@@ -126,7 +126,7 @@ def test_a_loss_ends_every_wait(victim, how, text):
         workers = [cluster.connect() for _ in range(3)]
         table = workers[2].table("t", 1, ph.rules.Add())
         waits = [threads.submit(workers[0].step), threads.submit(workers[1].barrier)]
-        pid = cluster.status().servers[0].pid if victim == "server" else coordinator_pid(cluster)
+        pid = cluster.status().servers[0].pid if victim == "server" else cluster.status().coordinator.pid
         os.kill(pid, how)
         waits.append(threads.submit(lambda: until(lambda: table.pull([1]).any())))
         for wait in waits:

@@ -1,16 +1,17 @@
 """The hash index, merging and eviction, against dictionaries."""
 
 import collections
-import os
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paramhub._cpus import usable_cores
 from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
 from paramhub._store.merge import Merge
+from paramhub._store.placement import positions_in_shard
 from paramhub._store.rows import Rows
 
 EXTREMES = [0, -1, -2, 2**63 - 1, -(2**63)]
@@ -20,6 +21,12 @@ batches = st.lists(st.lists(any_id, max_size=30, unique=True), max_size=20)
 
 def array(ids):
     return np.array(ids, np.int64)
+
+
+def bounded(limit):
+    rows = Rows(1)
+    rows.set_limit(limit, False, 0)
+    return rows
 
 
 @given(batches, st.randoms())
@@ -54,7 +61,7 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
         return 1 // (failing - stop)
 
     done, failing = np.zeros(1001), -1
-    assert len(in_parts(work, len(done), 2**20)) == min(len(os.sched_getaffinity(0)), 4)
+    assert len(in_parts(work, len(done), 2**20)) == min(usable_cores(), 4)
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)
@@ -73,27 +80,63 @@ def test_a_full_index_survives_long_churn():
     assert np.array_equal(index.find(ids)[0], np.arange(len(ids)))
 
 
-@given(st.lists(any_id, max_size=80), st.integers(1, 5), st.integers(1, 20), st.booleans())
-def test_merging_sums_repeats_and_splits_by_shard(ids, shards, dim, modulo):
-    merge = Merge(array(ids), shards, modulo)
-    assert sorted(merge.distinct) == sorted(set(ids))
-    assert merge.distinct[merge.inverse].tolist() == ids
-    assert merge.describes(array(ids))
-    assert not ids or not merge.describes(array([*ids[:-1], ids[-1] ^ 1]))
-    for shard in range(shards):
-        for key in merge.distinct[merge.edges[shard] : merge.edges[shard + 1]].tolist():
-            assert Merge(array([key]), shards, modulo).edges.index(1) - 1 == shard
-            assert not modulo or key % shards == shard
-    grads = np.random.default_rng(0).standard_normal((len(ids), dim), np.float32)
-    expected, total = np.zeros((2, len(merge.distinct), dim), np.float32)
-    np.add.at(expected, merge.inverse, grads)
-    assert merge.add_up(grads.reshape(-1), total.reshape(-1), dim)
-    assert np.array_equal(total, expected)
+tables = st.lists(st.tuples(st.lists(any_id, max_size=40), st.integers(1, 20), st.booleans()), min_size=1, max_size=4)
+
+
+@given(tables, st.integers(1, 5))
+def test_merging_sums_repeats_and_routes_by_shard(tables, shards):
+    given_ids, dims, modulo = zip(*tables, strict=True)
+    ids, sizes = array([key for each in given_ids for key in each]), array([len(each) for each in given_ids])
+    merge = Merge(ids, sizes, array(dims), np.array(modulo), shards)
+    distinct = [list(dict.fromkeys(each)) for each in given_ids]
+    assert merge.distinct.tolist() == [key for each in distinct for key in each]
+    assert np.array_equal(merge.all_ids(), ids)
+    assert merge.describes(ids, sizes)
+    assert not len(ids) or not merge.describes(np.append(ids[:-1], ids[-1] ^ 1), sizes)
+
+    routed = [
+        (k, distinct[k][at])
+        for shard in range(shards)
+        for k in range(len(tables))
+        for at in positions_in_shard(array(distinct[k]), shard, shards, modulo[k])
+    ]
+    assert merge.routed.tolist() == [key for _, key in routed]
+    rng, sums = np.random.default_rng(0), collections.defaultdict(lambda: np.float32(0))
+    grads = [(k, key, rng.standard_normal(dims[k], np.float32)) for k, each in enumerate(given_ids) for key in each]
+    for k, key, grad in grads:
+        sums[k, key] = sums[k, key] + grad
+
+    def flat(rows):
+        return np.concatenate([np.empty(0, np.float32), *rows])
+
+    total, again = np.empty((2, merge.value_edges[-1]), np.float32)
+    assert merge.add_up(flat(grad for *_, grad in grads), total)
+    assert np.array_equal(total, flat(sums[each] for each in routed))
+    assert merge.route(flat(sums.values()), again)
+    assert np.array_equal(again, total)
+    merge.expand(total, out := np.empty(sizes @ array(dims), np.float32))
+    assert np.array_equal(out, flat(sums[k, key] for k, key, _ in grads))
+
+
+@given(batches, st.randoms())
+def test_removed_ids_leave_the_index_and_their_rows_are_used_again(batches, random):
+    rows, kept, most = Rows(1), set(), 0
+    for batch in batches:
+        if random.random() < 0.5:
+            rows.delete(array(leaving := batch + random.sample(sorted(kept), len(kept) // 2)))
+            kept -= set(leaving)
+        else:
+            rows.add(array([key for key in batch if key not in kept]), 0)
+            kept |= set(batch)
+        most, ever = max(most, len(kept)), array([key for each in batches for key in each])
+        assert (rows.index.find(ever)[0] >= 0).tolist() == [key in kept for key in ever.tolist()]
+        assert len(rows) == len(kept)
+        assert rows.index.end <= most
 
 
 @given(st.integers(0, 12), st.lists(st.lists(st.integers(0, 25), max_size=14, unique=True), max_size=40))
 def test_bounded_rows_drop_those_written_longest_ago(limit, batches):
-    rows, written = Rows(1, limit), collections.Counter()
+    rows, written = bounded(limit), collections.Counter()
     for stamp, batch in enumerate(batches, 1):
         before = set(rows.index.ids.tolist())
         _, absent = rows.find_to_write(array(batch), stamp)
@@ -101,29 +144,15 @@ def test_bounded_rows_drop_those_written_longest_ago(limit, batches):
         for key in batch:
             written[key] = stamp
         kept = set(rows.index.ids.tolist())
-        assert len(kept) == rows.index.count == min(limit, len(before | set(batch)))
+        assert len(kept) == len(rows) == min(limit, len(before | set(batch)))
         assert all(written[gone] <= written[key] for gone in (before | set(batch)) - kept for key in kept)
 
 
 def test_the_record_of_writes_stays_bounded_and_right():
-    rows = Rows(1, 3)
+    rows = bounded(3)
     rows.add(array([1, 2, 3]), 0)
     for stamp in range(1, 10_000):
         rows.find_to_write(array([1, 3]), stamp)
     rows.add(array([4]), 10_000)
     assert sorted(rows.index.ids) == [1, 3, 4]
-    assert len(rows._recency._writes) < 2100
-
-
-@pytest.mark.parametrize("stored", [5000, 4000])
-def test_a_remembered_read_misleads_no_write(stored):
-    rows, ids = Rows(1), np.arange(5000)
-    rows.add(ids[:stored], 0)
-    rows.remember(ids, [rows.index.find(ids)])
-    found, absent = rows.find_to_write(ids, 1)
-    assert np.array_equal(absent, ids[stored:])
-    found[:] = -1  # a writer fills these in
-    rows.add(ids[stored:], 1)
-    assert np.array_equal(rows.find_to_write(ids, 2)[0], ids)
-    swapped = ids[[0, 2, 1, *range(3, 5000)]]
-    assert np.array_equal(rows.find_to_write(swapped, 3)[0], swapped)
+    assert len(rows.recency._writes) < 2100

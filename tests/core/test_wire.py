@@ -15,19 +15,22 @@ from hypothesis.extra import numpy as arrays
 
 import paramhub as ph
 from paramhub import _limits
-from paramhub._messages import control, queries, values
+from paramhub._messages import control, entries, queries, values
 from paramhub._spec import InitSpec, TableSpec
 from paramhub._wire.channel import Channel, frame, parse
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint, call_once
+from paramhub._wire.endpoint import Endpoint, call_once
 from paramhub._wire.sockets import dial, split_address
 
 requests, replies = msgspec.msgpack.Decoder(queries.Request), msgspec.msgpack.Decoder(queries.Reply)
 names, counts = st.text("ab/é😀\0", min_size=1, max_size=20), st.integers(0, 2**63 - 1)
+sections = st.lists(
+    st.builds(queries.Section, st.lists(names, max_size=3).map(tuple), st.binary(max_size=24)), max_size=2
+)
 any_query = st.one_of(
-    st.builds(queries.PullRows, names, st.booleans()),
-    st.builds(queries.Stage, counts, st.builds(queries.Step, st.lists(names, max_size=3))),
-    st.builds(queries.PullPieces, st.lists(st.tuples(names, counts, counts), max_size=3)),
+    st.builds(queries.Contains, names),
+    st.builds(queries.Stage, counts, st.builds(queries.Step, sections)),
+    st.builds(queries.Read, sections, st.lists(st.tuples(names, counts, st.just(8)), max_size=3), counts),
 )
 
 
@@ -37,7 +40,7 @@ any_query = st.one_of(
     st.sampled_from([3, 100, 9000]),
 )
 def test_messages_and_arrays_arrive_however_the_stream_is_cut(messages, piece):
-    sent = [(queries.Request(1, query, [], []), [np.arange(size) for size in sizes]) for query, sizes in messages]
+    sent = [(queries.Request(1, 0, query, [], []), [np.arange(size) for size in sizes]) for query, sizes in messages]
     stream = b"".join(frame(request) + b"".join(map(bytes, data)) for request, data in sent)
 
     class Trickle:
@@ -67,7 +70,7 @@ def test_messages_and_arrays_arrive_however_the_stream_is_cut(messages, piece):
 
 @given(any_query, st.data())
 def test_an_altered_message_is_valid_or_refused(query, data):
-    body = bytearray(frame(queries.Request(1, query, [(0, 8)], []))[4:])
+    body = bytearray(frame(queries.Request(1, 0, query, [(0, 8)], []))[4:])
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.integers(0, 255))
     with contextlib.suppress(ConnectionError):
         request = parse(requests, body)
@@ -94,12 +97,11 @@ def test_an_initialiser_that_overflows_is_refused(scale):
     """Found by tools/fuzz.py."""
     spec = TableSpec("t", 2, ph.rules.Add()._spec, "sum", InitSpec("normal", 0.0, scale), 0)
     with pytest.raises(ConnectionError, match="scale"):
-        parse(requests, frame(queries.Request(0, queries.Stage(1, queries.Create(spec)), [], []))[4:])
+        parse(requests, frame(queries.Request(0, 0, queries.Stage(1, queries.Create(spec)), [], []))[4:])
 
 
 def addresses(cluster):
-    cluster.status()
-    return [cluster.address, cluster._driver.membership.servers[0].tcp]
+    return [cluster.address, cluster._driver.membership.wait_for_servers().servers[0].tcp]
 
 
 def test_a_stranger_gets_nothing(shared_cluster):
@@ -114,14 +116,14 @@ def test_a_stranger_gets_nothing(shared_cluster):
             with pytest.raises(ph.AuthenticationError):
                 dial(address, credentials, 60, privileged)
         with socket.create_connection(split_address(address)) as stranger, contextlib.suppress(ConnectionResetError):
-            stranger.sendall(frame(control.Call(0, control.GetStatus())) * 5)
+            stranger.sendall(frame(control.Call((0, 0, 0), control.GetStatus())) * 5)
             assert stranger.recv(100) == b""
 
 
 def test_the_token_does_not_give_the_drivers_rights(shared_cluster, tmp_path):
     endpoint = Endpoint(shared_cluster.address, Credentials(shared_cluster.token))
     assert len(call_once(endpoint, control.GetStatus(), control.Status).servers) == 2
-    for command in (control.SaveModel(str(tmp_path)), control.Publish("key", b"code", "", b"")):
+    for command in (control.SaveModel(str(tmp_path)), entries.Publish("key", b"code", "", b"")):
         with pytest.raises(ph.AuthenticationError, match="only the driver"):
             call_once(endpoint, command, control.Reached)
 
@@ -132,7 +134,7 @@ def test_servers_ignore_code_that_is_not_signed(shared_cluster, worker, name):
         return len(ids)
 
     tensor = worker.tensor(name, [1, 2], ph.rules.Add())
-    shared_cluster._driver.call(control.Publish(count.key, b"no pickle", "", bytes(32)), control.Reached)
+    shared_cluster._driver.call(entries.Publish(count.key, b"no pickle", "", bytes(32)), control.Reached)
     assert tensor.compute(count) == 2
 
 
@@ -171,15 +173,17 @@ def test_requests_past_a_limit_are_refused_under_a_memory_cap():
             assert channel.socket.recv(1) == b""
         channel = dial(address, Credentials(cluster.token), 60)
         channel.send(queries.Attach(0, 0, 0))
+        read = queries.Read([queries.Section(("t",), np.array([2]).tobytes(), zeros=(False,))], [])
         for outputs, text in [
             ([(-1, 2**50)], "past the limit"),
             ([(-1, 2**35)], "no memory"),
             ([(0, 16)], "not shared"),
         ]:
-            channel.send(queries.Request(0, queries.PullRows("t", False), [(-1, 0)], outputs))
+            channel.send(queries.Request(0, 0, read, [(-1, 0)], outputs))
             assert text in channel.receive(replies).failure.text
-        channel.send(queries.Request(0, queries.PullRows("t", False), [(-1, 16)], [(-1, 16)]), [np.arange(2)])
-        assert "cannot have 4 values" in channel.receive(replies).failure.text
+        for ids, text in [(2, "another dim"), (1, "do not add up")]:
+            channel.send(queries.Request(0, 0, read, [(-1, 8 * ids)], [(-1, 16)]), [np.arange(ids)])
+            assert text in channel.receive(replies).failure.text
         table.push([1], [[1, 2, 3, 4]])
         worker.step()
         assert table.pull(1).tolist() == [1, 2, 3, 4]

@@ -1,7 +1,9 @@
 """What the coordinator says and hears. No parameter's values pass here.
 
 A connection's first message sets its use. After `Join` it carries events; after `Heartbeat`, heartbeats; after
-`Follow`, the log. Otherwise it carries calls, each with one answer. Every message may be sent again, with the same result.
+`Follow`, the log. Otherwise it carries calls, each with one answer.
+
+Every message may be sent again, with the same result.
 """
 
 from typing import Annotated, Literal

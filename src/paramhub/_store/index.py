@@ -15,7 +15,7 @@ from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
-from paramhub._store.intrinsics import mix, pointer, prefetch, scaled
+from paramhub._store.intrinsics import mix, pointer, prefetch, scaled, words32
 
 _PLACES = 5
 _WORDS = 8  # int64s in a bucket; as uint32s it has twice as many
@@ -156,7 +156,7 @@ def _start_batch(ids: Ids, buckets: int, at: Ids, unsettled: Ids) -> None:
 
 @kernel
 def find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
-    halves, missing = words.view(np.uint32), 0
+    missing = 0
     at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
         count = min(len(ids) - first, _BATCH)
@@ -169,7 +169,7 @@ def find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
             for j in range(count):
                 prefetch(words, at[j + _AHEAD] * _WORDS)
                 i, bucket, found = unsettled[j], at[j], 0
-                keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
+                keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
                 for place in range(_PLACES):
                     found |= numbers[_ROWS_AT + place] & -np.int64(keys[place] == wanted[i])
                 results[i] = found - 1
@@ -189,7 +189,7 @@ def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
 
     Those stay in the overflow counts of the buckets that they passed, which only makes a few searches longer.
     """
-    halves, spilled, spills = words.view(np.uint32), np.empty(len(ids), np.int64), 0
+    spilled, spills = np.empty(len(ids), np.int64), 0
     at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
         count = min(len(ids) - first, _BATCH)
@@ -202,7 +202,7 @@ def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
             for j in range(count):
                 prefetch(words, at[j + _AHEAD] * _WORDS)
                 i, bucket, taken = unsettled[j], at[j], 0
-                keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
+                keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
                 for place in range(_PLACES):  # places fill from the first, with no gap
                     taken += numbers[_ROWS_AT + place] != 0
                 # A full bucket's key is written back as it is, and its sixth number is the overflow count.
@@ -229,13 +229,12 @@ def _at_home(ids: Ids, first_row: int, buckets: int, start: int, stop: int) -> t
 
 @kernel
 def _remove(words: Ids, buckets: int, ids: Ids) -> None:
-    halves = words.view(np.uint32)
     for i in range(len(ids)):
         if i + _AHEAD < len(ids):
             prefetch(words, _home(ids[i + _AHEAD], buckets) * _WORDS)
         bucket = _home(ids[i], buckets)
         for _ in range(buckets):
-            keys, numbers = pointer(words, bucket * _WORDS), pointer(halves, bucket * 2 * _WORDS)
+            keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
             found, last = -1, 0
             for place in range(_PLACES):
                 taken = numbers[_ROWS_AT + place] != 0

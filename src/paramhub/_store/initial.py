@@ -14,7 +14,7 @@ from paramhub._jit import inline, kernel
 from paramhub._spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.descriptor import KEY, KNOT_COUNT, KNOTS, WIDTH, floats_at
-from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row
+from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row, words32
 
 _PIECES = 4096
 _BATCH = 128  # hashes at a time
@@ -58,7 +58,7 @@ def _fill(ids: Ids, rows: Ids, target: Floats, stride: int, dim: int, key: np.ui
     knot, words = pointer(knots, 0), (dim + 1) // 2
     batch = max(_BATCH // words, 1)
     hashes = np.empty(min(batch, len(ids)) * words, np.uint64)
-    bits, values = hashes.view(np.uint32), np.full(2 * len(hashes), knot[0], np.float32)
+    bits, values = words32(hashes, 0), np.full(2 * len(hashes), knot[0], np.float32)
     nothing = np.zeros(stride - dim, np.float32)
     for first in range(0, len(ids), batch):
         count = min(batch, len(ids) - first)

@@ -45,6 +45,16 @@ def _pointer(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(array.dtype)(array, types.int64), generate
 
 
+def _words32(_: Any, array: Any, index: Any) -> Any:
+    """The memory from `array[index]` on, as uint32s. `array.view` would do, but takes long to compile."""
+    result = types.CPointer(types.uint32)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(_element(context, builder, array, *args), context.get_value_type(result))
+
+    return result(array, types.int64), generate
+
+
 def _scale_lanes(_: Any, target: Any, at: Any, source: Any, start: Any, factor: Any, add: Any) -> Any:
     """Sets `target[at:at + 8]` to `factor * source[start:start + 8]`, plus its old values if `add`."""
 
@@ -74,7 +84,7 @@ def _finite_lanes(_: Any, values: Any, start: Any) -> Any:
 
 
 prefetch, pointer, scale_lanes = intrinsic(_prefetch), intrinsic(_pointer), intrinsic(_scale_lanes)
-finite_lanes = intrinsic(_finite_lanes)
+finite_lanes, words32 = intrinsic(_finite_lanes), intrinsic(_words32)
 
 
 @inline

@@ -5,7 +5,7 @@ import numpy as np
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_parts
-from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row
+from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row, words32
 
 _EXPONENT = np.uint32(0x7F800000)
 _FEW = 1 << 16  # values that are not worth preparing for other cores
@@ -53,8 +53,8 @@ def add_scaled(source: Floats, target: Floats, factor: np.float32) -> None:
 
 @kernel
 def all_finite(values: Floats) -> bool:
-    bits, worst = values.view(np.uint32), np.uint32(0)
-    for i in range(len(bits)):
+    bits, worst = words32(values, 0), np.uint32(0)
+    for i in range(len(values)):
         worst = max(worst, np.uint32(bits[i] & _EXPONENT))
     return bool(worst != _EXPONENT)
 
