@@ -1,17 +1,20 @@
 """Collects one process's spans and counters, cheaply enough to stay on in every step."""
 
+import operator
 import struct
 import threading
 import time
 
 import numpy as np
+from msgspec import structs
 
 from paramhub import _compile_times
-from paramhub._stats.phase import Floats, Phase
+from paramhub._stats.phase import Activity, Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
 _FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
-_Held = tuple[int, int, int]
+_Held = tuple[int, int, int]  # bytes, rows, and all evictions so far
+_NOTHING = 0, 0, 0
 _PARAMETER_BYTES_PER_DRAIN = 150_000
 
 
@@ -50,8 +53,8 @@ class Recorder:
         self._totals[name] += amount
 
     def hold(self, name: str, nbytes: int, rows: int = 0, evictions: int = 0) -> None:
-        """Notes how many bytes of a parameter this process holds now, and a table's rows."""
-        self._held[name] = nbytes, rows, evictions
+        """Notes how many bytes of a parameter this process holds now, a table's rows, and its new evictions."""
+        self._held[name] = int(nbytes), int(rows), self._held.get(name, _NOTHING)[2] + int(evictions)
 
     def drain(self) -> Record:
         """Returns what was recorded since the last drain, in at most about 200 KB.
@@ -65,10 +68,14 @@ class Recorder:
             for key in KEYS:
                 self._fold(key)
             phases, self._folded = self._folded, {}
-            tables = {name for name, (_, rows, evictions) in self._reported_held.items() if rows or evictions}
+            before = self._reported_held.copy()
             counters, held = self._new_counts(), self._new_sizes()
-        parameters = {name: int(size) for name, (size, _, _) in held.items()}
-        rows = {name: (int(n), int(gone)) for name, (_, n, gone) in held.items() if n or gone or name in tables}
+        parameters = {name: size for name, (size, _, _) in held.items()}
+        rows = {
+            name: (stored, evicted - old[2])
+            for name, (_, stored, evicted) in held.items()
+            if (stored, evicted) != (old := before.get(name, _NOTHING))[1:]
+        }
         return Record(
             {self._who: phases} if phases else {},
             {self._who: counters} if counters else {},
@@ -84,10 +91,20 @@ class Recorder:
         del readings[: len(taken)]
         clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
         starts, ends = clock[0::2], clock[1::2]
-        if self._compile_key not in (None, key):
-            starts = starts + _compiling_within(starts, ends)
-        phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
+        if self._compile_key not in (None, key) and _compile_times.between(starts.min(), ends.max()):
+            phase = self._without_compiling(starts, ends)
+        else:
+            phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
         self._folded[key] = self._folded[key] + phase if key in self._folded else phase
+
+    def _without_compiling(self, starts: Floats, ends: Floats) -> Phase:
+        """An interrupted span stays one span, but shorter. The timeline gets its pieces, each at its own time."""
+        spans = zip(starts.tolist(), np.maximum(starts, ends).tolist(), strict=True)
+        cuts = [[start, *_compile_times.between(start, end), end] for start, end in spans]
+        durations = np.array([sum(map(operator.sub, each[1::2], each[0::2])) for each in cuts])
+        opens, closes = np.array([reading for each in cuts for reading in each]).reshape(-1, 2).T
+        activity = Activity.of(opens + self._clock_to_wall, closes - opens)
+        return structs.replace(Phase.of(ends - durations + self._clock_to_wall, durations), activity=activity)
 
     def _new_counts(self) -> dict[CounterName, int]:
         before, now = self._reported_totals, self._totals.copy()
@@ -107,15 +124,3 @@ class Recorder:
             self._reported_held.pop(name, None)
             sizes[name] = self._reported_held[name] = changed[name]
         return sizes
-
-
-def _compiling_within(starts: Floats, ends: Floats) -> Floats | float:
-    """For how long the process compiled during each span."""
-    edges = _compile_times.between(float(starts.min()), float(ends.max()))
-    if not edges:
-        return 0.0
-    lengths = np.diff(edges, prepend=edges[0])
-    lengths[0::2] = 0  # These lie between one compilation and the next.
-    so_far = lengths.cumsum()
-    within: Floats = np.interp(ends, edges, so_far) - np.interp(starts, edges, so_far)
-    return within
