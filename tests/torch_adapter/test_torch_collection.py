@@ -75,6 +75,9 @@ def train(worker, name, keys, passes, together=True, hint=None, after_hint=lambd
         if hint:
             tables.prefetch(chosen_inputs(step + (2 if hint == "wrong" else 1), 0))
         after_hint(step)
+        if step == 0:  # The barrier keeps this assignment from the other worker's look-ups of this step.
+            worker.barrier()
+            tables["item"].table.assign(ALL_IDS, np.outer(ALL_IDS, [0.1, 0.2, 0.3, 0.4]))
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
@@ -106,7 +109,9 @@ def test_a_collection_gives_the_bits_of_its_modules(job, one_by_one, workload, h
 
 
 @pytest.mark.parametrize(
-    "layout", [{"transport": "tcp"}, {"servers": 3, "replicas": 2}], ids=["1 by TCP", "3, failover"]
+    "layout",
+    [{"transport": "tcp"}, {"servers": 3, "replicas": 2}, {"servers": 2, "replicas": 2, "transport": "tcp"}],
+    ids=["1 by TCP", "3, failover", "2 by TCP, failover"],
 )
 def test_the_bits_are_the_same_on_other_servers(one_by_one, layout):
     def kill_a_server(step):
@@ -118,6 +123,7 @@ def test_the_bits_are_the_same_on_other_servers(one_by_one, layout):
         victim = cluster.status().servers[0].pid
         for name, workload in WORKLOADS.items():
             assert run(cluster, name, *workload, hint="right", after_hint=kill_a_server) == one_by_one[name]
+            assert run(cluster, f"wrong, {name}", *workload, hint="wrong") == one_by_one[name]
 
 
 def test_shared_tables_equal_tied_modules_of_torch(job):

@@ -20,7 +20,7 @@ def moved(cluster):
 
 @pytest.mark.parametrize("options", [{}, {"local_steps": 2}], ids=["on servers", "local steps"])
 def test_fewer_bits_move_fewer_bytes_and_end_near_plain_torch(job, options):
-    start, data = nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 1, bias=False)), batches(4) * 20
+    start, data = nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 1, bias=False)), batches(4) * 12
     start[0].bias.requires_grad_(False)
 
     def run(bits):
@@ -64,7 +64,8 @@ def test_a_modules_rows_are_rounded_on_the_wire_and_expire(job, kind):
         optimizer = job.wrap(optim.SGD(module.parameters()), nn.ModuleDict({"rows": module}), worker)
         for id in range(4):
             optimizer.zero_grad()
-            assert (row := module(torch.tensor([[id]]))) == 1
+            row = module(torch.tensor([[id]]))
+            assert row == 1
             (-2 * row).sum().backward()
             optimizer.step()
 

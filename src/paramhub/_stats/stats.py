@@ -48,9 +48,9 @@ class Stats(Mapping[str, Series]):
 
     @property
     def counters(self) -> Mapping[str, int]:
-        """`rounds`, `steps`, `steps_dropped`, `bytes_pulled` and `bytes_pushed`, and the `epochs` and `batches` of `fit`.
+        """`rounds`, `steps`, `steps_dropped`, `bytes_pulled`, `bytes_pushed`, `epochs` and `batches`.
 
-        Each is summed over all processes.
+        Each is summed over all processes. Only `fit` counts the last two.
         """
         return {name: self._record.counted(name) for name in PUBLIC_COUNTERS}
 

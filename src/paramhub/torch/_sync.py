@@ -108,7 +108,7 @@ class ModelSync:
             for buffer in self._buffers if weight else ():
                 if (values := buffer.written_values()) is not None:
                     buffer.tensor.push(to_host(values))
-            self.adapter.prefetch([each.tensor for each in (*pulled, *self._buffers)])
+            self.adapter.prefetch(self._tensors_of(pulled))
             self.worker.step(weight)
         except ValueError:
             if self.worker.steps == steps:
@@ -163,9 +163,12 @@ class ModelSync:
         """Leaves out those that are between two rounds of another optimiser, whose steps a pull would undo."""
         return [each for parameter in parameters if (each := self.parameters[parameter]).start is None]
 
+    def _tensors_of(self, shared: list[SharedParameter]) -> list[Tensor]:
+        """Those of these parameters, and then those of all buffers."""
+        return [each.tensor for each in shared] + [each.tensor for each in self._buffers]
+
     def _pull(self, shared: list[SharedParameter]) -> None:
-        tensors = [each.tensor for each in shared] + [each.tensor for each in self._buffers]
-        pull_into(tensors, [each.values for each in shared] + [each.pulled for each in self._buffers])
+        pull_into(self._tensors_of(shared), [each.values for each in shared] + [each.pulled for each in self._buffers])
         for each in shared:
             each.remember()
         for buffer in self._buffers:
