@@ -74,7 +74,7 @@ def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.2)
 
 
 COUNT = """
@@ -122,7 +122,8 @@ class ByHand:
 
     def await_steps(self):
         first = self.status()["round"]
-        until(lambda: self.status()["round"] > first + 10)
+        until(lambda: self.worker.poll() is not None or self.status()["round"] > first + 10)
+        assert self.worker.poll() is None, self.worker.stdout.read()
 
     def finish(self):
         """Returns the seconds of the longest step, if each step has counted once."""
