@@ -8,7 +8,6 @@ All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network na
 """
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -23,6 +22,8 @@ import numpy as np
 import psutil
 
 import paramhub as ph
+from paramhub._messages import control
+from paramhub._wire.endpoint import Endpoint, call_once
 
 PROJECT = Path(__file__).resolve().parents[1]
 PAGE = (PROJECT / "docs" / "deployment.md").read_text()
@@ -118,11 +119,11 @@ class ByHand:
         return self._serve(host, f"--join {HOSTS[0]}:7400")
 
     def status(self):
-        return json.loads(shell("paramhub status --json"))
+        return call_once(Endpoint.given(None, None, None, 60), control.GetStatus(), control.Status)
 
     def await_steps(self):
-        first = self.status()["round"]
-        until(lambda: self.worker.poll() is not None or self.status()["round"] > first + 10)
+        first = self.status().round
+        until(lambda: self.worker.poll() is not None or self.status().round > first + 10)
         assert self.worker.poll() is None, self.worker.stdout.read()
 
     def finish(self):
@@ -152,12 +153,12 @@ def first_serve():
         if silently:
             shell("ss --kill --tcp state all; sleep 3; ip link set eth0 up")
         cluster.first = cluster.start_first()
-        until(lambda: cluster.status()["copies"] == 2)
+        until(lambda: cluster.status().copies == 2)
         cluster.await_steps()
     cluster.second.kill()
-    until(lambda: cluster.status()["copies"] == 1)
+    until(lambda: cluster.status().copies == 1)
     replacement = cluster.join(HOSTS[3])
-    until(lambda: cluster.status()["copies"] == 2)
+    until(lambda: cluster.status().copies == 2)
     print(f"the longest step took {cluster.finish():.1f} s")
     assert replacement.wait() == 0
 
