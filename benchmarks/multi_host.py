@@ -87,7 +87,8 @@ def count(worker, stop):
         start = time.monotonic()
         table.push(np.arange(100), np.ones((100, 1)))
         worker.step()
-        longest = max(longest, time.monotonic() - start)
+        if worker.steps > 5:  # The first ones may compile.
+            longest = max(longest, time.monotonic() - start)
         time.sleep(0.01)
     worker.barrier()
     return worker.steps, table.pull(np.arange(100)), longest
