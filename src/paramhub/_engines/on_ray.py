@@ -63,6 +63,7 @@ class RayEngine:
                 "server": dict(enumerate(_Slot(servers, each) for each in self._interleave_nodes(_nodes(servers)))),
                 "worker": {rank: _Slot(workers, rank) for rank in range(config.workers)},
             }
+            self._vanished: set[str] = set()  # Nodes that Ray may still count as alive.
             self._unused: list[_Slot] = []
             self._spares = taken.enter_context(contextlib.ExitStack())
             self._dispatcher = Dispatcher(self, config.timeout, self._describe_shortage)
@@ -124,14 +125,15 @@ class RayEngine:
         """
         slot = self._slots[role].get(index) or (self._unused.pop() if self._unused else None)
         node = _nodes(slot.group).get(slot.bundle) if slot else None
-        vanished = {slot.node} if slot and slot.process and slot.process.unresponsive else set()
-        if slot and (not slot.process or (node == slot.node and not vanished)):
+        if slot and slot.process and slot.process.unresponsive:
+            self._vanished.add(slot.node)
+        if slot and node not in self._vanished and (not slot.process or node == slot.node):
             return slot
         alive = {each["NodeID"] for each in ray.nodes() if each["Alive"]}  # type: ignore[no-untyped-call]
         for neighbours in (*(self._nodes_of_neighbours(index) if role == "server" else ()), set()):
-            if slot and node and node not in vanished | neighbours:
+            if slot and node and node not in self._vanished | neighbours:
                 return slot
-            if (allowed := alive - vanished - neighbours) and (spare := self._reserve_one(role, allowed)):
+            if (allowed := alive - self._vanished - neighbours) and (spare := self._reserve_one(role, allowed)):
                 return spare
         return slot or _Slot(self._spare_group(role, None), 0)  # Its task waits until there is room.
 
