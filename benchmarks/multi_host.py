@@ -183,7 +183,8 @@ def lost_packets(timeout=8):
     start = time.monotonic()
     said = next(line for line in cluster.worker.stdout if "ClusterLost:" in line)
     print(f"with none, the worker failed after {(seconds := time.monotonic() - start):.1f} s: {said}")
-    assert seconds <= timeout and HOSTS[1] in said
+    # Giving up a shard's only holder ends the worker, so it first tries for a whole timeout.
+    assert seconds <= 1.5 * timeout and HOSTS[1] in said
 
 
 def count_through(fault, cluster):
