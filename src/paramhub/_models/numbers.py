@@ -37,14 +37,17 @@ def choose_numbers(sample: Batch, kinds: Mapping[str, str], rows: int) -> dict[s
     table = sample.values[sample.offsets[:-1] + np.array([*numeric.values()], int)[:, None]].astype(np.float64)
     table[~np.isfinite(table)] = np.nan
     chosen, is_wide = {}, len(numeric) > _MANY_COLUMNS
-    for name, numbers, labels in zip(numeric, table, _partial_residuals(table, sample.labels), strict=True):
+    # The noise of a few huge counts can hide what all other rows show, so the labels' ranks are tested too.
+    tested = [sample.labels, *[_ranks(sample.labels)] * (len(np.unique(sample.labels)) > 2)]
+    residuals = [_partial_residuals(table, labels) for labels in tested]
+    for name, numbers, *labels in zip(numeric, table, *residuals, strict=True):
         present = ~np.isnan(numbers)
         values, places, counts = np.unique(numbers[present], return_inverse=True, return_counts=True)
         keeps_ids = kinds[name] == "both"
         if keeps_ids:
             if len(values) < 2:
                 continue
-            seen = _evidence(places, counts, labels[present])
+            seen = _Evidence(*np.any([_evidence(places, counts, each[present]) for each in labels], axis=0).tolist())
             if rows > _MANY_ROWS:
                 # Where nearly every value repeats, its id can learn what little the order would tell.
                 are_ids = not seen.order or (seen.mostly_own_effects and np.sum(counts == 1) < len(places) / 10)
@@ -75,6 +78,12 @@ def _describe(values: Doubles, counts: NDArray[np.int64], ids: bool, with_ranks:
     ranks = tuple(map(NormalDist().inv_cdf, (up_to - counts / counts.sum() / 2)[places].tolist()))
     buckets = not ids or len(values) > _MANY_VALUES  # a few ids are their own buckets
     return Number(centre, scale, tuple(values[places].tolist()), ranks, buckets, ids)
+
+
+def _ranks(labels: Doubles) -> Doubles:
+    _, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    ranks: Doubles = (counts.cumsum() - counts / 2)[places]
+    return ranks
 
 
 def _partial_residuals(table: Doubles, labels: Doubles) -> Doubles:

@@ -101,7 +101,8 @@ def _groups(
     for column, name in enumerate(columns):
         first = column * len(_KINDS)
         cells = np.unique(sample.ids[sample.offsets[:-1] + column])
-        groups[_find(ids, cells)] = first + (_WHOLE_NUMBER if name in numbers else _ID)
+        are_buckets = name in numbers and not numbers[name].buckets  # a few ids are their own buckets
+        groups[_find(ids, cells)] = first + (_WHOLE_NUMBER if are_buckets else _ID)
         if name in numbers:
             places = _find(ids, number_ids(name))
             groups[places] = first + np.minimum(np.arange(len(places)), _BUCKET)
