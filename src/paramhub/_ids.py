@@ -22,7 +22,7 @@ _MINUS, _ZERO = b"-0"
 def digest(seed: np.uint64, data: NDArray[np.uint8], start: int, end: int) -> np.uint64:
     """The hash of `data[start:end]`, for use inside kernels."""
     state = seed
-    for at in range(start, end):
+    for at in range(np.uint64(start), np.uint64(end)):  # unsigned, so that Numba adds no check for negative indices
         state = (state ^ np.uint64(data[at])) * _FNV_PRIME
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -71,18 +71,30 @@ class Cells(NamedTuple):
 
     def numbers(self) -> NDArray[np.float64]:
         """NaN for a missing value, and infinity for what is no number."""
-        return _numbers(self.with_decimal_points().data, self.offsets, False, True)
+        return self.with_decimal_points()._parse(with_numbers=True)[1]
 
     def labels(self) -> NDArray[np.float64]:
         """As `numbers`, with true and yes as 1, and false and no as 0.
 
         "1,250" could be read in two ways. That only changes the unit of a feature, but a label must say which it is.
         """
-        return _numbers(self.with_decimal_points().data, self.offsets, True, self.decimal is not None)
+        return self.with_decimal_points()._parse(with_numbers=True, as_labels=True)[1]
 
     def ids(self, seed: np.uint64) -> NDArray[np.int64]:
         """Each cell's id, or `NO_ID` if it is empty."""
-        return _ids(self.data, self.offsets, seed)
+        return self._parse(seed)[0]
+
+    def ids_and_numbers(self, seed: np.uint64) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Both in one pass, which takes little longer than either."""
+        return self.with_decimal_points()._parse(seed, with_numbers=True)
+
+    def _parse(
+        self, seed: np.uint64 | None = None, with_numbers: bool = False, as_labels: bool = False
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        ids, numbers = np.empty(self.rows * (seed is not None), np.int64), np.empty(self.rows * with_numbers)
+        grouped = not as_labels or self.decimal is not None
+        _parse(self.data, self.offsets, seed or np.uint64(0), as_labels, grouped, ids, numbers)
+        return ids, numbers
 
     def items(self, separator: str) -> tuple["Cells", NDArray[np.int64]]:
         """The items of all cells, and how many each cell has."""
@@ -179,16 +191,33 @@ def _digits(data: Bytes, start: int, end: int) -> int:
 
 
 @kernel
-def _numbers(data: Bytes, offsets: NDArray[np.int32], as_labels: bool, grouped: bool) -> NDArray[np.float64]:
-    numbers, plain = np.empty(len(offsets) - 1, np.float64), np.empty(64, np.uint8)
-    for row in range(len(numbers)):
-        numbers[row] = _digits(data, int(offsets[row]), int(offsets[row + 1]))
-        if numbers[row] < 0:
-            start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
+def _parse(
+    data: Bytes,
+    offsets: NDArray[np.int32],
+    seed: np.uint64,
+    as_labels: bool,
+    grouped: bool,
+    ids: NDArray[np.int64],
+    numbers: NDArray[np.float64],
+) -> None:
+    """Fills `ids` and `numbers`, unless they are empty."""
+    plain = np.empty(64, np.uint8)
+    for row in range(len(offsets) - 1):
+        start, end = int(offsets[row]), int(offsets[row + 1])
+        whole = _digits(data, start, end)
+        if whole >= 0:
+            if len(ids):
+                ids[row] = digest(seed, data, start, end)
+            if len(numbers):
+                numbers[row] = whole
+            continue
+        start, end = _trimmed(data, start, end)
+        if len(ids):
+            ids[row] = _id(data, start, end, seed, plain) if start < end else np.uint64(NO_ID)
+        if len(numbers):
             numbers[row] = parse_label(data, start, end) if as_labels else parse_number(data, start, end)
             if numbers[row] == np.inf:
                 numbers[row] = _unusual_number(data, start, end, as_labels, grouped, plain)
-    return numbers
 
 
 @inline
@@ -242,20 +271,13 @@ def _ungroup(data: Bytes, start: int, end: int, plain: Bytes) -> int:
     return length
 
 
-@kernel
-def _ids(data: Bytes, offsets: NDArray[np.int32], seed: np.uint64) -> NDArray[np.int64]:
-    ids, plain = np.full(len(offsets) - 1, NO_ID, np.int64), np.empty(32, np.uint8)
-    for row in range(len(ids)):
-        start, end = _trimmed(data, int(offsets[row]), int(offsets[row + 1]))
-        if start == end:
-            continue
-        # The last byte rules out the special forms for most cells, which halves the time.
-        last = data[end - 1]
-        word = _word(data, start, end) if last | _LOWER_CASE == _E else 0
-        if word in (_TRUE, _FALSE):  # pandas writes True, spreadsheets TRUE and Parquet true
-            ids[row] = digest(seed, _TRUE_FALSE, 0 if word == _TRUE else 4, 4 if word == _TRUE else 9)
-        else:
-            end = _without_padding(data, start, end) if last in (ZERO, POINT) else end
-            length = _ungroup(data, start, end, plain) if end - start > 4 and data[end - 4] == COMMA else 0
-            ids[row] = digest(seed, plain, 0, length) if length else digest(seed, data, start, end)
-    return ids
+@inline
+def _id(data: Bytes, start: int, end: int, seed: np.uint64, plain: Bytes) -> np.uint64:
+    # The last byte rules out the special forms for most cells, which halves the time.
+    last = data[end - 1]
+    word = _word(data, start, end) if last | _LOWER_CASE == _E else 0
+    if word in (_TRUE, _FALSE):  # pandas writes True, spreadsheets TRUE and Parquet true
+        return digest(seed, _TRUE_FALSE, 0 if word == _TRUE else 4, 4 if word == _TRUE else 9)
+    end = _without_padding(data, start, end) if last in (ZERO, POINT) else end
+    length = _ungroup(data, start, end, plain) if 4 < end - start <= 32 and data[end - 4] == COMMA else 0
+    return digest(seed, plain, 0, length) if length else digest(seed, data, start, end)

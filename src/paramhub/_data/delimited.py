@@ -116,7 +116,7 @@ class _Syntax:
         pending = ""
         for block in blocks:
             text, first = self.plain(pending + block.text), block.line - pending.count("\n")
-            starts_record = np.full(text.count("\n"), True)
+            starts_record = np.full(block.line + block.lines - first, True)
             at, line, pending = 0 if '"' in text else len(text), 0, ""
             while (opening := _end_of(self._single_lines, text, at)) < len(text):
                 line += text.count("\n", at, opening)

@@ -68,8 +68,14 @@ class Reader(NamedTuple):
                 yield batch._replace(values=self._from_origins(batch)), where
         else:
             names = self._names(source)
-            for rows in _ahead(source.read(self._positions(source, names))):
-                yield self._encode(rows, names), rows.where
+            origins = self.schema.origins
+            constants = {name: (namespace_seed(name), origins.get(int(hash_ids("", name)), 0.0)) for name in names}
+            # One thread splits the text and another hashes the cells, while the caller works on earlier rows.
+            with (
+                _ahead(source.read(self._positions(source, names))) as split,
+                _ahead((self._encode(rows, names, constants), rows.where) for rows in split) as batches,
+            ):
+                yield from batches
 
     def _from_origins(self, batch: Batch) -> NDArray[np.float32]:
         values = batch.values
@@ -101,7 +107,8 @@ class Reader(NamedTuple):
             "and no header to match them by" + (f"; {columns_of(table)}" if table.width == 1 else "")
         )
 
-    def _encode(self, rows: TextRows, names: list[str]) -> Batch:
+    def _encode(self, rows: TextRows, names: list[str], constants: dict[str, tuple[np.uint64, float]]) -> Batch:
+        """`constants` has each column's seed for hashing, and its origin."""
         schema, cells = self.schema, dict(zip(names, rows.cells, strict=True))
 
         def refuse(faulty: NDArray[np.bool], name: str, complaint: str) -> None:
@@ -120,26 +127,27 @@ class Reader(NamedTuple):
                     ~np.isfinite(weights) | (weights < 0), schema.weight, "is no weight, which is a number from 0 up"
                 )
 
-        ids, values = np.full((len(single), count), NO_ID), np.full((len(single), count), np.nan, np.float32)
+        ids, values = np.empty((len(single), count), np.int64), np.empty((len(single), count), np.float32)
         for column, name in enumerate(single):
-            kind = schema.columns[name]
+            kind, (seed, origin) = schema.columns[name], constants[name]
             if cells[name].are_lists:
                 raise ValueError(f"{rows.where(0)} or below: column {name!r} holds lists; train with it in --multi")
-            if kind != "numbers":
-                text = cells[name].with_decimal_points() if kind == "both" else cells[name]
-                ids[column] = text.ids(namespace_seed(name))
-            if kind != "ids":
-                numbers = cells[name].numbers()
-                if kind == "numbers":
-                    advice = "Correct it, name a decimal comma with --decimal , or put that column in --ids or --ignore"
-                    refuse(np.isinf(numbers), name, f"is not a finite number such as -1234.5. {advice}")
-                np.subtract(numbers, schema.origins.get(int(hash_ids("", name)), 0.0), out=values[column])
+            if kind == "ids":
+                ids[column], values[column] = cells[name].ids(seed), np.nan
+                continue
+            if kind == "both":
+                ids[column], numbers = cells[name].ids_and_numbers(seed)
+            else:
+                ids[column], numbers = NO_ID, cells[name].numbers()
+                advice = "Correct it, name a decimal comma with --decimal , or put that column in --ids or --ignore"
+                refuse(np.isinf(numbers), name, f"is not a finite number such as -1234.5. {advice}")
+            values[column] = numbers - origin if origin else numbers
         batch = Batch(labels, np.arange(count + 1) * len(single), ids.T.ravel(), values.T.ravel(), weights)
 
         separator = self.dialect.over(schema.dialect).multi_separator or "|"
         for name in (name for name, kind in schema.columns.items() if kind == "multi"):
             items, counts = cells[name].items(separator)
-            batch = _appended(batch, items.ids(namespace_seed(name)), counts)
+            batch = _appended(batch, items.ids(constants[name][0]), counts)
         return batch
 
 
@@ -167,10 +175,18 @@ def _appended(batch: Batch, ids: NDArray[np.int64], counts: NDArray[np.int64]) -
     )
 
 
-def _ahead(source: Iterator[_T]) -> Iterator[_T]:
-    """Reads the next items on a second core while the caller works on these."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = deque(thread.submit(next, source, None) for _ in range(3))
+@contextlib.contextmanager
+def _ahead(source: Iterator[_T]) -> Iterator[Iterator[_T]]:
+    """The same items, which a thread makes while the caller works on the earlier ones."""
+
+    def items() -> Iterator[_T]:
         while (item := coming.popleft().result()) is not None:
             coming.append(thread.submit(next, source, None))
             yield item
+
+    thread = ThreadPoolExecutor(1)
+    try:
+        coming = deque(thread.submit(next, source, None) for _ in range(3))
+        yield items()
+    finally:
+        thread.shutdown(cancel_futures=True)

@@ -28,6 +28,7 @@ class Block(NamedTuple):
 
     line: int
     text: str
+    lines: int
 
 
 def line_blocks(file: io.BufferedReader, name: str, encoding: str | None) -> Iterator[Block]:
@@ -52,7 +53,7 @@ def line_blocks(file: io.BufferedReader, name: str, encoding: str | None) -> Ite
                     raise ValueError(
                         f"{name}, line {line + lines - 1}: over the limit of {LINE_LIMIT:,} characters a line"
                     )
-                yield Block(line, text)
+                yield Block(line, text, lines)
                 line += lines
     except UnicodeError as error:
         if isinstance(error, UnicodeEncodeError):
