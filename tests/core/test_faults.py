@@ -95,7 +95,7 @@ def test_replicas_take_over_until_the_last_copy_is_lost(tmp_path, transport):
     with ph.Cluster(1, 3, replicas=2, transport=transport) as cluster:
         servers, ids = cluster.status().servers, np.arange(100)
         with (
-            pytest.raises(ph.ClusterLost, match=rf"server 1 \(pid {servers[1].pid}.*shard 0"),
+            pytest.raises(ph.ClusterLost, match=r"server [01] \(pid \d+ .*last copy of shard 0"),
             cluster.connect() as worker,
         ):
             table, tensor = worker.table("t", 1, ph.rules.Add()), worker.tensor("w", np.zeros(50_000), ph.rules.Add())
@@ -107,32 +107,43 @@ def test_replicas_take_over_until_the_last_copy_is_lost(tmp_path, transport):
                 worker.step()
                 assert set(table.pull(ids).ravel()) == set(tensor.pull()) == {step}
             cluster.save(tmp_path)
-            os.kill(servers[1].pid, signal.SIGKILL)
+            until(lambda: cluster.status().copies == 2)
+            holders = [server.pid for server in cluster.status().servers[:2]]
+            for how in (signal.SIGSTOP, signal.SIGKILL):  # so that neither is rebuilt from the other
+                for pid in holders:
+                    os.kill(pid, how)
             table.pull(ids)
         assert [server.alive for server in cluster.status().servers[:2]] == [False, False]
     assert ph.load(tmp_path)["t"].compute(ph.functions.sum) == 400
 
 
-@pytest.mark.parametrize(
-    ("victim", "how", "text"),
-    [
-        ("server", signal.SIGSTOP, "server 0.*silent"),
-        ("coordinator", signal.SIGKILL, "coordinator.*gone"),
-        ("coordinator", signal.SIGSTOP, "coordinator.*silent"),
-    ],
-)
-def test_a_loss_ends_every_wait(victim, how, text):
-    with ph.Cluster(3, timeout=TIMEOUT) as cluster, ThreadPoolExecutor() as threads:
+def test_a_loss_ends_every_wait():
+    with ThreadPoolExecutor() as threads, ph.Cluster(3, timeout=TIMEOUT) as cluster:
         workers = [cluster.connect() for _ in range(3)]
         table = workers[2].table("t", 1, ph.rules.Add())
         waits = [threads.submit(workers[0].step), threads.submit(workers[1].barrier)]
-        pid = cluster.status().servers[0].pid if victim == "server" else cluster.status().coordinator.pid
-        os.kill(pid, how)
+        os.kill(pid := cluster.status().servers[0].pid, signal.SIGSTOP)
         waits.append(threads.submit(lambda: until(lambda: table.pull([1]).any())))
         for wait in waits:
-            with pytest.raises(ph.ClusterLost, match=text):
+            with pytest.raises(ph.ClusterLost, match=r"server 0.*silent"):
                 wait.result()
     assert not running(pid)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_waits_go_on_under_a_new_coordinator(how):
+    with ThreadPoolExecutor() as threads, ph.Cluster(3, timeout=TIMEOUT) as cluster:
+        workers = [cluster.connect() for _ in range(3)]
+        tensor = workers[0].tensor("w", 0, ph.rules.Add())
+        tensor.push(1)
+        step, barrier = threads.submit(workers[0].step), threads.submit(workers[1].barrier)
+        os.kill(pid := cluster.status().coordinator.pid, how)
+        workers[2].close()
+        assert step.result()
+        workers[0].barrier()
+        barrier.result()
+        assert tensor.pull() == cluster.status().round == 1
+        assert not running(pid)
 
 
 def test_an_interrupted_read_leaves_the_session_usable(shared_cluster, worker, name):

@@ -65,7 +65,8 @@ def test_bsp_equals_one_process_and_has_the_same_bits_everywhere():
             assert cluster.status().round == max(BATCHES)
         stats = cluster.stats()
         assert stats.counters["steps"] == stats["worker.wait"].count == sum(BATCHES)
-        assert (stats.counters["rounds"], stats["server.update"].count) >= (max(BATCHES), max(BATCHES) * servers)
+        assert stats.counters["rounds"] == max(BATCHES)
+        assert stats["server.update"].count == max(BATCHES) * servers * replicas
     expected_rows, expected_head = in_one_process(start.astype(float))
     np.testing.assert_allclose(rows, expected_rows, atol=1e-4)
     np.testing.assert_allclose(head, expected_head, atol=1e-5)
