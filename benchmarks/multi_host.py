@@ -8,7 +8,6 @@ All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network na
 """
 
 import contextlib
-import json
 import os
 import re
 import signal
@@ -23,6 +22,8 @@ import numpy as np
 import psutil
 
 import paramhub as ph
+from paramhub._messages import control
+from paramhub._wire.endpoint import Endpoint, call_once
 
 PROJECT = Path(__file__).resolve().parents[1]
 PAGE = (PROJECT / "docs" / "deployment.md").read_text()
@@ -74,7 +75,7 @@ def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.2)
 
 
 COUNT = """
@@ -86,7 +87,8 @@ def count(worker, stop):
         start = time.monotonic()
         table.push(np.arange(100), np.ones((100, 1)))
         worker.step()
-        longest = max(longest, time.monotonic() - start)
+        if worker.steps > 5:  # The first ones may compile.
+            longest = max(longest, time.monotonic() - start)
         time.sleep(0.01)
     worker.barrier()
     return worker.steps, table.pull(np.arange(100)), longest
@@ -118,11 +120,12 @@ class ByHand:
         return self._serve(host, f"--join {HOSTS[0]}:7400")
 
     def status(self):
-        return json.loads(shell("paramhub status --json"))
+        return call_once(Endpoint.given(None, None, None, 60), control.GetStatus(), control.Status)
 
     def await_steps(self):
-        first = self.status()["round"]
-        until(lambda: self.status()["round"] > first + 10)
+        first = self.status().round
+        until(lambda: self.worker.poll() is not None or self.status().round > first + 10)
+        assert self.worker.poll() is None, self.worker.stdout.read()
 
     def finish(self):
         """Returns the seconds of the longest step, if each step has counted once."""
@@ -151,12 +154,12 @@ def first_serve():
         if silently:
             shell("ss --kill --tcp state all; sleep 3; ip link set eth0 up")
         cluster.first = cluster.start_first()
-        until(lambda: cluster.status()["copies"] == 2)
+        until(lambda: cluster.status().copies == 2)
         cluster.await_steps()
     cluster.second.kill()
-    until(lambda: cluster.status()["copies"] == 1)
+    until(lambda: cluster.status().copies == 1)
     replacement = cluster.join(HOSTS[3])
-    until(lambda: cluster.status()["copies"] == 2)
+    until(lambda: cluster.status().copies == 2)
     print(f"the longest step took {cluster.finish():.1f} s")
     assert replacement.wait() == 0
 
@@ -180,7 +183,8 @@ def lost_packets(timeout=8):
     start = time.monotonic()
     said = next(line for line in cluster.worker.stdout if "ClusterLost:" in line)
     print(f"with none, the worker failed after {(seconds := time.monotonic() - start):.1f} s: {said}")
-    assert seconds <= timeout and HOSTS[1] in said
+    # Giving up a shard's only holder ends the worker, so it first tries for a whole timeout.
+    assert seconds <= 1.5 * timeout and HOSTS[1] in said
 
 
 def count_through(fault, cluster):
