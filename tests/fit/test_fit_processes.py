@@ -108,7 +108,7 @@ def test_a_users_rule_runs_compiled_on_the_workers_too(cluster):
 
 
 def test_a_wrong_gradient_names_the_array(cluster):
-    with pytest.raises(ph.WorkerFailed, match=r"'bad' in the result of gradients must have shape \(2,\), not \(3,\)"):
+    with pytest.raises(ph.WorkerFailed, match=r"in the result of gradients, 'bad' must have shape \(2,\), not \(3,\)"):
         ph.fit(cluster, {"bad": [1, 2]}, lambda model, x, y: {"bad": np.ones(3)}, DATA, rule=SGD)
     assert cluster["bad"].pull().tolist() == [1, 2]
 
@@ -172,8 +172,8 @@ def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):
         ({"cluster": None}, TypeError, "ph.Cluster"),
         ({"model": [np.zeros(3)]}, TypeError, "model must be a dict"),
         ({"model": {}}, ValueError, "no arrays"),
-        ({"model": {1: 0.0}}, TypeError, "name must be a string"),
-        ({"model": {"w": "zero"}}, TypeError, r"model\['w'\] must be real numbers"),
+        ({"model": {1: 0.0}}, TypeError, "must be a string, not 1"),
+        ({"model": {"w": "zero"}}, TypeError, "the model's array 'w' must be real numbers"),
         ({"model": {"w": [np.nan]}}, ValueError, r"model\['w'\] has NaN"),
         ({"gradients": {}}, TypeError, "gradients must be a function"),
         ({"data": DATA[0]}, TypeError, "tuple of arrays"),
