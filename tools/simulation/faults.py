@@ -1,0 +1,116 @@
+"""The faults of one schedule. Each follows some message, and often comes while the last one is still being mended."""
+
+from paramhub._messages import entries
+from simulation.run import TIMEOUT
+from simulation.scheduler import world
+
+
+class Faults:
+    def __init__(self, run):
+        self._run, self._left = run, world.rng.choice((1, 2, 3, 3, 4, 6))
+        world.alarm, world.on_alarm = world.rng.randrange(1, 45 * run.job.workers * run.job.steps), self._strike
+        run.on_entry = self._on_entry
+
+    def _on_entry(self, entry):
+        """The short phases of a move or a save would rarely be hit by chance."""
+        if isinstance(entry, entries.Fill | entries.CatchUp | entries.Switch | entries.Snapshot | entries.Perform):  # noqa: SIM102
+            if world.rng.random() < (0.05 if isinstance(entry, entries.Perform) else 0.25):
+                world.alarm = world.messages + int(world.log_uniform(1, 30))
+
+    def _strike(self):
+        rng, run = world.rng, self._run
+        if self._left and run.training:
+            weights = {
+                **{self._kill_server: 5, self._kill_coordinator: 4, self._kill_worker: 3, self._resize: 4},
+                **{self._cut_connection: 3, self._freeze: 1, self._partition: 0.3, self._act: 3},
+            }
+            fault = rng.choices(list(weights), list(weights.values()))[0]
+            world.process = None
+            if name := run.coordinator and hasattr(run, "member") and fault():
+                self._left -= 1
+                run.counts[name] += 1
+            world.alarm = world.messages + int(world.log_uniform(1, 200))
+
+    def _living(self, role):
+        return [each for each in world.processes.values() if each.alive and each.role == role]
+
+    def _may_lose(self, process):
+        """Most schedules spare a shard's last copy, as the job would end there."""
+        run, state = self._run, self._run.coordinator.state
+        if process.role != "server" or world.rng.random() < 0.02:
+            return process.role != "driver"
+        attempt = state.migration.attempt
+        holders = state.servers.map.holders + (attempt.target.holders if attempt else [])
+        sound = {i for each in holders for i in each if (it := run.process_of(i)) and it is not process and not it.struck}
+        return all(sound.intersection(each) for each in holders)
+
+    def _victim(self, role):
+        if (living := self._living(role)) and self._may_lose(process := world.rng.choice(living)):
+            return process
+        return None
+
+    def _kill(self, role):
+        if process := self._victim(role):
+            world.note("FAULT: kills", process)
+            process.struck = True
+            process.end(crash=True)
+        return process and f"{role}s killed"
+
+    def _kill_server(self):
+        return self._kill("server")
+
+    def _kill_worker(self):
+        return self._kill("worker")
+
+    def _kill_coordinator(self):
+        return self._kill("coordinator")
+
+    def _freeze(self):
+        """A short freeze must go unnoticed. After a long one, the process wakes to find itself declared dead."""
+        if process := self._victim(world.rng.choice(("server", "worker", "coordinator"))):
+            seconds = TIMEOUT * world.rng.choice((0.1, 0.1, world.rng.uniform(0.6, 1.5)))
+            world.note("FAULT: freezes", process, "for", seconds)
+            process.struck |= seconds > 0.1 * TIMEOUT
+            process.freeze(seconds)
+            self._run.quiet_from = max(self._run.quiet_from, world.now + seconds)
+        return process and "processes frozen"
+
+    def _cut_connection(self):
+        """Losing the connection that carries its events or its log costs a process its membership."""
+        callers = self._living("worker") + self._living("server") + [self._run.driver]
+        sockets = [sock for each in callers for sock in each.sockets if not (sock.closed or sock.ended)]
+        if not sockets:
+            return None
+        sock = world.rng.choice(sockets)
+        if sock.peer.process.role == "coordinator" and not sock.carries_calls:
+            if not self._may_lose(sock.process):
+                return None
+            sock.process.struck = True
+            self._run.quiet_from = max(self._run.quiet_from, world.now + 0.2)
+        world.note("FAULT: cuts a connection between", sock.process, "and", sock.peer.process)
+        sock.cut()
+        return "connections cut"
+
+    def _partition(self):
+        """A worker and a server cannot reach each other for a while, though both reach the coordinator."""
+        if not ((worker := self._victim("worker")) and (server := self._victim("server"))):
+            return None
+        world.note("FAULT: separates", worker, "from", server)
+        world.partitions[frozenset((worker, server))] = world.now + TIMEOUT * world.rng.uniform(0.1, 1.5)
+        worker.struck = server.struck = True
+        for sock in worker.sockets:
+            if sock.peer.process is server:
+                sock.cut()
+        return "partitions"
+
+    def _resize(self):
+        run = self._run
+        if run.config.server_groups > 1:
+            return None
+        world.note("FAULT: resizes to", servers := world.rng.randint(run.job.replicas, 3 + (world.rng.random() < 0.2)))
+        run.in_driver(run.resize, servers)
+        return "resizes"
+
+    def _act(self):
+        self._run.in_driver(self._run.act)
+        return "changes and saves by the driver"

@@ -1,0 +1,195 @@
+"""A small training job, drawn from a seed, that uses only the public interface and checks all that it reads.
+
+The table "ledger" and the tensor "total" add up whole numbers, which the reference follows exactly. The table "rows"
+and the tensor "dense" learn from what they pull, so one stale or lost value changes their bits for good.
+"""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+import paramhub as ph
+from simulation.reference import TOTAL, Intent
+from simulation.scheduler import Violation, sleep, world
+
+IDS = range(8)
+SYNC_MODES = (
+    *(ph.BSP(), ph.BSP(), ph.BSP(), ph.BSP(backups=1), ph.SSP(0), ph.SSP(1), ph.ASP(), ph.ASP(max_lag=1)),
+    *(ph.Groups(2), ph.Groups(1, server_groups=2, reconcile_every=2)),
+)
+ADD, ADAM, INITIAL = ph.rules.Add(), ph.rules.Adam(0.1), ph.init.Normal(1.0)
+
+
+@dataclass(frozen=True)
+class Job:
+    seed: int
+    sync: object
+    workers: int
+    servers: int
+    replicas: int
+    steps: int
+    tasks: bool
+    launches_workers: bool  # Otherwise they connect by themselves, and some never come back.
+    launches_servers: bool  # Otherwise a user starts them by hand.
+    has_total: bool
+    learns: bool
+    prefetch: str  # "", "exact" or "stale".
+    table_bits: int
+    tensor_bits: int
+    tensor_size: int
+    min_count: int
+    expire_after: int | None
+    max_rows: int | None
+    barrier_at: int
+    saves: str  # "", "checkpoints" or "deltas".
+
+    @classmethod
+    def draw(cls, seed):
+        choice = random.Random(f"job {seed}").choice
+        sync = choice(SYNC_MODES)
+        grouped, servers = getattr(sync, "server_groups", 1) > 1, choice((1, 2, 2, 2, 2, 3, 3))
+        return cls(
+            seed,
+            sync,
+            workers=3 if sync == ph.Groups(2) else choice((2, 2, 2, 3)),
+            servers=choice((2, 2, 4)) if grouped else servers,
+            replicas=1 if grouped else min(servers, choice((1, 2, 2, 2, 2, 2, 2, 3))),
+            steps=choice((3, 4, 5)),
+            tasks=choice((False, True)),
+            launches_workers=choice((False, True)),
+            launches_servers=choice((False, True, True)),
+            has_total=choice((False, False, True)),
+            learns=not grouped and choice((False, False, sync == ph.BSP(), True)),
+            prefetch=choice(("", "", "exact", "exact", "stale")),
+            table_bits=choice((32, 32, 16, 8)),
+            tensor_bits=choice((32, 8, 4, 1) if isinstance(sync, ph.BSP) else (32, 32, 16, 8)),
+            tensor_size=choice((3,) * 9 + (16384 + 3,)),
+            min_count=1 if grouped else choice((1, 1, 2)),
+            expire_after=None if grouped else choice((None, None, 2, 3)),
+            max_rows=choice((None, None, None, 5)),
+            barrier_at=choice((-1, -1, 0, 2)),
+            saves=choice(("", "", "", "", "checkpoints", "deltas")),
+        )
+
+    @property
+    def task_count(self):
+        return self.steps * self.workers - 1
+
+    @property
+    def repeats_to_the_bit(self):
+        return self.learns and self.sync == ph.BSP() and not self.max_rows
+
+
+class Actor:
+    """A worker or the driver, which tells the reference what it is about to do."""
+
+    def __init__(self, run, member):
+        self.run, self.job, self.reference, self.member = run, run.job, run.reference, member
+        self.seen = 0  # The position of the last entry that its pulls must include.
+
+    def attempt(self, intent, action, *args, **kwargs):
+        self.reference.intents[self.member] = intent
+        world.note("begins", intent)
+        result = action(*args, **kwargs)
+        if intent.kind != "declare" and bool(intent.position) != (result is not False):
+            raise Violation(f"{intent} returned {result}")
+        self.seen = max(self.seen, intent.position)
+        if intent.kind != "step":
+            self.run.last_action = max(self.run.last_action, intent.position)
+        return result
+
+    def change(self, ledger, total):
+        """Changes counters between two rounds."""
+        rng = world.rng
+        amounts = {key: rng.randrange(1, 1000) for key in rng.sample(IDS, 3)}
+        kind = rng.choice(("assign", "assign", "delete", "delete", "double", TOTAL if total else "assign"))
+        if kind == "assign":
+            self.attempt(Intent(kind, amounts), ledger.assign, list(amounts), [[each] for each in amounts.values()])
+        elif kind == "delete":
+            self.attempt(Intent(kind, amounts), ledger.delete, list(amounts))
+        elif kind == "double":
+            self.attempt(Intent(kind), ledger.compute, ph.functions.scale, 2.0)
+        else:
+            self.attempt(Intent("assign", {TOTAL: 7}), total.assign, [7])
+
+    def check(self, ids, arrays, since):
+        if self.run.config.server_groups == 1:  # Otherwise a group's values lag behind the sum of all steps.
+            keys = [*ids, TOTAL][: len(ids) + len(arrays) - 1]
+            self.reference.check_read(keys, [value for array in arrays for value in array.ravel().tolist()], since)
+
+
+class Trainer(Actor):
+    def __init__(self, run, worker, member):
+        super().__init__(run, member)
+        self._worker, job = worker, run.job
+        self._hinted = None  # The ids of a stale prefetch, and the position that it must include.
+        limits = {"min_count": job.min_count, "expire_after": job.expire_after}
+        self._ledger = self._declare(worker.table, "ledger", 1, ADD, **limits)
+        self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD)
+        if job.learns:
+            options = limits | {"max_rows": job.max_rows, "bits": job.table_bits}
+            self._rows = self._declare(worker.table, "rows", 2, ADAM, INITIAL, **options)
+            self._dense = self._declare(worker.tensor, "dense", np.ones(job.tensor_size), ADAM, bits=job.tensor_bits)
+
+    def train(self):
+        worker, job = self._worker, self.job
+        if job.tasks:
+            if job.barrier_at == 0:
+                self._barrier()
+            for number in (work := worker.tasks("epoch", job.task_count)):
+                work.done(number)
+                self._step(number, hint=number + job.workers, tasks=(number,))
+            if len(self.reference.done) < job.task_count:
+                raise Violation(f"its loop ended with only the tasks {sorted(self.reference.done)} done")
+            return
+        for step in range(worker.steps, job.steps):
+            if step == job.barrier_at:
+                self._barrier()
+                if job.launches_workers and min(self.run.coordinator.state.run.ranks, key=_steps).steps < step:
+                    raise Violation(f"it passed the barrier before all ranks had taken {step} steps")
+            batch = step * job.workers + worker.rank
+            self._step(batch, hint=batch + job.workers)
+
+    def _declare(self, declare, *args, **options):
+        return self.attempt(Intent("declare"), declare, *args, **options)
+
+    def _barrier(self):
+        position = self.reference.position
+        self._worker.barrier()
+        self.seen = position
+
+    def _reads(self, batch):
+        ids = [(self.job.seed + batch * 3 + step * (batch % 2 + 1)) % len(IDS) for step in range(3)]
+        counters = [(self._ledger, ids), *([self._total] if self._total else [])]
+        return ids, counters, [(self._rows, ids), self._dense] if self.job.learns else []
+
+    def _step(self, batch, hint, tasks=()):
+        worker, job, (ids, counters, learned) = self._worker, self.job, self._reads(batch)
+        since = self._hinted if self._hinted is not None else self.seen
+        since = max(since, self.run.last_action)
+        arrays = worker.pull(*counters, *learned)
+        self.check(ids, arrays[: len(counters)], since)
+        sleep(world.log_uniform(1e-3, 0.05))
+        amounts = {key: world.rng.randrange(1, 1000) for key in ids}
+        self._ledger.push(ids, np.array([[amounts[key]] for key in ids], np.float32))
+        if self._total:
+            amounts[TOTAL] = batch + 1
+            self._total.push([batch + 1])
+        if learned:
+            rows, dense = arrays[-2:]
+            self._rows.push(ids, rows * dense[-1] + batch)
+            self._dense.push(dense * rows.sum() - 1)
+            if batch == 2:
+                self._rows.configure(lr=0.05)
+        if job.prefetch:
+            _, counters, learned = self._reads(hint)
+            self._hinted = self.seen if job.prefetch == "stale" else None
+            worker.prefetch(*counters, *learned, stale=job.prefetch == "stale")
+        if world.rng.random() < 0.05:
+            self.change(self._ledger, self._total)
+        self.attempt(Intent("step", amounts, tasks), worker.step)
+
+
+def _steps(rank):
+    return rank.steps + rank.unsettled

@@ -1,0 +1,289 @@
+"""One run of a job: a driver that starts processes and replaces them, and a watch on the coordinator."""
+
+import collections
+import contextlib
+import os
+
+import msgspec
+
+import paramhub as ph
+from paramhub._client import models
+from paramhub._client.session import ClusterSession
+from paramhub._coordinator import service
+from paramhub._coordinator.coordinator import Coordinator
+from paramhub._coordinator.saves import CheckpointPolicy
+from paramhub._coordinator.state import Started, State
+from paramhub._messages import control, entries
+from paramhub._server.service import Server
+from paramhub._settings import ClusterConfig
+from paramhub._wire.credentials import Credentials
+from paramhub._wire.endpoint import Endpoint
+from paramhub._wire.membership import Membership
+from simulation import checks
+from simulation.job import IDS, Actor, Trainer
+from simulation.network import Listener
+from simulation.reference import TOTAL, Reference
+from simulation.scheduler import Violation, sleep, world
+
+TIMEOUT = 2.0
+ENDPOINT = Endpoint("coordinator:1", Credentials("a simulated cluster's token"), 60.0)
+_JOURNAL = os.memfd_create("journal"), os.memfd_create("journal")
+_entries = msgspec.msgpack.Decoder(entries.Entry)
+
+
+class WatchedCoordinator(Coordinator):
+    serving = False  # It has replayed its journal.
+
+    def handle(self, input, now):
+        run = world.run_under_way
+        if type(input) is Started and input.process.pid == world.process.pid:
+            if run.coordinator and self.state != run.coordinator.state:
+                raise Violation("the journal gives another state than the last coordinator had")
+            run.coordinator, self.serving = self, True
+        result = super().handle(input, now)
+        if self.serving:
+            run.watch(input, self.outbox)
+        return result
+
+
+class Run:
+    def __init__(self, job):
+        self.job, world.run_under_way = job, self
+        self.config = ClusterConfig(job.workers, job.servers, job.sync, job.seed, "tcp", TIMEOUT, None, job.replicas)
+        self.reference, self.last_action = Reference(job.min_count, job.expire_after), 0
+        self.coordinator = self.model = None
+        self.files = collections.defaultdict(list)
+        self.counts = collections.Counter()
+        self.on_entry = lambda entry: None
+        self.training, self.busy = True, 0  # `busy` counts the driver's threads that are at a call.
+        self.servers = {}  # The state of each, by its process.
+        self._workers, self._launched, self._ranks_left = {}, {}, job.workers
+        self._actor = self._session = None
+        policy = CheckpointPolicy("/saves", 3, 2, 0.05 if job.saves == "deltas" else None) if job.saves else None
+        self._first = msgspec.msgpack.encode(State.first(self.config, policy, "seed", job.launches_servers))
+        for file in _JOURNAL:
+            os.ftruncate(file, 0)
+        world.process = self.driver = world.new_process("driver")
+        self._listener = Listener(ENDPOINT.address, lasting=True)
+        self._start_coordinator()
+        self.driver.start(self._drive)
+
+    def process_of(self, server):
+        return world.processes.get(self.coordinator.state.servers.servers[server].process.pid)
+
+    def watch(self, input, outbox):
+        """Follows each input that the coordinator has handled, before anything is sent."""
+        if world.trace and not isinstance(input, service.Tick):
+            world.note(input, "->", [answer for _, answer in outbox.answers])
+        for data in outbox.entries:
+            self.reference.follow(entry := _entries.decode(data[4:]))
+            world.note("log", self.reference.position, entry)
+            if isinstance(entry, entries.Switch):
+                self.counts["switches of the map" if entry.map else "moves given up"] += 1
+            self.on_entry(entry)
+        if isinstance(input, control.Join):
+            world.processes[input.process.pid].member = input.member
+        for number in outbox.expelled:
+            process = next(each for each in world.processes.values() if getattr(each, "member", 0) == number)
+            verdict = self.coordinator.members.find(number).verdict
+            if process.alive and not process.struck and verdict != control.RETIRED and not self._is_lost():
+                raise Violation(f"no fault has hit {process}, but {verdict}")
+
+    def check_save(self, model):
+        for save in self.coordinator.state.saves.saves:
+            if save.model and save.model.parts == model.parts and self.config.server_groups == 1:
+                checks.check_save(model, self.files[model.parts], save.snapshot, self.reference)
+                self.counts["saves"] += 1
+
+    def in_driver(self, function, *args, delay=0.0):
+        def call():
+            with self._expecting_loss():
+                function(*args)
+            self.busy -= 1
+
+        self.busy += 1
+        self.driver.start(call, delay=delay)
+
+    def resize(self, servers):
+        if not self.job.launches_servers:
+            for _ in range(servers - len(self.coordinator.state.servers.map.servers)):
+                self._start_server(None)
+            sleep(world.log_uniform(0.01, 0.5))
+        try:
+            self.member.call(control.Resize(servers), control.Reached)
+        except ph.ClusterLost:
+            raise
+        except (ph.Error, ValueError) as error:
+            if self.job.launches_servers and not any(each.struck for each in world.processes.values()):
+                raise Violation(f"a resize failed with no fault: {error}") from None
+
+    def act(self):
+        """The driver reads, changes or saves the model while the workers train."""
+        specs = self.coordinator.state.catalog.specs
+        if self._actor or "ledger" not in specs:
+            return
+        self._actor = actor = Actor(self, self.member.number)
+        session = self._session = self._session or ClusterSession(self.member, None)
+        ledger, total = (name in specs and models.handle(session, session.find(name)) for name in ("ledger", TOTAL))
+        if world.rng.random() < 0.3:
+            self.member.call(control.SaveModel("/model"), control.Reached)
+        else:
+            actor.change(ledger, total)
+        since = self.reference.position
+        actor.check(IDS, [ledger.pull(IDS)], since)
+        self._actor = None
+
+    def _is_lost(self):
+        return self.coordinator and self.coordinator.members.lost
+
+    @contextlib.contextmanager
+    def _expecting_loss(self):
+        try:
+            yield
+        except ph.Error as error:
+            world.note("ends with", repr(error))
+            struck = any(each.struck for each in world.processes.values())
+            if struck and "a server with its results has left" in str(error):
+                return
+            if not isinstance(error, ph.ClusterLost) or not (world.process.struck or self._is_lost()):
+                raise
+
+    def _start_delay(self):
+        return world.log_uniform(1e-3, 0.3) if world.now else world.rng.random() * 0.01
+
+    def _start_coordinator(self):
+        process = self.coordinator_process = world.new_process("coordinator")
+        process.on_exit, first = self._start_coordinator, msgspec.msgpack.decode(self._first, type=State)
+        process.start(
+            service.coordinate, self._listener, _JOURNAL, ENDPOINT.credentials, first, None, delay=self._start_delay()
+        )
+
+    def _start_server(self, index, ticket=0):
+        def serve():
+            with contextlib.suppress(ph.ClusterLost):
+                server = Server(ENDPOINT, index, ticket=ticket)
+                self.servers[process] = server._running.state
+                try:
+                    server.wait()
+                except ph.ClusterLost as lost:
+                    world.note("ends with", lost)
+                    process.retired = str(lost) == control.RETIRED
+            process.end()
+
+        def ended():
+            if ticket:
+                self.in_driver(self._call, control.ServerEnded(index, ticket, "it ended"), delay=self._start_delay())
+            elif not (process.retired or self._is_lost()):
+                self._start_server(None if self.coordinator and self.process_of_first() else index)
+
+        process = world.new_process("server")
+        process.on_exit, process.retired = ended, False
+        process.start(serve, delay=self._start_delay())
+        return process
+
+    def process_of_first(self):
+        server = self.coordinator.state.servers.servers.get(0)
+        return not server or server.process.pid
+
+    def _start_worker(self, rank, ticket=0):
+        def work():
+            with self._expecting_loss():
+                with ph.Worker(patient, rank, ticket) as worker:
+                    Trainer(self, worker, process.member).train()
+                sleep(world.log_uniform(1e-3, 0.03))
+                process.returned = True
+            process.end()
+
+        def ended():
+            self.counts["workers lost"] += not process.returned
+            if process.returned or self._is_lost() or not (ticket or world.rng.random() < 0.5):
+                self._ranks_left -= 1
+            elif ticket:
+                self.in_driver(self._launch, rank, delay=self._start_delay())
+            else:
+                self._start_worker(rank)
+
+        patient = Endpoint(ENDPOINT.address, ENDPOINT.credentials, 60.0, patient=not ticket)
+        process = self._workers[ticket] = world.new_process("worker")
+        process.on_exit, process.returned = ended, False
+        process.start(work, delay=self._start_delay())
+
+    def _call(self, command, kind=control.Reached):
+        while not hasattr(self, "member"):
+            sleep(0.01)
+        return self.member.call(command, kind)
+
+    def _launch(self, rank):
+        self._ranks_left -= 1
+        self._start_worker(rank, self._call(control.Launch(rank), control.Ticket).number)
+        self._ranks_left += 1
+
+    def _on_event(self, event):
+        if isinstance(event, control.Roster) and self.job.launches_servers:
+            for key in sorted(self._launched.keys() - event.tickets.items()):
+                process = self._launched.pop(key)
+                world.after(self._start_delay(), None, lambda process: process.end(crash=True), process)
+            for key in sorted(event.tickets.items() - self._launched.keys()):
+                self._launched[key] = self._start_server(*key)
+        elif isinstance(event, control.Evicted) and event.ticket in self._workers:
+            world.after(self._start_delay(), None, lambda each: each.end(crash=True), self._workers[event.ticket])
+
+    def _drive(self):
+        job = self.job
+        if job.launches_servers:
+            self._on_event(control.Roster({index: index + 1 for index in range(job.servers)}))
+        else:
+            for index in range(job.servers):
+                self._start_server(None if index else 0)
+        with self._expecting_loss():
+            member = self.member = Membership(ENDPOINT, "driver")
+            member.on_silence = lambda: self.coordinator_process.end(crash=True)
+            member.listen(self._on_event)
+            self._train()
+            self._check()
+        self.training = False
+        if self._is_lost():
+            if "last copy" not in self._is_lost():
+                raise Violation(f"the cluster is lost: {self._is_lost()}")
+            self.counts["jobs that lost a last copy"] += 1
+            _until(lambda: not (self.busy or any(each.alive and each.role in ("worker", "server") for each in world.processes.values())))
+        world.finished = True
+
+    def _train(self):
+        if self.job.launches_workers:
+            self._call(control.StartRun(1000))
+        for rank in range(self.job.workers):
+            self._launch(rank) if self.job.launches_workers else self._start_worker(rank)
+        _until(lambda: not (self._ranks_left or self.busy) or self._is_lost())
+        self.training = False
+        _until(lambda: not self.busy)
+        self._call(control.EndRun(failed=False))
+
+    def _check(self):
+        """Waits until the faults have passed and every lost replica is rebuilt."""
+
+        def is_whole():
+            state = self.coordinator.state
+            holders = [self.process_of(index) for each in state.servers.map.holders for index in each]
+            in_doubt = world.now < self.quiet_from or not all(each and each.alive for each in holders)
+            full = state.servers.map.replicas == self.job.replicas and not state.migration.attempt
+            return full and not in_doubt and not state.saves.saves
+
+        position = -1
+        while position != self.coordinator.state.log.position or not is_whole():
+            _until(lambda: is_whole() or self._is_lost())
+            position = self.coordinator.state.log.position + 1
+            self._call(control.GetStats(), control.Pong)  # All servers have then applied the log.
+            self.member.check()
+        map = self.coordinator.state.servers.map
+        states = {index: self.servers[self.process_of(index)] for each in map.holders for index in each}
+        if any(state.has_snapshots or state.filler for state in states.values()):
+            raise Violation("a server keeps a snapshot for ever")
+        self.model = checks.check_replicas(map, states, self.reference)
+
+    quiet_from = 0.0  # Until then, a fault may still cost a process its membership.
+
+
+def _until(condition):
+    while not condition():
+        sleep(0.02)

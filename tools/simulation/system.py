@@ -1,0 +1,103 @@
+"""Puts the simulated threads, clock, sockets and disk in place of the real ones, for the rest of this process's life.
+
+All else that runs is paramhub's own code: the coordinator's service and journal, servers, memberships and workers.
+"""
+
+import atexit
+import logging
+import secrets
+import socket
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+from greenlet import getcurrent
+
+from paramhub._checkpoint import parts
+from paramhub._client import models, worker  # noqa: F401
+from paramhub._coordinator import disk, loop, service
+from paramhub._messages import control
+from paramhub._server import service as server  # noqa: F401
+from paramhub._stats import Record, Recorder
+from paramhub._wire import endpoint, heartbeat, sockets
+from simulation import network, scheduler
+from simulation.scheduler import Violation, sleep, world
+
+_PACKAGES = ("paramhub._wire.", "paramhub._client.", "paramhub._server.", "paramhub._coordinator.")
+_NO_RECORD = Record()
+
+
+def _nothing(*args, **kwargs):
+    pass
+
+
+class _NoRecorder:
+    __init__ = span = count = hold = _nothing
+
+    def drain(self):
+        return _NO_RECORD
+
+
+class _Log(logging.Handler):
+    def emit(self, record):
+        world.note("logs:", record.getMessage())
+        if record.levelno >= logging.ERROR:
+            world.fail(Violation(record.getMessage()))
+
+
+def _write_parts(folder, shard, parameters, its_parts):
+    for number, part in its_parts:
+        world.run_under_way.files[folder].append((parameters[number].spec.name, part))
+        sleep(world.log_uniform(1e-3, 0.03))
+    return parameters
+
+
+def _perform_on_disk(number, job):
+    sleep(world.log_uniform(1e-3, 0.05))
+    if isinstance(job, disk.FinishSave):
+        world.run_under_way.check_save(job.model)
+    return disk.DiskDone(number, parts_folder=job.parts if isinstance(job, disk.BeginSave) else "")
+
+
+def substitute(coordinator):
+    """`coordinator` is the subclass of the real one through which a run watches it."""
+    substitutes = (
+        (time, SimpleNamespace(time=_now, monotonic=_now, perf_counter=_now, sleep=sleep)),
+        (secrets, SimpleNamespace(randbits=lambda bits: world.rng.getrandbits(bits))),
+        (atexit, SimpleNamespace(register=_nothing, unregister=_nothing)),
+        (socket, SimpleNamespace(**vars(socket) | {"socket": network.AnySocket})),
+        (
+            threading,
+            SimpleNamespace(
+                Thread=scheduler.Thread,
+                Lock=scheduler.Lock,
+                RLock=scheduler.Lock,
+                Condition=scheduler.Condition,
+                get_ident=lambda: id(getcurrent()),
+            ),
+        ),
+        (sockets.dial, network.dial),
+        (sockets.bind, lambda address: network.Listener()),
+        (sockets.bind_local, lambda: (network.Listener(), "")),
+        (sockets.host_towards, lambda address: "host"),
+        (sockets.Acceptor, network.Acceptor),
+        (endpoint.this_process, lambda: control.Process("host", world.process.pid)),
+        (heartbeat.prepare, _nothing),
+        (heartbeat.start, network.start_heartbeat),
+        (loop.Loop, network.Loop),
+        (Recorder, _NoRecorder),
+        (service.Coordinator, coordinator),
+        (disk.perform, _perform_on_disk),
+    )
+    by_id = {id(real): simulated for real, simulated in substitutes}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_PACKAGES):
+            vars(module).update({key: by_id[id(value)] for key, value in vars(module).items() if id(value) in by_id})
+    parts.write = _write_parts
+    logging.getLogger("paramhub").addHandler(_Log())
+    logging.getLogger("paramhub").propagate = False
+
+
+def _now():
+    return world.now
