@@ -84,12 +84,12 @@ class Job:
 class Actor:
     """A worker or the driver, which tells the reference what it is about to do."""
 
-    def __init__(self, run, member):
-        self.run, self.job, self.reference, self.member = run, run.job, run.reference, member
+    def __init__(self, run):
+        self.run, self.job, self.reference = run, run.job, run.reference
         self.seen = 0  # The position of the last entry that its pulls must include.
 
     def attempt(self, intent, action, *args, **kwargs):
-        self.reference.intents[self.member] = intent
+        self.reference.intents[world.process.pid] = intent
         world.note("begins", intent)
         result = action(*args, **kwargs)
         if intent.kind != "declare" and bool(intent.position) != (result is not False):
@@ -120,10 +120,10 @@ class Actor:
 
 
 class Trainer(Actor):
-    def __init__(self, run, worker, member):
-        super().__init__(run, member)
+    def __init__(self, run, worker):
+        super().__init__(run)
         self._worker, job = worker, run.job
-        self._hinted = None  # The ids of a stale prefetch, and the position that it must include.
+        self._hinted = None  # The position that a stale prefetch must include.
         limits = {"min_count": job.min_count, "expire_after": job.expire_after}
         self._ledger = self._declare(worker.table, "ledger", 1, ADD, **limits)
         self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD)
@@ -166,8 +166,7 @@ class Trainer(Actor):
 
     def _step(self, batch, hint, tasks=()):
         worker, job, (ids, counters, learned) = self._worker, self.job, self._reads(batch)
-        since = self._hinted if self._hinted is not None else self.seen
-        since = max(since, self.run.last_action)
+        since = max(self.seen, self.run.last_action) if self._hinted is None else self._hinted
         arrays = worker.pull(*counters, *learned)
         self.check(ids, arrays[: len(counters)], since)
         sleep(world.log_uniform(1e-3, 0.05))
@@ -184,7 +183,7 @@ class Trainer(Actor):
                 self._rows.configure(lr=0.05)
         if job.prefetch:
             _, counters, learned = self._reads(hint)
-            self._hinted = self.seen if job.prefetch == "stale" else None
+            self._hinted = max(self.seen, self.run.last_action) if job.prefetch == "stale" else None
             worker.prefetch(*counters, *learned, stale=job.prefetch == "stale")
         if world.rng.random() < 0.05:
             self.change(self._ledger, self._total)

@@ -81,11 +81,8 @@ class Run:
             if isinstance(entry, entries.Switch):
                 self.counts["switches of the map" if entry.map else "moves given up"] += 1
             self.on_entry(entry)
-        if isinstance(input, control.Join):
-            world.processes[input.process.pid].member = input.member
         for number in outbox.expelled:
-            process = next(each for each in world.processes.values() if getattr(each, "member", 0) == number)
-            verdict = self.coordinator.members.find(number).verdict
+            process, verdict = world.processes[number], self.coordinator.members.find(number).verdict
             if process.alive and not process.struck and verdict != control.RETIRED and not self._is_lost():
                 raise Violation(f"no fault has hit {process}, but {verdict}")
 
@@ -122,7 +119,7 @@ class Run:
         specs = self.coordinator.state.catalog.specs
         if self._actor or "ledger" not in specs:
             return
-        self._actor = actor = Actor(self, self.member.number)
+        self._actor = actor = Actor(self)
         session = self._session = self._session or ClusterSession(self.member, None)
         ledger, total = (name in specs and models.handle(session, session.find(name)) for name in ("ledger", TOTAL))
         if world.rng.random() < 0.3:
@@ -189,7 +186,7 @@ class Run:
         def work():
             with self._expecting_loss():
                 with ph.Worker(patient, rank, ticket) as worker:
-                    Trainer(self, worker, process.member).train()
+                    Trainer(self, worker).train()
                 sleep(world.log_uniform(1e-3, 0.03))
                 process.returned = True
             process.end()

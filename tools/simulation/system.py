@@ -64,7 +64,7 @@ def substitute(coordinator):
     """`coordinator` is the subclass of the real one through which a run watches it."""
     substitutes = (
         (time, SimpleNamespace(time=_now, monotonic=_now, perf_counter=_now, sleep=sleep)),
-        (secrets, SimpleNamespace(randbits=lambda bits: world.rng.getrandbits(bits))),
+        (secrets, SimpleNamespace(randbits=lambda bits: world.process.pid - 1)),  # A member's number is its pid.
         (atexit, SimpleNamespace(register=_nothing, unregister=_nothing)),
         (socket, SimpleNamespace(**vars(socket) | {"socket": network.AnySocket})),
         (
