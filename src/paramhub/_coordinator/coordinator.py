@@ -391,13 +391,11 @@ class Coordinator:
             self.members.poll(others, call, failure or question.answer or self.log.reached(), question.position)
 
     def _polled(self, call: CallId, answer: Answer | None) -> None:
-        if isinstance(answer, control.Reached) and not answer.position:  # a worker's last statistics are in
-            if member := self.members.alive.get(call[0]):
-                self.members.remove(member)
-            if answer.applied:
-                self._groups.level()
-                self._saves.checkpoint(call)
-                return
+        # A worker that leaves stays a member until it hangs up, as it may have to ask a new coordinator again.
+        if isinstance(answer, control.Reached) and not answer.position and answer.applied:  # The last worker leaves.
+            self._groups.level()
+            self._saves.checkpoint(call)
+            return
         self.members.answer(call, answer or control.Pong(0, self.state.tally.record()))
 
     def _try_pause(self) -> bool:

@@ -20,7 +20,7 @@ class Member(Struct):
         int, tuple[int, Answer | None]
     ] = {}  # by lane: the latest call's number, and its answer once it has one
     prefetches: bool = False
-    verdict: str = "this process has left the cluster"
+    verdict: str = ""  # why it is gone
 
     @property
     def rank(self) -> int:
@@ -110,16 +110,12 @@ class Members:
             member.verdict = verdict or f"{member.name} was declared dead: {cause}"
             self.send(number, control.Lost(member.verdict))
             self._outbox.expelled.append(number)
-            self.remove(member)
-            self.on_death(member, cause, lingers)
-
-    def remove(self, member: Member) -> None:
-        if self.alive.pop(member.number, None):
-            self._state.gone[member.number] = member
+            self._state.gone[number] = self.alive.pop(number)
             if len(self._state.gone) > _REMEMBERED:
                 del self._state.gone[next(iter(self._state.gone))]
             for serial in list(self._state.polls):
-                self.answered(member.number, serial)
+                self.answered(number, serial)
+            self.on_death(member, cause, lingers)
 
     def poll(self, members: Iterable[Member], call: CallId, answer: Answer | None, invalid_before: int = 0) -> None:
         """Pings members, and calls `on_polled` once each has answered or is gone."""
