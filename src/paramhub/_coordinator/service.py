@@ -122,7 +122,7 @@ class _Service:
         self._adopt(self._followers, follow.member, peer)
 
     def _adopt(self, peers: dict[int, Peer], member: int, peer: Peer) -> None:
-        """Makes a connection the member's. Its closing then means the member's death."""
+        """Makes a connection the member's. If that of its events closes, the member has died."""
 
         def on_message(_: Peer, message: control.ToCoordinator) -> None:
             if isinstance(message, control.Pong | entries.Done):
@@ -133,7 +133,8 @@ class _Service:
         def on_close() -> None:
             if peers.get(member) is peer:
                 del peers[member]
-                self.feed(Gone(member, "its connection was closed"))
+                if peers is self._events:
+                    self.feed(Gone(member, "its connection was closed"))
 
         earlier, peers[member] = peers.get(member), peer
         peer.on_message, peer.on_close = on_message, on_close

@@ -77,7 +77,7 @@ class Membership:
         self._to_coordinator: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._idle: list[_Lane] = []
         self._lane_numbers = itertools.count()
-        self._watch_coordinator(events.socket)
+        self.watch(events.socket)
         _members.add(self)
         threading.Thread(target=self._keep_in_touch, args=([events],), name="paramhub watcher", daemon=True).start()
 
@@ -231,6 +231,7 @@ class Membership:
             heartbeat.start(beats, self.config.tick)
 
     def _rejoin(self, what: str) -> Channel | None:
+        """The old events stay open meanwhile, as a coordinator that wakes would take their closing for a death."""
         with self._news:
             self._connected = False
             for sock in list(self._to_coordinator):
@@ -248,7 +249,7 @@ class Membership:
             else:
                 if joined.epoch >= self._epoch:  # An earlier coordinator that has woken is ignored.
                     with self._news:
-                        self._watch_coordinator(events.socket)
+                        self.watch(events.socket)
                         self._epoch, self._connected = joined.epoch, True
                         self._news.notify_all()
                     return events
