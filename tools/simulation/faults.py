@@ -76,13 +76,13 @@ class Faults:
         return process and "processes frozen"
 
     def _cut_connection(self):
-        """Losing the connection that carries its events or its log costs a process its membership."""
+        """Losing the connection that carries its events costs a process its membership."""
         callers = self._living("worker") + self._living("server") + [self._run.driver]
         sockets = [sock for each in callers for sock in each.sockets if not (sock.closed or sock.ended)]
         if not sockets:
             return None
         sock = world.rng.choice(sockets)
-        if sock.peer.process.role == "coordinator" and not sock.carries_calls:
+        if sock.carries_events or sock.carries_beats:
             if not self._may_lose(sock.process):
                 return None
             sock.process.struck = True

@@ -15,7 +15,7 @@ class Socket:
 
     def __init__(self, process):
         self.process, self.peer, self._serial = process, None, next(world.serials)
-        self.closed = self.ended = self.lossy = self.carries_calls = False
+        self.closed = self.ended = self.lossy = self.carries_events = self.carries_beats = False
         self.on_readable = None
         self._data, self._readers, self._timeout, self._last_arrival = b"", [], None, 0.0
         self._world = world.events
@@ -37,7 +37,7 @@ class Socket:
         if self.closed or self.ended:
             raise BrokenPipeError(errno.EPIPE, "the connection was closed")
         self._transmit(data := bytes(data))
-        self.carries_calls = self.carries_calls or data[6:10] == b"Call"
+        self.carries_events = self.carries_events or data[6:10] == b"Join"
         return len(data)
 
     send = sendall
@@ -139,6 +139,8 @@ def dial(address, credentials, timeout, privileged=False, watch=None):
 
 
 def start_heartbeat(channel, seconds):
+    channel.socket.carries_beats = True
+
     def beat():
         while not (channel.socket.closed or channel.socket.ended):
             channel.socket.sendall(b"!")

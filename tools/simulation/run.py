@@ -261,6 +261,9 @@ class Run:
 
         def is_whole():
             state = self.coordinator.state
+            running = sum(each.alive and each.role == "server" for each in world.processes.values())
+            if not self.job.launches_servers and running < len(state.migration.ring):
+                self._start_server(None)
             holders = [self.process_of(index) for each in state.servers.map.holders for index in each]
             in_doubt = world.now < self.quiet_from or not all(each and each.alive for each in holders)
             full = state.servers.map.replicas == self.job.replicas and not state.migration.attempt
