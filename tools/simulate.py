@@ -13,6 +13,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import itertools
 import random
 import sys
 import time
@@ -27,6 +28,7 @@ from simulation.scheduler import Violation, world
 from paramhub._coordinator import journal
 
 SCHEDULES_PER_JOB = 8
+MOST_FAILURES = 10
 DEADLOCK = 150.0  # In simulated seconds. The longest wait that may end well, for a process to start, takes 60.
 
 
@@ -69,6 +71,7 @@ def simulate(seed, trace=False):
 def series(seeds, counts, trace=False):
     """Yields each seed that fails, with the violation."""
     for seed in seeds:
+        counts["schedules"] += 1
         try:
             counts += simulate(seed, trace)
         except Violation as violation:
@@ -97,11 +100,11 @@ def main():
         print(f"{name}: " + (f"found by seed {seed}: {violation}" if violation else "NOT FOUND"))
         failures += not violation
     if not args.plant:
-        for seed, violation in series(seeds, counts, replay):
+        for seed, violation in itertools.islice(series(seeds, counts, replay), MOST_FAILURES):
             print(f"FAILED with seed {seed}: {violation}", flush=True)
             failures += 1
-        each = 1000 * (time.process_time() - start) / len(seeds)
-        print(f"{len(seeds):,} schedules, {failures} failed, {each:.1f} ms of CPU each")
+        each = 1000 * (time.process_time() - start) / (total := counts.pop("schedules"))
+        print(f"{total:,} schedules, {failures} failed, {each:.1f} ms of CPU each")
         for name, count in sorted(counts.items()):
             print(f"{count:12,} {name}")
     sys.exit(failures > 0)

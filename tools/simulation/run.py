@@ -83,7 +83,7 @@ class Run:
             self.on_entry(entry)
         for number in outbox.expelled:
             process, verdict = world.processes[number], self.coordinator.members.find(number).verdict
-            if process.alive and not process.struck and verdict != control.RETIRED and not self._is_lost():
+            if process.alive and not (process.struck or process.leaves) and verdict != control.RETIRED and not self._is_lost():
                 raise Violation(f"no fault has hit {process}, but {verdict}")
 
     def check_save(self, model):
@@ -187,13 +187,14 @@ class Run:
             with self._expecting_loss():
                 with ph.Worker(patient, rank, ticket) as worker:
                     Trainer(self, worker).train()
+                    process.leaves = True
                 sleep(world.log_uniform(1e-3, 0.03))
                 process.returned = True
             process.end()
 
         def ended():
             self.counts["workers lost"] += not process.returned
-            if process.returned or self._is_lost() or not (ticket or world.rng.random() < 0.5):
+            if process.returned or self._is_lost() or not (ticket or (not process.leaves and world.rng.random() < 0.5)):
                 self._ranks_left -= 1
             elif ticket:
                 self.in_driver(self._launch, rank, delay=self._start_delay())

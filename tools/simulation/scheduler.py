@@ -15,6 +15,7 @@ class Process:
     def __init__(self, role, pid):
         self.role, self.pid, self.alive, self.frozen = role, pid, True, False
         self.struck = False  # A fault has hit it, so the coordinator may declare it dead.
+        self.leaves = False  # It has done its work.
         self.backlog, self.sockets = [], []
         self.on_exit = lambda: None
         self.slowness = world.rng.choice((1, 1, 1, 4))
