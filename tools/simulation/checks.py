@@ -52,7 +52,7 @@ def check_replicas(map, states, reference):
         if staged := [key for replica in replicas for key in replica.staged]:
             raise Violation(f"{staged} stay staged for ever")
         model = models[partition // map.shards]
-        require_equal({key: first[key] for key in first if key in model}, {k: model[k] for k in model if k in first}, "shards differ")
+        require_equal(first | model, model | first, "the shards of a parameter differ")
         model |= first
     for model in models:
         require_equal(counters(model), reference.values, "the servers differ from the reference")

@@ -26,13 +26,10 @@ class Faults:
             }
             fault = rng.choices(list(weights), list(weights.values()))[0]
             world.process = None
-            if name := run.coordinator and hasattr(run, "member") and fault():
+            if name := run.member and fault():
                 self._left -= 1
                 run.counts[name] += 1
             world.alarm = world.messages + int(world.log_uniform(1, 200))
-
-    def _living(self, role):
-        return [each for each in world.processes.values() if each.alive and each.role == role]
 
     def _may_lose(self, process):
         """Most schedules spare a shard's last copy, as the job would end there."""
@@ -41,11 +38,13 @@ class Faults:
             return process.role != "driver"
         attempt = state.migration.attempt
         holders = state.servers.map.holders + (attempt.target.holders if attempt else [])
-        sound = {i for each in holders for i in each if (it := run.process_of(i)) and it is not process and not it.struck}
+        sound = {
+            i for each in holders for i in each if (it := run.process_of(i)) and it is not process and not it.struck
+        }
         return all(sound.intersection(each) for each in holders)
 
     def _victim(self, role):
-        if (living := self._living(role)) and self._may_lose(process := world.rng.choice(living)):
+        if (living := world.living(role)) and self._may_lose(process := world.rng.choice(living)):
             return process
         return None
 
@@ -77,7 +76,7 @@ class Faults:
 
     def _cut_connection(self):
         """Losing the connection that carries its events costs a process its membership."""
-        callers = self._living("worker") + self._living("server") + [self._run.driver]
+        callers = world.living("worker") + world.living("server") + [self._run.driver]
         sockets = [sock for each in callers for sock in each.sockets if not (sock.closed or sock.ended)]
         if not sockets:
             return None

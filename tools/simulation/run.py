@@ -58,7 +58,8 @@ class Run:
         self.training, self.busy = True, 0  # `busy` counts the driver's threads that are at a call.
         self.servers = {}  # The state of each, by its process.
         self._workers, self._launched, self._ranks_left = {}, {}, job.workers
-        self._actor = self._session = None
+        self.quiet_from = 0.0  # Until then, a fault may still cost a process its membership.
+        self.member = self._actor = self._session = None
         policy = CheckpointPolicy("/saves", 3, 2, 0.05 if job.saves == "deltas" else None) if job.saves else None
         self._first = msgspec.msgpack.encode(State.first(self.config, policy, "seed", job.launches_servers))
         for file in _JOURNAL:
@@ -83,7 +84,12 @@ class Run:
             self.on_entry(entry)
         for number in outbox.expelled:
             process, verdict = world.processes[number], self.coordinator.members.find(number).verdict
-            if process.alive and not (process.struck or process.leaves) and verdict != control.RETIRED and not self._is_lost():
+            if (
+                process.alive
+                and not (process.struck or process.leaves)
+                and verdict != control.RETIRED
+                and not self._is_lost()
+            ):
                 raise Violation(f"no fault has hit {process}, but {verdict}")
 
     def check_save(self, model):
@@ -171,16 +177,13 @@ class Run:
             if ticket:
                 self.in_driver(self._call, control.ServerEnded(index, ticket, "it ended"), delay=self._start_delay())
             elif not (process.retired or self._is_lost()):
-                self._start_server(None if self.coordinator and self.process_of_first() else index)
+                first = self.coordinator and self.coordinator.state.servers.servers.get(0)
+                self._start_server(index if first and not first.process.pid else None)
 
         process = world.new_process("server")
         process.on_exit, process.retired = ended, False
         process.start(serve, delay=self._start_delay())
         return process
-
-    def process_of_first(self):
-        server = self.coordinator.state.servers.servers.get(0)
-        return not server or server.process.pid
 
     def _start_worker(self, rank, ticket=0):
         def work():
@@ -207,7 +210,7 @@ class Run:
         process.start(work, delay=self._start_delay())
 
     def _call(self, command, kind=control.Reached):
-        while not hasattr(self, "member"):
+        while not self.member:
             sleep(0.01)
         return self.member.call(command, kind)
 
@@ -244,7 +247,7 @@ class Run:
             if "last copy" not in self._is_lost():
                 raise Violation(f"the cluster is lost: {self._is_lost()}")
             self.counts["jobs that lost a last copy"] += 1
-            _until(lambda: not (self.busy or any(each.alive and each.role in ("worker", "server") for each in world.processes.values())))
+            _until(lambda: not (self.busy or world.living("worker") or world.living("server")))
         world.finished = True
 
     def _train(self):
@@ -262,8 +265,7 @@ class Run:
 
         def is_whole():
             state = self.coordinator.state
-            running = sum(each.alive and each.role == "server" for each in world.processes.values())
-            if not self.job.launches_servers and running < len(state.migration.ring):
+            if not self.job.launches_servers and len(world.living("server")) < len(state.migration.ring):
                 self._start_server(None)
             holders = [self.process_of(index) for each in state.servers.map.holders for index in each]
             in_doubt = world.now < self.quiet_from or not all(each and each.alive for each in holders)
@@ -281,8 +283,6 @@ class Run:
         if any(state.has_snapshots or state.filler for state in states.values()):
             raise Violation("a server keeps a snapshot for ever")
         self.model = checks.check_replicas(map, states, self.reference)
-
-    quiet_from = 0.0  # Until then, a fault may still cost a process its membership.
 
 
 def _until(condition):

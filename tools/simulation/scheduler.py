@@ -65,6 +65,9 @@ class World:
         process = self.processes[len(self.processes) + 1] = Process(role, len(self.processes) + 1)
         return process
 
+    def living(self, role):
+        return [each for each in self.processes.values() if each.alive and each.role == role]
+
     def after(self, delay, process, action, argument=None):
         heapq.heappush(self.events, (self.now + delay, next(self.serials), process, action, argument))
 
