@@ -10,6 +10,14 @@ from paramhub._messages import control
 from paramhub._spec import Change
 
 
+class Passes(Struct, frozen=True, array_like=True):
+    """How often a rank has passed a barrier, its steps at the last time, and those since the time before."""
+
+    count: int = 0
+    steps: int = 0
+    interval: int = 0
+
+
 class Rank(Struct):
     number: int
     steps: int = 0  # that are settled
@@ -21,14 +29,27 @@ class Rank(Struct):
     waited: int = 0  # ticks since that call, or since the rank was expected
     changes: dict[str, Change] = {}  # that it brought to the barrier
     unsettled: int = 0
-    site: str = ""  # of the barrier that it waits at
-    passed: dict[str, int] = {}  # barriers, by site
+    site: str = ""  # of the barrier that it waits at, or waited at when it died
+    passed: dict[str, Passes] = {}  # barriers, by site
     to_replay: dict[str, int] = {}  # after a restart: those that its set-up code may pass again without waiting
     launches: int = 0
     ticket: int = 0
     cause: str = ""
     failed: bool = False  # for good
     lingered: bool = False  # then the driver killed it, and its exit code says nothing
+
+    @property
+    def committed(self) -> int:
+        return self.steps + self.unsettled
+
+    def is_due_at(self, site: str) -> bool:
+        """Whether it died on its way to a barrier in a loop, and so comes to it for a new time and not in a replay."""
+        last = self.passed[site]
+        return self.committed > last.steps and (site == self.site or self.committed == last.steps + last.interval)
+
+    def pass_barrier(self) -> None:
+        last = self.passed.get(self.site, Passes())
+        self.passed[self.site], self.site = Passes(last.count + 1, self.committed, self.committed - last.steps), ""
 
 
 class Step(Struct, frozen=True):

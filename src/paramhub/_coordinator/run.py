@@ -73,9 +73,9 @@ class Run:
     def join(self, join: control.Join) -> Member:
         rank = self._free_rank(join)
         rank.member, rank.phase, rank.process = join.member, "present", join.process
-        rank.to_replay = dict(rank.passed) if rank.resumed else {}
+        rank.to_replay = {site: each.count for site, each in rank.passed.items()} if rank.resumed else {}
         self._rounds.enter(rank.number)
-        steps, position = rank.steps + rank.unsettled, self._log.state.position
+        steps, position = rank.committed, self._log.state.position
         return self._members.add(join, control.Joined(self._config, rank.number, steps, position, rank.resumed))
 
     def begin(self, member: Member) -> None:
@@ -98,13 +98,14 @@ class Run:
 
     def barrier(self, member: Member, call: CallId, barrier: control.Barrier) -> None:
         rank = self._idle_rank(member)
-        rank.waiting, rank.changes, rank.site = call, barrier.changes, barrier.site
+        rank.waiting, rank.changes = call, barrier.changes
         self.dealer.release(rank.number)
-        if rank.to_replay.get(barrier.site):  # the others passed this barrier with the rank's earlier process
-            rank.to_replay[barrier.site] -= 1
+        if rank.to_replay.get(barrier.site) and not (self.launched and rank.is_due_at(barrier.site)):
+            rank.to_replay[barrier.site] -= 1  # The others passed this barrier with the rank's earlier process.
             self._answer(rank, self._log.reached())
             self._carry_out(Outcome())
         elif not self.state.halted:
+            rank.site = barrier.site
             self._carry_out(self._rounds.barrier(rank.number))
 
     def take_task(self, member: Member, call: CallId, command: control.TakeTask) -> None:
@@ -295,7 +296,7 @@ class Run:
         self._catalog.pass_barrier()
         self._groups.level()
         for rank in ranks:
-            rank.passed[rank.site] = rank.passed.get(rank.site, 0) + 1
+            rank.pass_barrier()
             self._answer(rank, self._log.reached())
 
     def _answer_taker(self, rank: Rank, name: str, dealt: control.Dealt) -> None:
