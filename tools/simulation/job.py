@@ -41,7 +41,7 @@ class Job:
     min_count: int
     expire_after: int | None
     max_rows: int | None
-    barrier_at: int
+    barriers: str  # "", or "first" for one after the set-up, or "periodic".
     saves: str  # "", "checkpoints" or "deltas".
 
     @classmethod
@@ -68,7 +68,7 @@ class Job:
             min_count=1 if grouped else choice((1, 1, 2)),
             expire_after=None if grouped else choice((None, None, 2, 3)),
             max_rows=choice((None, None, None, 5)),
-            barrier_at=choice((-1, -1, 0, 2)),
+            barriers=choice(("", "", "first", "periodic")),
             saves=choice(("", "", "", "", "checkpoints", "deltas")),
         )
 
@@ -134,9 +134,9 @@ class Trainer(Actor):
 
     def train(self):
         worker, job = self._worker, self.job
+        if job.barriers == "first":
+            self._barrier()
         if job.tasks:
-            if job.barrier_at == 0:
-                self._barrier()
             for number in (work := worker.tasks("epoch", job.task_count)):
                 work.done(number)
                 self._step(number, hint=number + job.workers, tasks=(number,))
@@ -144,7 +144,7 @@ class Trainer(Actor):
                 raise Violation(f"its loop ended with only the tasks {sorted(self.reference.done)} done")
             return
         for step in range(worker.steps, job.steps):
-            if step == job.barrier_at:
+            if job.barriers == "periodic" and step in (1, 2, 3):
                 self._barrier()
                 if job.launches_workers and min(self.run.coordinator.state.run.ranks, key=_steps).steps < step:
                     raise Violation(f"it passed the barrier before all ranks had taken {step} steps")
