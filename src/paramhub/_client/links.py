@@ -116,7 +116,7 @@ class Links:
         if member.wait_for(lambda: not member.is_live(address), member.config.tick):
             self._failing_since.pop(server, None)
         # A replica can take over, so a server that has one is given up sooner than one that ends this process's work.
-        elif time.monotonic() - since > (1.1 if [server] in self.map.holders else 0.6) * timeout:
+        elif time.monotonic() - since > (1.0 if [server] in self.map.holders else 0.6) * timeout:
             try:
                 member.call(control.Unreachable(server, address, str(error)), control.Reached)
             except ClusterLost as lost:

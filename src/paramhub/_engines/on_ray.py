@@ -130,7 +130,7 @@ class RayEngine:
         if slot and node not in self._vanished and (not slot.process or node == slot.node):
             return slot
         alive = {each["NodeID"] for each in ray.nodes() if each["Alive"]}  # type: ignore[no-untyped-call]
-        for neighbours in (*(self._nodes_of_neighbours(index) if role == "server" else ()), set()):
+        for neighbours in (*(self._nodes_of_neighbours(index) if role == "server" else ()), set[str]()):
             if slot and node and node not in self._vanished | neighbours:
                 return slot
             if (allowed := alive - self._vanished - neighbours) and (spare := self._reserve_one(role, allowed)):
