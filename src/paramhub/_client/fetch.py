@@ -8,7 +8,8 @@ from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.layouts import TableList, TensorLayout
 from paramhub._messages.queries import CHANGE, FULL, ROUNDED, Read, Section
 from paramhub._spec import Bits
-from paramhub._store import codec
+from paramhub._store import codec, moves
+from paramhub._store.arrays import Floats
 from paramhub._store.merge import Merge
 from paramhub._wire.link import Answer, Ask
 from paramhub._wire.memory import Buffer, Region
@@ -22,6 +23,7 @@ class TensorCopy:
     def __init__(self, layout: TensorLayout, values: Buffer, shards: int, bits: Bits) -> None:
         self.name, self.values, self.bits = layout.name, values.array, bits
         self.parts = {shard: values.part(start, stop) for shard, start, stop in layout.ranges(shards)}
+        self.spans = {shard: slice(start, stop) for shard, start, stop in layout.ranges(shards)}
         self.versions = dict.fromkeys(self.parts, UNKNOWN)
 
 
@@ -29,6 +31,7 @@ class Fetch:
     """Each of `rows` is some tables, the merge of their ids, and where the routed rows go.
 
     With `rounded`, tables travel in their `bits`. With `after`, the servers wait for the client's step of that number.
+    `outs` has an array for each of `copies`, if their values are wanted there too.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Fetch:
         region: Region,
         rounded: bool,
         after: int = 0,
+        outs: Sequence[Floats] = (),
     ) -> None:
         self.position = UNKNOWN  # the earliest that a server was at, once all have answered
         self.asks: list[Ask] = []
@@ -57,14 +61,16 @@ class Fetch:
                     inputs.append(ids.part(start, stop) if shards > 1 else ids)
                     outputs.append(routed.part(*merge.value_edges[shard : shard + 2]) if shards > 1 else routed)
                     merges.append((tables, merge))
-            tensors, held = [], []
-            for copy in copies:
+            tensors, held, mirrors = [], [], {}
+            for number, copy in enumerate(copies):
                 if shard in copy.parts:
+                    if outs and outs[number] is not copy.values:
+                        mirrors[len(outputs)] = outs[number][copy.spans[shard]]
                     tensors.append((copy.name, copy.versions[shard], copy.bits))
                     outputs.append(copy.parts[shard])
                     held.append(copy)
             if outputs:
-                self.asks.append(Ask(shard, read := Read(sections, tensors, after), inputs, outputs))
+                self.asks.append(Ask(shard, read := Read(sections, tensors, after), inputs, outputs, mirrors))
                 self._reads.append((read, merges, held))
 
     def finish(self, answers: list[Answer]) -> int:
@@ -93,6 +99,8 @@ class Fetch:
                         values[:] = 0
                     codec.add_blocks(code, copy.bits, values)
                 copy.versions[ask.shard] = numbers[2 * at + 1]
+            for number in ask.mirrors.keys() - reply.streamed if ask.mirrors else ():
+                moves.copy(ask.outputs[number].array, ask.mirrors[number])
         self.position = position
         return moved
 

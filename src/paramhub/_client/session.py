@@ -14,7 +14,6 @@ from paramhub._code import Definition
 from paramhub._errors import ClusterLost, Error
 from paramhub._messages import control, queries
 from paramhub._spec import Change, Spec
-from paramhub._store import moves
 from paramhub._store.arrays import Bytes
 from paramhub._wire.endpoint import Outdated
 from paramhub._wire.link import Answer, Ask, Link
@@ -163,7 +162,7 @@ class ReaderSession(Session):
                 direct = merge.unchanged and self._memory.descriptor is None
                 routed.append((read.tables, merge, Buffer(read.out) if direct else room_for(merge, region)))
             copies = self._copies_of(tensors) if tensors else []
-            fetch = Fetch(routed, copies, shards, region, rounded)
+            fetch = Fetch(routed, copies, shards, region, rounded, 0, [out for _, out in tensors] if tensors else ())
             try:
                 moved = fetch.finish(
                     self._links.exchange(self._links.to_first(fetch.asks, self._partitions()), self.position)
@@ -173,9 +172,6 @@ class ReaderSession(Session):
             for read, (_, merge, (values, _)) in zip(rows, routed, strict=True):
                 if values is not read.out:
                     merge.expand(values, read.out)
-            for (_, out), copy in zip(tensors, copies, strict=True):
-                if copy.values is not out:
-                    moves.copy(copy.values, out)
             if region.used > _KEPT_BYTES:
                 region.release()
             return moved
@@ -260,7 +256,7 @@ class ClusterSession(ReaderSession):
                 self._refresh()
                 if epoch != links.map.epoch:
                     epoch, asks = links.map.epoch, asking(self.shards)
-                    staged = [Ask(shard, queries.Stage(number, action), inputs) for shard, action, inputs, _ in asks]  # type: ignore[arg-type]
+                    staged = [Ask(ask.shard, queries.Stage(number, ask.query), ask.inputs) for ask in asks]  # type: ignore[arg-type]
                 if staged:
                     links.exchange(links.to_all(staged, partitions()), self.position)
                 return commit(number, epoch)

@@ -12,6 +12,7 @@ from paramhub._messages.base import Message
 from paramhub._spec import Bits, Change, Count, Name, Spec
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
+PIECE = 1 << 20  # bytes of a streamed output at a time, which stay in the cache on their way
 Blob = tuple[Annotated[int, Meta(ge=INLINE, le=2**62)], Count]
 
 
@@ -163,10 +164,14 @@ class Request(Struct, frozen=True, array_like=True):
 
 
 class Reply(Struct, array_like=True, omit_defaults=True):
-    """Inline outputs follow, but for the skipped ones, and then arrays of the sizes in `extras`."""
+    """Inline outputs follow, but for the skipped ones, and then arrays of the sizes in `extras`.
+
+    A `streamed` output is filled while it is sent. If it is in shared memory, a byte follows for each finished piece.
+    """
 
     numbers: list[int] = []
     skipped: list[Count] = []
+    streamed: list[Count] = []
     extras: list[Count] = []
     names: list[Name] = []
     failure: Failure | None = None  # then nothing follows

@@ -2,6 +2,7 @@
 
 import socket
 import weakref
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -46,17 +47,26 @@ class Connection:
         for at, (address, _) in enumerate(request.inputs):
             if address == INLINE:
                 channel.receive_into(arrays[at])
-        outputs = arrays[count:]
+        outputs: list[Any] = arrays[count:]
         reply, extras = self._running.answer(attach, request, arrays[:count], outputs)
-        inline = []
+        following = []
         if not (reply.failure or reply.outdated):
             skipped = set(reply.skipped) if reply.skipped else ()
             for at, (address, _) in enumerate(request.outputs):
-                if address == INLINE and at not in skipped:
-                    inline.append(outputs[at])
+                if (address == INLINE and at not in skipped) or not isinstance(outputs[at], np.ndarray):
+                    following.append(outputs[at])
         if extras:
             reply.extras = [array.nbytes for array in extras]
-        channel.send(reply, inline + extras)
+        if not reply.streamed:
+            channel.send(reply, following + extras)
+            return
+        channel.send(reply)
+        for output in following + extras:
+            if isinstance(output, np.ndarray):
+                channel.send_array(output)
+            else:
+                while (piece := self._running.next_piece(output)) is not None:
+                    channel.send_array(piece)
 
     def _arrays(self, blobs: list[Blob]) -> list[Bytes]:
         inline = total = 0

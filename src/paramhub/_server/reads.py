@@ -1,17 +1,24 @@
 """The queries that only read parameters. A model that is loaded into a process answers them too."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from paramhub._messages import queries
-from paramhub._messages.queries import CHANGE, FULL, ROUNDED, UNCHANGED, Reply
+from paramhub._messages.queries import CHANGE, FULL, INLINE, PIECE, ROUNDED, UNCHANGED, Reply, Request
 from paramhub._server.compute import compute
 from paramhub._server.parameters import Parameters
 from paramhub._store import codec, moves
-from paramhub._store.arrays import Bytes
+from paramhub._store.arrays import Bytes, Floats
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 Arrays = list[np.ndarray]
+
+_FEW_VALUES = 1 << 14  # that are not worth a piece of their own
+_ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
+_READY = np.zeros(1, np.uint8)
 
 
 def answer(parameters: Parameters, query: object, inputs: list[Bytes]) -> tuple[Reply, Arrays]:
@@ -35,31 +42,51 @@ def answer(parameters: Parameters, query: object, inputs: list[Bytes]) -> tuple[
 
 
 def read(
-    parameters: Parameters, query: queries.Read, inputs: list[Bytes], outputs: list[Bytes], position: int
+    parameters: Parameters,
+    request: Request,
+    query: queries.Read,
+    inputs: list[Bytes],
+    outputs: list[Any],
+    position: int,
 ) -> tuple[Reply, Arrays]:
-    """Fills the outputs."""
+    """Fills the outputs. In a large read, it puts iterators over their pieces in the place of the larger ones.
+
+    So the client takes one piece while the server prepares the next, and a round waits for one piece at most. Rounds
+    between two pieces show in the later ones, as they would in the parts of other shards.
+    """
     reply, extras, number = Reply([position]), [], 0
     if len(inputs) != len(query.sections) or len(outputs) != len(inputs) + len(query.tensors):
         raise ValueError("a read must have ids for each section, and an output for each section and tensor")
+    piece = np.empty(PIECE // 4, np.float32) if sum(map(len, outputs)) > PIECE // 2 else None
     for section in query.sections:
         reader = parameters.reader(section.names, section.zeros)
         counts, ids = np.frombuffer(section.counts, np.int64), inputs[number].view(np.int64)
         rows = outputs[number].view(np.float32)
         if reader.values_for(counts, ids) != len(rows):
             raise ValueError(f"the rows of {', '.join(map(repr, section.names[:5]))} have another dim than this handle")
-        reader.read(counts, ids, rows)
         if section.bits:
+            reader.read(counts, ids, rows)
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
+        elif piece is not None and request.outputs[number][0] == INLINE and len(rows) > _FEW_VALUES:
+            outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE])
+            reply.streamed.append(number)
+        else:
+            reader.read(counts, ids, rows)
         number += 1
     for name, known, bits in query.tensors:
-        tensor = parameters.find(name, TensorShard)
-        form, code = _read_tensor(tensor, known, bits, outputs[number])
+        tensor, out = parameters.find(name, TensorShard), outputs[number].view(np.float32)
+        form, source = _read_tensor(tensor, known, bits, len(out))
         reply.numbers += tensor.version, form
         if form != FULL:
             reply.skipped.append(number)
-        if code is not None:
-            extras.append(code)
+            extras += [source] * (form != UNCHANGED)
+        # What is published must be of one version, as changes are added to it.
+        elif piece is not None and source is tensor.values and len(out) > _FEW_VALUES:
+            outputs[number] = _pieces(source, piece if request.outputs[number][0] == INLINE else None, out)
+            reply.streamed.append(number)
+        else:
+            moves.copy(source, out)
         number += 1
     return reply, extras
 
@@ -70,15 +97,24 @@ def row_bits(section: queries.Section) -> np.ndarray:
     return np.array(section.bits)
 
 
-def _read_tensor(tensor: TensorShard, known: int, bits: int, out: Bytes) -> tuple[int, Bytes | None]:
-    if len(out) != tensor.values.nbytes:
+def _read_tensor(tensor: TensorShard, known: int, bits: int, size: int) -> tuple[int, np.ndarray]:
+    """The form of the reply, and the values or their code."""
+    if size != len(tensor.values):
         raise ValueError(f"{tensor.spec.name!r} is {tensor.spec}, and so no longer the tensor of this handle")
     if known == tensor.version:
-        return UNCHANGED, None
+        return UNCHANGED, tensor.values
     if 8 <= bits < 32:
         return ROUNDED, codec.encode_blocks(tensor.values, bits)
     published = tensor.published if bits == tensor.spec.bits else None
     if published is not None and tensor.change and tensor.change[0] == known:
         return CHANGE, tensor.change[1]
-    moves.copy(tensor.values if published is None else published, out.view(np.float32))
-    return FULL, None
+    return FULL, tensor.values if published is None else published
+
+
+def _pieces(source: Floats, piece: Floats | None, out: Floats) -> Iterator[np.ndarray]:
+    """What to send: each piece in turn or, with no `piece` to copy it to, a byte once it is in `out`."""
+    for start in range(0, len(source), PIECE // 4):
+        values = source[start : start + PIECE // 4]
+        target = out[start : start + len(values)] if piece is None else piece[: len(values)]
+        target[:] = values
+        yield _READY if piece is None else target

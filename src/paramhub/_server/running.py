@@ -4,8 +4,10 @@ import hmac
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+import numpy as np
 
 from paramhub import _code
 from paramhub._errors import ClusterLost, Failure
@@ -47,6 +49,13 @@ class RunningState:
         finally:
             del self.busy[thread]
             lock.release_write() if exclusive else lock.release_read()
+
+    def next_piece(self, pieces: Iterator[np.ndarray]) -> np.ndarray | None:
+        self.lock.acquire_read(bool, True)
+        try:
+            return next(pieces, None)
+        finally:
+            self.lock.release_read()
 
     def apply(self, entry: entries.Entry) -> None:
         state = self.state

@@ -90,7 +90,7 @@ class ServerState:
     def answer(
         self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
     ) -> tuple[Reply, Arrays]:
-        """Fills the outputs, and returns the reply with its extra arrays."""
+        """Fills the outputs as `reads.read` does, and returns the reply with its extra arrays."""
         query, member, extras = request.query, attach.member, list[Bytes]()
         replica = self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
         try:
@@ -101,10 +101,10 @@ class ServerState:
             elif not replica:
                 reply = Reply(outdated=True)
             elif type(query) is queries.Read:
-                start = time.perf_counter()
-                reply, extras = reads.read(replica.parameters, query, inputs, outputs, self.position)
+                start, size = time.perf_counter(), sum(map(len, outputs))
+                reply, extras = reads.read(replica.parameters, request, query, inputs, outputs, self.position)
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0
-                self._recorder.count("bytes_out", sum(map(len, outputs + extras)) - skipped)
+                self._recorder.count("bytes_out", size - skipped + sum(map(len, extras)))
                 self._recorder.span("server.pull", start, time.perf_counter())
             elif type(query) is queries.Stage:
                 # A late copy of a stage must not stay for ever. If the member is gone, its commit will say so.

@@ -94,6 +94,10 @@ class Channel:
         if gathered:
             self.socket.sendall(b"".join(gathered))
 
+    def send_array(self, array: np.ndarray) -> None:
+        if array.nbytes:
+            self.socket.sendall(array.data)
+
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
         """If the socket times out, what has arrived is kept for the next call."""
         data = self._unread or self._more(0)

@@ -2,13 +2,13 @@
 
 import functools
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from paramhub._messages.queries import INLINE, Action, Attach, Query, Reply
+from paramhub._messages.queries import INLINE, PIECE, Action, Attach, Query, Reply
 from paramhub._messages.shard_map import ServerAddress
 from paramhub._store.arrays import Bytes
 from paramhub._wire.channel import Channel
@@ -26,6 +26,7 @@ class Ask(NamedTuple):
     query: Query | Action  # an action must be wrapped in a `Stage` to be sent
     inputs: Sequence[Buffer] = ()
     outputs: Sequence[Buffer] = ()
+    mirrors: Mapping[int, np.ndarray] = {}  # by output: where a streamed one is also copied, piece by piece
 
 
 def silence_limit(timeout: float) -> float:
@@ -64,8 +65,12 @@ class Link:
         if reply.failure or reply.outdated:
             return reply, []
         skipped = set(reply.skipped) if reply.skipped else ()
+        streamed = set(reply.streamed) if reply.streamed else ()
         for number, (array, address) in enumerate(ask.outputs):
-            if (address == INLINE or not self._shares) and number not in skipped:
+            inline = address == INLINE or not self._shares
+            if number in streamed and (number in ask.mirrors or not inline):
+                self._receive_pieces(array, inline, ask.mirrors.get(number))
+            elif inline and number not in skipped:
                 self._channel.receive_into(array)
         if not reply.extras:
             return reply, []
@@ -73,6 +78,13 @@ class Link:
         for extra in extras:
             self._channel.receive_into(extra)
         return reply, extras
+
+    def _receive_pieces(self, array: np.ndarray, inline: bool, mirror: np.ndarray | None) -> None:
+        ready, step = np.empty(1, np.uint8), PIECE // array.itemsize
+        for start in range(0, len(array), step):
+            self._channel.receive_into(array[start : start + step] if inline else ready)
+            if mirror is not None:
+                mirror[start : start + step] = array[start : start + step]
 
     def close(self) -> None:
         self._channel.close()
