@@ -338,8 +338,10 @@ def test_compiling_leaves_the_span_that_it_interrupted():
     for key, first, last in [("pull", start - 2, start - 1), ("push", start - 1, end + 1), ("wait", end + 1, end + 2)]:
         worker.span(f"worker.{key}", first, last)
     driver.span("driver.fit", start, end)
-    record = worker.drain() + driver.drain() + worker.drain() + Recorder("worker 1").drain()
-    stats = Stats(record)
+    record = worker.drain() + driver.drain() + worker.drain()
+    stats, later = Stats(record), recorded("worker 1", [(start, end - start)])
+    assert later.seconds("worker 1", "worker.pull") == pytest.approx(end - start)
+    assert not later.phases_of("worker.compile")
     compiling = stats["worker.compile"].total
     assert 0 < compiling <= end - start
     assert stats["worker.push"].count == 1

@@ -112,13 +112,14 @@ class Servers:
         self._forget(index)
         server.deaths = [time for time in server.deaths if time > self._tally.now - _limits.RESTART_SECONDS]
         server.deaths += [] if no_room else [self._tally.now]
+        if not (no_room or self._members.lost):
+            self._tally.mark("death", f"server {index}", self._log.state.round)
         if orphaned := [partition for partition in held if not self.map.holders[partition]]:
             self._members.lose_cluster(f"{what}. It held the last copy of shard {orphaned[0] % self.map.shards}")
         elif self.state.launched and len(server.deaths) >= _limits.RESTARTS:
             self._members.lose_cluster(f"{what}. It has died {len(server.deaths)} times, and is not started again")
         if not self._members.lost:
             self._outbox.warnings.append(f"{what}. Its replicas take over" if held else what)
-            self._tally.mark("death", f"server {index}", self._log.state.round)
             if self.state.launched:
                 self._issue_ticket(server)
             self.announce()

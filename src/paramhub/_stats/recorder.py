@@ -38,7 +38,7 @@ class Recorder:
         self._reported_totals = self._totals.copy()
         self._reported_held: dict[str, _Held] = {}
         self._compile_key = next((key for key in KEYS if key == f"{who.partition(' ')[0]}.compile"), None)
-        self._drained_at = time.perf_counter()
+        self._created_at = self._drained_at = time.perf_counter()
 
     def span(self, key: Key, start: float, end: float) -> None:
         """Records the time between two readings of `time.perf_counter()`."""
@@ -91,16 +91,20 @@ class Recorder:
         del readings[: len(taken)]
         clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
         starts, ends = clock[0::2], clock[1::2]
-        if self._compile_key not in (None, key) and _compile_times.between(starts.min(), ends.max()):
+        if self._compile_key not in (None, key) and self._compiling(starts.min(), ends.max()):
             phase = self._without_compiling(starts, ends)
         else:
             phase = Phase.of(starts + self._clock_to_wall, np.maximum(ends - starts, 0))
         self._folded[key] = self._folded[key] + phase if key in self._folded else phase
 
+    def _compiling(self, start: float, end: float) -> list[float]:
+        """What the process compiled before this recorder existed is neither recorded nor taken out."""
+        return _compile_times.between(max(start, self._created_at), end) if end > self._created_at else []
+
     def _without_compiling(self, starts: Floats, ends: Floats) -> Phase:
         """An interrupted span stays one span, but shorter. The timeline gets its pieces, each at its own time."""
         spans = zip(starts.tolist(), np.maximum(starts, ends).tolist(), strict=True)
-        cuts = [[start, *_compile_times.between(start, end), end] for start, end in spans]
+        cuts = [[start, *self._compiling(start, end), end] for start, end in spans]
         durations = np.array([sum(map(operator.sub, each[1::2], each[0::2])) for each in cuts])
         opens, closes = np.array([reading for each in cuts for reading in each]).reshape(-1, 2).T
         activity = Activity.of(opens + self._clock_to_wall, closes - opens)
