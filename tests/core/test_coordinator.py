@@ -1,0 +1,209 @@
+"""The coordinator's state machine and its journal, in memory."""
+
+import os
+
+import msgspec
+import pytest
+
+import paramhub as ph
+from paramhub import _limits
+from paramhub._coordinator import journal
+from paramhub._coordinator.coordinator import Coordinator
+from paramhub._coordinator.state import Gone, Reported, Started, State, Tick
+from paramhub._errors import Failure
+from paramhub._messages import control, entries
+from paramhub._messages.shard_map import ServerAddress
+from paramhub._settings import ClusterConfig
+from paramhub._spec import TensorSpec
+
+PROCESS = control.Process("host", 1)
+DRIVER, WORKERS = 1, (2, 3)
+
+
+class Harness:
+    """Two workers, two servers that both hold every shard, and a tensor "w". Servers answer when told to."""
+
+    def __init__(self, restarts=None):
+        config = ClusterConfig(2, 2, ph.BSP(), 0, "tcp", 60.0, None, 2)
+        self.coordinator = Coordinator(State.first(config, None, "seed", launched=True))
+        self.state, self.inputs, self.log, self.answers = self.coordinator.state, [], [], {}
+        self.on_input, self._calls, self._restarts = lambda input: None, 0, restarts
+
+    def start(self):
+        self.feed(Started(PROCESS))
+        self.feed(control.Join(DRIVER, "driver", PROCESS))
+        for index in (0, 1):
+            self.join_server(index)
+        if self._restarts is not None:
+            self.call(DRIVER, control.StartRun(self._restarts))
+        for rank, member in enumerate(WORKERS):
+            self.join_worker(member, rank)
+        self.call(2, control.Declare(TensorSpec("w", (1,), ph.rules.Add()._spec, "sum"), 1, 0))
+        self.answer_questions()
+        self.log.clear()
+        return self
+
+    def feed(self, input):
+        result, outbox = self.coordinator.handle(input, 0.0), self.coordinator.outbox
+        self.log += [msgspec.msgpack.decode(data[4:], type=entries.Entry) for data in outbox.entries]
+        self.answers.update(outbox.answers)
+        outbox.clear()
+        self.inputs.append(input)
+        self.on_input(input)
+        return result
+
+    def call(self, member, command):
+        self._calls += 1
+        self.feed(call := control.Call((member, 0, self._calls), command))
+        return call
+
+    def commit(self, member, stage, epoch=0):
+        return self.call(member, control.Commit(stage, epoch, 1.0, ["w"]))
+
+    def join_worker(self, member, rank):
+        ticket = 0 if self._restarts is None else self.answers[self.call(DRIVER, control.Launch(rank)).id].number
+        return self.feed(control.Join(member, "worker", PROCESS, rank, ticket))
+
+    def join_server(self, index):
+        ticket = self.state.servers.servers[index].ticket
+        joined = self.feed(control.Join(100 + ticket, "server", PROCESS, index, ticket, ServerAddress(f"{ticket}", "")))
+        self.feed(control.Follow(100 + ticket, joined.position))
+
+    def kill_server(self, index):
+        self.feed(Gone(self.state.servers.servers[index].member, "it was killed"))
+
+    def answer_questions(self):
+        for question in list(self.state.log.questions.values()):
+            for index in sorted(question.waiting):
+                self.feed(Reported(self.state.servers.servers[index].member, entries.Done(question.position)))
+
+    def rounds(self):
+        return [[key for key, _, _ in entry.steps] for entry in self.log if isinstance(entry, entries.Round)]
+
+
+def test_a_commit_that_comes_again_counts_once_and_gets_the_same_answer():
+    cluster = Harness().start()
+    cluster.feed(first := cluster.commit(2, stage=2))
+    assert not cluster.log
+    cluster.commit(3, stage=1)
+    answer = cluster.answers.pop(first.id)
+    cluster.call(DRIVER, control.GetStats())  # The log moves on, but the answer must not.
+    cluster.feed(first)
+    assert cluster.answers[first.id] == answer
+    assert cluster.rounds() == [[(2, 2), (3, 1)]]
+
+
+def test_a_dead_worker_can_change_nothing_but_its_committed_step_counts():
+    cluster = Harness().start()
+    cluster.commit(2, stage=2)
+    cluster.feed(Gone(2, "it was killed"))
+    assert "worker 0 was declared dead" in cluster.answers[cluster.commit(2, stage=3).id].text
+    assert cluster.join_worker(4, rank=0).steps == 1
+    cluster.commit(3, stage=1)
+    assert cluster.log[0] == entries.Forget(2, [2])
+    assert cluster.rounds() == [[(2, 2), (3, 1)]]
+
+
+def test_steps_that_wait_when_the_map_changes_are_staged_again():
+    cluster = Harness().start()
+    cluster.kill_server(0)
+    cluster.join_server(0)
+    waiting = cluster.commit(2, stage=2)
+    cluster.answer_questions()
+    held = cluster.commit(3, stage=1)
+    assert cluster.coordinator.status().copies == 1
+    cluster.answer_questions()
+    assert [type(entry) for entry in cluster.log] == [entries.Fill, entries.CatchUp, entries.Switch]
+    assert cluster.answers[waiting.id] == cluster.answers[held.id] == control.Restage()
+    assert cluster.coordinator.status().copies == 2
+    cluster.commit(2, stage=2, epoch=1)
+    cluster.commit(3, stage=1, epoch=1)
+    assert cluster.rounds() == [[(2, 2), (3, 1)]]
+
+
+def test_a_server_that_dies_again_and_again_ends_the_job_with_its_cause():
+    cluster = Harness().start()
+    for _ in range(_limits.RESTARTS - 1):
+        cluster.kill_server(0)
+        cluster.join_server(0)
+    assert not cluster.state.members.lost
+    cluster.kill_server(0)
+    failure = cluster.answers[cluster.commit(2, stage=2).id]
+    assert isinstance(failure, Failure)
+    assert "it was killed. It has died 10 times" in failure.text
+
+
+@pytest.mark.parametrize(
+    ("steps", "waited", "waits"), [(0, False, False), (1, False, False), (1, True, True), (2, False, True)]
+)
+def test_a_restarted_worker_waits_only_at_a_barrier_that_it_has_not_passed(steps, waited, waits):
+    """The loop has a barrier after two steps. Then the worker takes `steps` more, and may wait there again."""
+    cluster, barrier = Harness(restarts=1).start(), control.Barrier({}, "train:7")
+    for stage in range(2, 4 + steps):
+        for member in WORKERS:
+            cluster.commit(member, stage)
+        for member in WORKERS if stage == 3 else ():
+            cluster.call(member, barrier)
+    if waited:
+        cluster.call(2, barrier)
+    cluster.join_worker(4, rank=0)
+    assert (cluster.call(4, barrier).id not in cluster.answers) == waits
+
+
+@pytest.fixture
+def files():
+    descriptors = os.memfd_create("journal"), os.memfd_create("journal")
+    yield descriptors
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def recovered(files):
+    state, inputs = journal.Journal(files).recover()
+    coordinator = Coordinator(state)
+    for now, input in inputs:
+        coordinator.handle(input, now)
+    return state
+
+
+@pytest.mark.parametrize("least_bytes", [0, 1 << 20])
+def test_the_journal_gives_the_same_state_after_every_input_and_stays_bounded(files, monkeypatch, least_bytes):
+    monkeypatch.setattr(journal, "_LEAST_BYTES", least_bytes)
+    cluster, writer = Harness(), journal.Journal(files)
+
+    def record(input):
+        writer.record(0.0, input, cluster.state)
+        assert recovered(files) == cluster.state
+
+    cluster.on_input = record
+    cluster.start().kill_server(0)
+    cluster.join_server(0)
+    for stage in range(2, 6):
+        cluster.commit(2, stage, cluster.state.servers.map.epoch)
+        cluster.answer_questions()
+        cluster.commit(3, stage, cluster.state.servers.map.epoch)
+    assert cluster.rounds()
+    cluster.on_input = lambda input: writer.record(0.0, input, cluster.state)
+    for _ in range(2000):
+        cluster.feed(Tick())
+    assert recovered(files) == cluster.state
+    assert sum(os.fstat(file).st_size for file in files) < 4 * len(msgspec.msgpack.encode(cluster.state)) + least_bytes
+
+
+def test_a_journal_that_is_torn_anywhere_gives_the_state_before_the_torn_record(files):
+    cluster, writer, states = Harness(), journal.Journal(files), {}
+
+    def record(input):
+        writer.record(0.0, input, cluster.state)
+        states[os.fstat(files[1]).st_size] = msgspec.msgpack.encode(cluster.state)
+
+    cluster.on_input = record
+    cluster.start()
+    whole = os.pread(files[1], 1 << 20, 0)
+    os.write(files[0], whole[: min(states) - 1])  # A kill may also tear the next whole state.
+    for size in range(len(whole), min(states) - 1, -3):
+        os.ftruncate(files[1], size)
+        expected = states[max(end for end in states if end <= size)]
+        assert recovered(files) == msgspec.msgpack.decode(expected, type=State)
+    os.ftruncate(files[1], min(states) - 1)
+    assert journal.Journal(files).recover() is None
