@@ -107,17 +107,18 @@ def _distinct(ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int
     bits = 1
     while 1 << bits < 2 * len(ids):
         bits += 1
-    slots = np.zeros(1 << bits, np.int32)  # a position plus one, so that zero is free
-    found = np.empty(len(ids), np.int64)
-    positions = np.empty(len(ids), np.int32)
-    count = 0
-    for entry, key in enumerate(ids):
-        slot = np.int64((np.uint64(key) * _GOLDEN_RATIO) >> np.uint64(64 - bits))
-        while slots[slot] and found[slots[slot] - 1] != key:
-            slot = (slot + 1) & (len(slots) - 1)
+    # All indices are unsigned, so that Numba adds no checks for negative ones.
+    slots = np.zeros(1 << bits, np.uint32)  # a place in `found`, which starts at 1, so that zero is free
+    found, positions = np.empty(len(ids) + 1, np.int64), np.empty(len(ids), np.int32)
+    count, one, shift, mask = np.uint64(0), np.uint64(1), np.uint64(64 - bits), np.uint64(len(slots) - 1)
+    for entry in range(np.uint64(len(ids))):
+        coming = ids[min(entry + np.uint64(AHEAD), np.uint64(len(ids) - 1))]
+        prefetch(slots, np.int64((np.uint64(coming) * _GOLDEN_RATIO) >> shift))
+        slot = (np.uint64(ids[entry]) * _GOLDEN_RATIO) >> shift
+        while slots[slot] and found[slots[slot]] != ids[entry]:
+            slot = (slot + one) & mask
         if not slots[slot]:
-            found[count] = key
-            count += 1
-            slots[slot] = count
+            count += one
+            found[count], slots[slot] = ids[entry], count
         positions[entry] = slots[slot] - 1
-    return found[:count], positions
+    return found[1 : np.int64(count) + 1], positions

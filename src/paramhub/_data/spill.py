@@ -41,13 +41,14 @@ class Spill:
         with path.open("wb") as file:
             for batch in batches:
                 weighted = batch.weights is not None
-                order = random.permutation(batch.rows)
+                shuffled = batch.take(random.permutation(batch.rows))
+                lengths = np.diff(shuffled.offsets)
                 cuts = np.unique(np.linspace(0, batch.rows, _PIECES_A_BATCH + 1).astype(int))
                 pieces = []
                 for first, last in pairwise(cuts):
-                    piece = batch.take(order[first:last])
+                    piece = shuffled.between(first, last)
                     pieces.append((file.tell(), piece.rows, len(piece.ids)))
-                    for array in (piece.ids, piece.values, piece.labels, np.diff(piece.offsets), piece.weights):
+                    for array in (piece.labels, lengths[first:last], piece.weights, piece.ids, piece.values):
                         if array is not None:
                             file.write(array.data)
                             checksum.update(array.data)
@@ -73,20 +74,21 @@ class Spill:
         count = multiple_of * max(min(count, self.rows // (least_rows * multiple_of)), 1)
         return [replace(self, pieces=self.pieces[first::count]) for first in range(count)]
 
-    def load(self) -> Batch:
+    def load(self, with_values: bool = True) -> Batch:
+        """Without values, which are the last third of each piece, the batch's `values` are empty."""
         batch = Batch(
             np.empty(self.rows),
             np.zeros(self.rows + 1, np.int64),
             np.empty(self.entries, np.int64),
-            np.empty(self.entries, np.float32),
+            np.empty(self.entries * with_values, np.float32),
             np.empty(self.rows, np.float32) if self.weighted else None,
         )
         by_row = [array for array in (batch.labels, batch.offsets[1:], batch.weights) if array is not None]
         row = entry = 0
         with self.path.open("rb", buffering=0) as file:
             for start, rows, entries in self.pieces.tolist():
-                places = [array[entry : entry + entries].data for array in (batch.ids, batch.values)]
-                places += [array[row : row + rows].data for array in by_row]
+                places = [array[row : row + rows].data for array in by_row]
+                places += [array[entry : entry + entries].data for array in (batch.ids, batch.values)]
                 if os.preadv(file.fileno(), places, start) < sum(place.nbytes for place in places):
                     raise OSError(f"{self.path}, the shuffled copy of the data, was cut short")
                 row, entry = row + rows, entry + entries
