@@ -42,7 +42,8 @@ def test_imports_point_down():
 def test_the_models_use_only_the_public_interface():
     core = set(layers()) - {"_models", "_data"}
     for file in [*SOURCE.glob("_models/*.py"), *SOURCE.glob("tabular/*.py")]:
-        assert not core & set(imported_parts(file)), file
+        allowed = {"_checkpoint"} if file.name == "folder.py" else set()  # model.json goes to URLs as the tables do
+        assert core & set(imported_parts(file)) <= allowed, file
 
 
 def test_numpy_users_import_no_extra():

@@ -40,10 +40,12 @@ def test_weights_lists_and_the_positive_class(shop):
     test = visits(300, 2)
     assert shop.results["auc"] == pytest.approx(roc_auc_score(test.outcome == "bought", shop.predict(test)))
     assert (shop.results["positive"], shop.results["rows"]) == ("bought", 1500)
+    assert len(shop.stats.metrics["held_out_loss"][1]) == shop.results["epochs"]
+    assert len(shop.stats.metrics["loss"][1]) == 2 * 94  # two epochs, in steps of 16 rows
 
 
 def test_a_saved_model_predicts_the_same_from_standard_input(shop, tmp_path):
-    shop.save(tmp_path / "model")
+    shop.save(f"file://{tmp_path}/model")
     new = visits(20, 3)
     assert tabular.load(tmp_path / "model").predict(new).tolist() == shop.predict(new).tolist()
     text = new.assign(tags=new.tags.map("|".join)).to_csv(index=False)
@@ -74,6 +76,27 @@ def test_whole_numbers_are_amounts_or_ids_by_the_documented_formula(tmp_path):
     ]
     scores = sum(weights.pull(ids, missing="zeros")[:, 0] * values for ids, values in features)
     np.testing.assert_allclose(model.predict(frame), target["centre"] + target["scale"] * scores, atol=1e-4)
+
+
+def test_it_goes_on_with_the_values_and_the_optimisers_state(tmp_path):
+    def day(city, labels):
+        return pa.table({"label": labels, "city": [city] * len(labels)})
+
+    options = {"lr": 0.5, "batch_size": 100, "epochs": 1, **QUICK}
+    first = tabular.train([day("Oslo", [1, 1, 1]), day("Rome", [0, 0, 0, 0, 1])], **options)
+    second = tabular.train(day("Oslo", [0, 0]), init_from=first, out=tmp_path, **options)
+
+    # Adagrad by hand, on the bias, Oslo and Rome. Each day is one step, and the accumulators start at 1.
+    gradient = np.array([0, -1.5, 1.5])
+    squares = 1 + gradient**2
+    weights = -0.5 * gradient / np.sqrt(squares)
+    gradient = 2 / (1 + np.exp(-weights[1])) * np.array([1, 1, 0])
+    weights -= 0.5 * gradient / np.sqrt(squares + gradient**2)
+    expected = 1 / (1 + np.exp(-weights[0] - weights[1:]))
+    np.testing.assert_allclose(second.predict({"city": ["Oslo", "Rome"]}), expected, rtol=1e-5)
+    for conflict in ({"model": "fm"}, {"label": "city"}, {"numeric": "city"}, {"positive": 0}):
+        with pytest.raises(ValueError, match="does not fit --init-from"):
+            tabular.train(day("Oslo", [0]), init_from=tmp_path, **conflict)
 
 
 @pytest.mark.parametrize("data", [np.ones((3, 2)), pd.Series([1, 2]), [{"label": 1}], []])

@@ -94,6 +94,7 @@ def test_a_changed_file_is_learned_afresh_and_one_class_has_no_auc(command):
         predictions.append(command("predict", "model", "test.csv").numbers[0])
     assert predictions[0] > 0.75 > 0.25 > predictions[1]
     assert "starting afresh" in trained.err
+    assert "add --init-from model" in trained.err
     assert trained.figures["auc"] is None
     assert "only one class" in trained.figures["auc_undefined_because"]
 
@@ -129,6 +130,7 @@ MISTAKES = [
     (GOOD, ["--encoding", "klingon"], "--encoding 'klingon' is unknown"),
     (GOOD, ["--lr", "nan"], "lr must be finite"),
     (GOOD, ["--model", "linear", "--factors", "4"], "has no factors"),
+    (GOOD, ["--init-from", "."], "has no model.json"),
     ("label,a\n1,x\n1,y\n", [], "every label is 1"),
     ("label,a\n" + "1.5,x\n2,y\n" * 6 + "21,Total\n", [], "rows.csv, line 14: the label 21 is the sum of all above"),
     ("y,a\n1,x\n0,y\n", [], "--label NAME"),

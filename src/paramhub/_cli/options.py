@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -14,5 +13,5 @@ Sync = Annotated[
 ]
 Engine = Annotated[Literal["local", "ray", "spark"], typer.Option(help="What starts the processes.")]
 Checkpoints = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Save progress here, and resume from it when run again.")
+    str | None, typer.Option(metavar="DIR", help="Save progress here, and resume from it when run again.")
 ]

@@ -17,7 +17,7 @@ MultiSeparator = Annotated[
 
 
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What `paramhub train --out` wrote.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="What `paramhub train --out` wrote.")],
     file: Annotated[Path, typer.Argument(help="Rows with the columns that the model learned from; no label needed.")],
     separator: Separator = None,
     encoding: Encoding = None,
@@ -33,10 +33,10 @@ def predict(
       paramhub predict model new.csv > predictions.txt
     """
     from paramhub._data.table import Dialect
+    from paramhub._models.folder import Folder
     from paramhub._models.saved import SavedModel
 
-    for predictions in SavedModel(folder).predict_all(
-        file, Dialect.given(separator, encoding, decimal, multi_separator)
-    ):
+    dialect = Dialect.given(separator, encoding, decimal, multi_separator)
+    for predictions in SavedModel(Folder(folder)).predict_all(file, dialect):
         sys.stdout.write("".join([f"{prediction:.9g}\n" for prediction in predictions.tolist()]))
     sys.stdout.flush()  # here, where a closed pipe or a full disk is still reported well

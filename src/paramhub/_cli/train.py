@@ -25,7 +25,7 @@ def train(
         list[Path],
         typer.Argument(help="CSV, Parquet, JSON lines, libsvm or libffm; folders of them; - for standard input."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the model and report.html go.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where the model and report.html go.")],
     label: Annotated[
         str | None, typer.Option(metavar="COL", help="The column to predict: a name, or a position from 0.")
     ] = None,
@@ -49,6 +49,9 @@ def train(
     test: Annotated[Path | None, typer.Option(metavar="FILE", help="Measure the finished model on this.")] = None,
     validation: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The rows that tell when to stop. [default: a random share]")
+    ] = None,
+    init_from: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Go on from this model, with its columns and optimiser state.")
     ] = None,
     epochs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The most passes; it stops when held-out rows gain no more.")
@@ -105,7 +108,6 @@ def demo(workers: Workers = 2, servers: Servers = 2, sync: Sync = "bsp", engine:
     model = tabular.train(
         rows,
         label="late",
-        ids=["flight", "hour"],
         test=test,
         out=folder,
         workers=workers,

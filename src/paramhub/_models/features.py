@@ -17,6 +17,8 @@ MOST_QUANTILES = 17
 
 
 class Features(Protocol):
+    needs_values: bool
+
     def encode(self, batch: Batch, rows: NDArray[np.int64] | None = None) -> Batch:
         """The features of these rows, by default of all."""
 
@@ -45,11 +47,17 @@ def number_ids(column: str) -> NDArray[np.int64]:
     return hash_ids(["", " rank", *(f" bucket {bucket}" for bucket in range(MOST_QUANTILES))], column)
 
 
+def find(ids: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Positions among the sorted `ids`, or -1."""
+    places = np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)
+    return np.where(ids[places] == wanted, places, -1)
+
+
 class TableFeatures:
     """`columns` are those with one entry in each row, and `numbers` has those whose numbers count."""
 
     def __init__(self, columns: Sequence[str], numbers: Mapping[str, Number]) -> None:
-        chosen = list(numbers.values())
+        self.needs_values, chosen = bool(numbers), list(numbers.values())
         places = {name: place for place, name in enumerate(numbers)}
         self._places = np.array([places.get(name, -1) for name in columns], np.int64)
         self._ids = np.array([number_ids(name) for name in numbers], np.int64).reshape(-1, MOST_QUANTILES + 2)

@@ -20,6 +20,7 @@ _SHARES = np.array([0, *map(NormalDist().cdf, np.linspace(-2.1, 2.1, MOST_QUANTI
 _MANY_ROWS = 20_000
 _MANY_COLUMNS = 100  # in a wider table, such as one of pixels, a number gives its value alone
 _MANY_VALUES = 32
+_OFTEN = 50  # rows of the sample: so many, and more beyond it, teach a value its own weight
 _GROUPS = 8
 
 
@@ -51,6 +52,7 @@ def choose_numbers(sample: Batch, kinds: Mapping[str, str], rows: int) -> dict[s
             if rows > _MANY_ROWS:
                 # Where nearly every value repeats, its id can learn what little the order would tell.
                 are_ids = not seen.order or (seen.mostly_own_effects and np.sum(counts == 1) < len(places) / 10)
+                are_ids |= rows > sample.rows and counts.min() >= _OFTEN
             else:
                 # Few rows may hide a trend that still helps, so the column must show that it holds ids.
                 are_ids = not seen.order and seen.own_effects and len(values) > _MANY_VALUES

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import paramhub as ph
 from paramhub import _limits
+
+if TYPE_CHECKING:  # the command line imports this module, and must start quickly
+    from paramhub._models.folder import Folder
 
 Model = Literal["linear", "fm"]
 Task = Literal["binary", "regression"]
@@ -56,7 +58,7 @@ class Running:
     sync: "ph.BSP | ph.SSP | ph.ASP"
     engine: "Literal['local', 'ray', 'spark'] | ph.Ray"
     seed: int
-    checkpoints: Path | None
+    checkpoints: "Folder | None"
 
     def __post_init__(self) -> None:
         _limits.whole("workers", self.workers, 1)

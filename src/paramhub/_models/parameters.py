@@ -1,6 +1,6 @@
 """A model's tables, whether they live on servers or in a saved folder."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,23 +14,41 @@ from paramhub._models.target import Target
 BIAS_ID = 0
 
 
+class Step(NamedTuple):
+    """A batch of features, its distinct ids followed by the bias, and each entry's position among those."""
+
+    batch: Batch
+    ids: NDArray[np.int64]
+    positions: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Step":
+        ids, positions = batch.distinct()
+        return cls(batch, np.append(ids, BIAS_ID), positions)
+
+
 class Parameters(NamedTuple):
     weights: ph.Table
     factors: ph.Table | None
 
     def predict(self, batch: Batch, target: Target) -> NDArray[np.float64]:
         """A probability or a value for each row of features."""
-        ids, positions = batch.distinct()
-        rows = self._pull(np.append(ids, BIAS_ID), "zeros")
+        _, ids, positions = Step.of(batch)
+        rows = _with_factors(*(table.pull(ids, missing="zeros") for table, _ in self.reads(ids)))
         return target.predictions(arithmetic.scores(*rows, batch.offsets, positions, batch.values))
 
-    def push_gradients(self, batch: Batch, target: Target, penalties: tuple[float, float], mean_weight: float) -> float:
+    def reads(self, ids: NDArray[np.int64]) -> list[tuple[ph.Table, NDArray[np.int64]]]:
+        """The arguments of `worker.pull` and `worker.prefetch`."""
+        return [(table, ids) for table in self if table is not None]
+
+    def push_gradients(
+        self, worker: ph.Worker, step: Step, target: Target, penalties: tuple[float, float], mean_weight: float
+    ) -> float:
         """Returns the batch's loss."""
-        ids, positions = batch.distinct()
-        ids = np.append(ids, BIAS_ID)
+        batch, ids, positions = step
         shares = np.ones(batch.rows, np.float32) if batch.weights is None else batch.weights / np.float32(mean_weight)
         of_weights, of_factors, loss = arithmetic.gradients(
-            *self._pull(ids, "init"),
+            *_with_factors(*worker.pull(*self.reads(ids))),
             batch.offsets,
             positions,
             batch.values,
@@ -51,6 +69,6 @@ class Parameters(NamedTuple):
                 for ids, rows in source.chunks():
                     copy.assign(ids, rows)
 
-    def _pull(self, ids: NDArray[np.int64], missing: Literal["init", "zeros"]) -> tuple[Floats, Floats]:
-        factors = np.empty((len(ids), 0), np.float32) if self.factors is None else self.factors.pull(ids, missing)
-        return self.weights.pull(ids, missing), factors
+
+def _with_factors(weights: Floats, factors: Floats | None = None) -> tuple[Floats, Floats]:
+    return weights, np.empty((len(weights), 0), np.float32) if factors is None else factors

@@ -10,6 +10,8 @@ from paramhub._models.target import Target
 
 FACTORS = 16
 _STEPS_AN_EPOCH = 200
+# A step of fewer rows costs more in messages than in arithmetic. Only a small file needs that many steps to converge.
+_FULL_STEP, _SMALL_FILE, _FEWEST_STEPS = 4096, 50_000, 64
 _SMALLEST_STEP, _LARGEST_STEP = 16, 32_768  # rows, over all workers
 _MOST_HELD_OUT = 200_000
 _LEAST_GAIN = 1e-4  # of the loss: less is no progress
@@ -50,7 +52,8 @@ class Plan:
     ) -> "Plan":
         """`width` is the mean number of features in a row."""
         rows = training.rows + (held_out.rows if held_out and held_out.path == training.path else 0)
-        step_rows = learning.batch_size or min(max(rows / _STEPS_AN_EPOCH, _SMALLEST_STEP), _LARGEST_STEP)
+        least = _SMALLEST_STEP if rows < _SMALL_FILE else min(rows / _FEWEST_STEPS, _FULL_STEP)
+        step_rows = learning.batch_size or min(max(rows / _STEPS_AN_EPOCH, least), _LARGEST_STEP)
         blocks = training.blocks(multiple_of=workers, least_rows=math.ceil(step_rows / workers))
         blocks_a_worker = len(blocks) // workers
         steps_a_block = math.ceil(training.rows / step_rows / blocks_a_worker)

@@ -1,7 +1,6 @@
 """A trained model's folder: `model.json` beside the tables that the cluster saved. docs/files.md gives the format."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -14,14 +13,15 @@ from paramhub._data.schema import Schema
 from paramhub._data.sources import name_of, parts_of
 from paramhub._data.table import Dialect
 from paramhub._models.features import Features, Number, TableFeatures, number_ids
+from paramhub._models.folder import Folder
 from paramhub._models.options import Model
 from paramhub._models.parameters import Parameters
 from paramhub._models.progress import note
-from paramhub._models.scaling import LibsvmFeatures
+from paramhub._models.scaling import LibsvmFeatures, scaling_in
 from paramhub._models.target import Doubles, Target
 
 VERSION = 2
-_NAME = "model.json"
+_NAME, REPORT = "model.json", "report.html"
 _SAMPLE_ROWS, _FEWEST_TO_JUDGE = 10_000, 5
 
 
@@ -35,17 +35,14 @@ class Description(_Versioned, frozen=True):
     input: Schema
     amounts: dict[str, Number] = {}  # the columns of whole numbers that are more than ids
 
-    def write(self, folder: Path) -> None:
-        partial = folder / f"{_NAME}.partial"
-        partial.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-        partial.replace(folder / _NAME)
+    def write(self, folder: Folder) -> None:
+        folder.write(_NAME, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
-        path = folder / _NAME
-        if not path.is_file():
+    def read(cls, folder: Folder) -> "Description":
+        path, text = f"{folder}/{_NAME}", folder.read(_NAME)
+        if text is None:
             raise ValueError(f"{folder} has no {_NAME}: give the folder that `paramhub train --out` wrote")
-        text = path.read_bytes()
         try:
             version = msgspec.json.decode(text, type=_Versioned).version
             if not 1 <= version <= VERSION:
@@ -58,17 +55,20 @@ class Description(_Versioned, frozen=True):
 class SavedModel:
     """Predicts from a folder, with no cluster."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.description = folder.absolute(), Description.read(folder)
-        self.manifest = (folder / "manifest.json").read_bytes()  # it differs from one save to the next
-        self.tables = {name: table for name, table in ph.load(folder).items() if isinstance(table, ph.Table)}
+    def __init__(self, folder: Folder) -> None:
+        self.folder, self.description = folder, Description.read(folder)
+        self.manifest = folder.read("manifest.json")  # it differs from one save to the next
+        loaded = ph.load(folder.path, state=False)
+        self.tables = {name: table for name, table in loaded.items() if isinstance(table, ph.Table)}
         schema, scaling = self.description.input, self.tables.get("scaling")
         if "weights" not in self.tables or (self.description.model == "fm") != ("factors" in self.tables):
             raise ValueError(f"the tables in {folder} are not those that its {_NAME} describes; train again")
         self.parameters = Parameters(self.tables["weights"], self.tables.get("factors"))
         self.numbers = _scaled_columns(schema, scaling) | self.description.amounts
         self._features: Features = (
-            LibsvmFeatures(scaling) if schema.layout == "libsvm" else TableFeatures(schema.single_columns, self.numbers)
+            LibsvmFeatures(scaling_in(scaling))
+            if schema.layout == "libsvm"
+            else TableFeatures(schema.single_columns, self.numbers)
         )
 
     def predict(self, batch: Batch) -> Doubles:
@@ -86,8 +86,7 @@ class SavedModel:
 
     def check_unchanged(self) -> None:
         """The optimiser's state is only in the folder, so that must still hold this model."""
-        manifest = self.folder / "manifest.json"
-        if not manifest.exists() or manifest.read_bytes() != self.manifest:
+        if self.folder.read("manifest.json") != self.manifest:
             raise ValueError(f"{self.folder}, which this model came from, has been replaced or removed since")
 
     def strange_columns(self, batch: Batch) -> list[str]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import paramhub as ph
 from paramhub._data.batch import Batch
-from paramhub._models.features import CLIP, Number, number_ids
+from paramhub._models.features import CLIP, Number, find, number_ids
 
 Scaling = tuple[NDArray[np.int64], NDArray[np.float32]]  # ids, and for each its centre and scale
 
@@ -15,6 +15,11 @@ Scaling = tuple[NDArray[np.int64], NDArray[np.float32]]  # ids, and for each its
 def scaling_of_columns(numbers: Mapping[str, Number]) -> Scaling:
     ids = np.array([number_ids(name)[0] for name in numbers], np.int64)
     return ids, np.array([(number.centre, number.scale) for number in numbers.values()], np.float32).reshape(-1, 2)
+
+
+def scaling_in(table: ph.Table | None) -> Scaling:
+    chunks = [(np.empty(0, np.int64), np.empty((0, 2), np.float32)), *(() if table is None else table.chunks())]
+    return np.concatenate([ids for ids, _ in chunks]), np.concatenate([rows for _, rows in chunks])
 
 
 class Moments:
@@ -59,16 +64,18 @@ class Moments:
 class LibsvmFeatures:
     """Each value is centred, divided by its scale and clipped. Unknown ids have centre 0 and scale 1."""
 
-    def __init__(self, scaling: ph.Table | None) -> None:
-        self._scaling = scaling
+    needs_values = True
+
+    def __init__(self, scaling: Scaling) -> None:
+        order = np.argsort(scaling[0])
+        self._ids, self._rows = scaling[0][order], np.append(scaling[1][order], np.array([[0, 1]], np.float32), axis=0)
 
     def encode(self, batch: Batch, rows: NDArray[np.int64] | None = None) -> Batch:
+        batch = batch if rows is None else batch.take(rows)
         values = batch.values
-        if self._scaling is not None and len(values):
+        if len(self._ids):
             ids, positions = batch.distinct()
-            centre, scale = self._scaling.pull(ids, missing="zeros").T
-            scale = np.where(scale > 0, scale, np.float32(1))
+            centre, scale = self._rows[find(self._ids, ids)].T
             with np.errstate(over="ignore"):
                 values = (values - centre[positions]) / scale[positions]
-        batch = batch._replace(values=np.clip(values, -CLIP, CLIP))
-        return batch if rows is None else batch.take(rows)
+        return batch._replace(values=np.clip(values, -CLIP, CLIP))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from paramhub._data.batch import Batch, joined
 from paramhub._jit import kernel
-from paramhub._models.features import Number, TableFeatures, number_ids
+from paramhub._models.features import Number, TableFeatures, find, number_ids
 from paramhub._models.parameters import BIAS_ID
 from paramhub._models.target import Doubles, Target
 
@@ -53,7 +53,7 @@ class _Rows(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, ids: NDArray[np.int64]) -> "_Rows":
         distinct, positions = batch.distinct()
-        places = _find(ids, distinct)[positions]
+        places = find(ids, distinct)[positions]
         offsets = np.append(0, np.cumsum(places >= 0))[batch.offsets]
         return cls(
             offsets + np.arange(len(offsets)),
@@ -87,24 +87,18 @@ def solve(
     return Start(trained, trained if held_out is None else fit.run(everything, 3))
 
 
-def _find(ids: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Positions among the sorted `ids`, or -1."""
-    places = np.minimum(np.searchsorted(ids, wanted), len(ids) - 1)
-    return np.where(ids[places] == wanted, places, -1)
-
-
 def _groups(
     ids: NDArray[np.int64], sample: Batch, columns: Sequence[str], numbers: Mapping[str, Number]
 ) -> NDArray[np.int64]:
     """Each id's group, which is its column times the number of kinds, plus its kind. Items of lists share the last."""
-    groups = np.full(len(ids) + 1, len(columns) * len(_KINDS) + _ID)  # the extra one takes what `_find` did not find
+    groups = np.full(len(ids) + 1, len(columns) * len(_KINDS) + _ID)  # the extra one takes what `find` did not find
     for column, name in enumerate(columns):
         first = column * len(_KINDS)
         cells = np.unique(sample.ids[sample.offsets[:-1] + column])
         are_buckets = name in numbers and not numbers[name].buckets  # a few ids are their own buckets
-        groups[_find(ids, cells)] = first + (_WHOLE_NUMBER if are_buckets else _ID)
+        groups[find(ids, cells)] = first + (_WHOLE_NUMBER if are_buckets else _ID)
         if name in numbers:
-            places = _find(ids, number_ids(name))
+            places = find(ids, number_ids(name))
             groups[places] = first + np.minimum(np.arange(len(places)), _BUCKET)
     return groups[:-1]
 

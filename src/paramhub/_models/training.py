@@ -16,15 +16,16 @@ from paramhub._data.schema import ColumnChoice, Schema
 from paramhub._data.scratch import Scratch
 from paramhub._data.sources import STANDARD_INPUT, Part
 from paramhub._data.spill import Spill
-from paramhub._models import quality, start, worker
+from paramhub._models import continuing, quality, start, worker
 from paramhub._models.dataset import Dataset, read_held_out, read_training
-from paramhub._models.features import Number, TableFeatures
+from paramhub._models.features import Features, Number, TableFeatures
+from paramhub._models.folder import Folder
 from paramhub._models.numbers import choose_numbers
 from paramhub._models.options import Learning, Running
 from paramhub._models.plan import Plan, hold_out
 from paramhub._models.progress import note
-from paramhub._models.saved import VERSION, Description, SavedModel
-from paramhub._models.scaling import scaling_of_columns
+from paramhub._models.saved import REPORT, VERSION, Description, SavedModel
+from paramhub._models.scaling import LibsvmFeatures, scaling_in, scaling_of_columns
 
 Results = dict[str, str | int | float | None]
 
@@ -36,10 +37,11 @@ class Job:
     data: Sequence[Part]
     test: Sequence[Part]
     validation: Sequence[Part]
-    out: Path
+    out: Folder
     columns: ColumnChoice
     learning: Learning
     running: Running
+    init_from: SavedModel | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Outcome:
 def train(job: Job) -> Outcome:
     """Every file is read and checked before anything is trained or written."""
     _check_paths(job)
-    learning = job.learning
+    learning = continuing.learning_of(job.init_from, job.learning) if job.init_from else job.learning
     with contextlib.closing(Scratch()) as scratch:
         reader, data = _read(job, learning, scratch.path / "training")
         held_out = test = None
@@ -63,13 +65,16 @@ def train(job: Job) -> Outcome:
             test = read_held_out(job.test, reader._replace(weights="ignored"), data.target, scratch.path / "test")
         plan, inputs, amounts = _prepare(job, learning, reader.schema, data, held_out)
         description = Description(VERSION, "fm" if plan.factor_count else "linear", data.target, reader.schema, amounts)
-        job.out.mkdir(parents=True, exist_ok=True)
+        job.out.make()
         with _cluster(job, data, plan, description) as cluster:
+            if job.init_from:
+                continuing.load(job.init_from, cluster, worker.learning_prefix(plan))
             work = cluster.run(worker.train, plan, inputs)
-            cluster.save(job.out)
+            cluster.save(job.out.path)
             description.write(job.out)
             stats = cluster.stats()
-        stats.to_html(job.out / "report.html")
+        stats.to_html(scratch.path / REPORT)
+        job.out.write(REPORT, (scratch.path / REPORT).read_bytes())
         results: Results = {
             "task": data.target.task,
             "rows": data.rows,
@@ -85,18 +90,28 @@ def train(job: Job) -> Outcome:
 
 def _check_paths(job: Job) -> None:
     checkpoints = job.running.checkpoints
-    if job.out.exists() and not job.out.is_dir():
-        raise ValueError(f"--out {job.out} is a file, not a folder")
-    if job.out.exists() and any(job.out.iterdir()) and not (job.out / "manifest.json").exists():
+    try:
+        present = job.out.names()
+    except NotADirectoryError:
+        raise ValueError(f"--out {job.out} is a file, not a folder") from None
+    if present and "manifest.json" not in present:
         raise ValueError(f"--out {job.out} holds files that are no saved model; give a new or an empty folder")
-    if checkpoints and checkpoints.resolve().is_relative_to(job.out.resolve()):
+    if checkpoints and job.out.holds(checkpoints):
         raise ValueError(f"--checkpoints {checkpoints} must lie outside --out {job.out}")
     if [part for part in (*job.data, *job.validation, *job.test) if isinstance(part, Path)].count(STANDARD_INPUT) > 1:
         raise ValueError("standard input can be read only once, but - is given twice")
+    if "model.json" in present and not job.init_from:
+        note(f"The model in {job.out} will be replaced. To go on from it instead, add --init-from {job.out}")
 
 
 def _read(job: Job, learning: Learning, to: Path) -> tuple[Reader, Dataset]:
     seed, dialect = job.running.seed, job.columns.dialect
+    if job.init_from:
+        target, schema = job.init_from.description.target, continuing.schema_of(job.init_from, job.columns)
+        reader = Reader(schema, note, LabelReader.of_classes(target.classes), "required", dialect)
+        return reader, read_training(
+            [(part, reader.read(part)) for part in job.data], reader, learning, target, to, seed
+        )
     with inferred(job.data, job.columns, note) as (schema, first, source):
         reader = Reader(schema, note, LabelReader(() if learning.task == "regression" else None), "required", dialect)
         parts = [(job.data[first], reader.read_open(source))]
@@ -109,20 +124,22 @@ def _prepare(
 ) -> tuple[Plan, worker.Inputs, dict[str, Number]]:
     """Chooses the features, the weights to start from and the steps. The last result is `Description.amounts`."""
     training, held_out = (data.spill, validation) if validation else hold_out(data.spill, learning)
-    features, linear, numbers, scaling = None, None, {}, data.scaling
+    linear, numbers = None, {}
     if schema.layout == "libsvm":
         width = data.spill.entries / data.spill.rows
+        scaling = scaling_in(job.init_from.tables.get("scaling")) if job.init_from else data.scaling
+        features: Features = LibsvmFeatures(scaling)
     else:
         sample, columns = _sample(training, job.running.seed), schema.single_columns
         kinds = {name: schema.columns[name] for name in columns}
-        numbers = choose_numbers(sample, kinds, training.rows)
+        numbers = job.init_from.numbers if job.init_from else choose_numbers(sample, kinds, training.rows)
         _tell_of_whole_numbers(schema, numbers)
         scaling = scaling_of_columns({name: numbers[name] for name in columns if kinds[name] == "numbers"})
         features = TableFeatures(columns, numbers)
         width = len(features.encode(sample).ids) / sample.rows
         is_small = sample.rows == training.rows
         # Gradient steps alone do well on many rows of ids.
-        if (numbers or is_small) and not learning.sets_steps:
+        if (numbers or is_small) and not (job.init_from or learning.sets_steps):
             rest = held_out.load() if is_small and held_out and not validation else None
             linear = start.solve(sample, rest, columns, numbers, data.target)
     if held_out and not validation:
@@ -152,11 +169,11 @@ def _cluster(job: Job, data: Dataset, plan: Plan, description: Description) -> p
         # The folder is named after all that decides a step, so that no other job resumes from it.
         held_out = plan.held_out and plan.held_out.checksum
         settings = [description, plan.seed, running.workers, plan.steps_an_epoch, plan.factor_count, held_out]
-        settings += [plan.weights, plan.factors]
-        folder = root / f"job-{xxhash.xxh3_64_hexdigest(data.spill.checksum + repr(settings).encode())}"
-        if not folder.exists() and any(root.glob("job-*")):
+        settings += [plan.weights, plan.factors, job.init_from and job.init_from.manifest]
+        name = f"job-{xxhash.xxh3_64_hexdigest(data.spill.checksum + repr(settings).encode())}"
+        if name not in (jobs := [known for known in root.names() if known.startswith("job-")]) and jobs:
             note(f"The checkpoints in {root} are of other data or settings: starting afresh beside them")
-        checkpoints = ph.Checkpoints(folder, every=min(max(plan.steps_an_epoch, 100), 1000))
+        checkpoints = ph.Checkpoints(root.join(name), every=min(max(plan.steps_an_epoch, 100), 1000))
     return ph.Cluster(
         running.workers,
         running.servers,

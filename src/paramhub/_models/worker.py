@@ -4,27 +4,28 @@ All state is in the cluster or follows from `worker.steps`, so a resumed run goe
 """
 
 import time
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 import paramhub as ph
 from paramhub._data.spill import Spill
-from paramhub._models.features import Features, TableFeatures
-from paramhub._models.parameters import Parameters
+from paramhub._models.features import Features
+from paramhub._models.parameters import Parameters, Step
 from paramhub._models.plan import Plan, best_epoch
 from paramhub._models.progress import Meter, note
 from paramhub._models.quality import Scored
-from paramhub._models.scaling import LibsvmFeatures, Scaling
+from paramhub._models.scaling import Scaling
 from paramhub._models.start import Start
 from paramhub._rule import Rule
 
 
 class Inputs(NamedTuple):
-    """What a worker needs beside the plan. `features` is None for libsvm data, which has `scaling` instead."""
+    """What a worker needs beside the plan. `scaling` is only stored, for the saved model."""
 
-    features: TableFeatures | None
+    features: Features
     scaling: Scaling
     start: Start | None
     mean_weight: float
@@ -53,7 +54,7 @@ def learning_prefix(plan: Plan) -> str:
 
 class _Trainer:
     def __init__(self, worker: ph.Worker, plan: Plan, inputs: Inputs) -> None:
-        self._worker, self._plan, self._inputs = worker, plan, inputs
+        self._worker, self._plan, self._inputs, self._features = worker, plan, inputs, inputs.features
         weights, factors = (
             ph.rules.Adagrad(lr=rule.lr, initial_accumulator_value=rule.damping)
             for rule in (plan.weights, plan.factors)
@@ -62,7 +63,6 @@ class _Trainer:
         if plan.held_out is not None:
             self._best = self._tables("", ph.rules.Add(), ph.rules.Add())
         scaling = worker.table("scaling", 2, ph.rules.Add()) if len(inputs.scaling[0]) else None
-        self._features: Features = inputs.features or LibsvmFeatures(scaling)
         if worker.rank == 0 and not worker.steps:
             if scaling is not None:
                 scaling.assign(*inputs.scaling)
@@ -116,25 +116,34 @@ class _Trainer:
                     self._latest.copy_to(self._best)
                     kept_epoch = epoch + 1
                 history.assign([epoch], [[loss, kept_epoch]])
+                worker.log(held_out_loss=loss)
                 note(f"Epoch {epoch + 1}: held-out {measure.format(loss)}")
             worker.barrier()
 
     def _train_epoch(self, epoch: int) -> None:
+        plan, worker, model = self._plan, self._worker, self._latest
+        penalties = float(plan.weights.penalty), float(plan.factors.penalty)
+        with Meter(f"Epoch {epoch + 1}", plan.steps_an_epoch, silent=worker.rank > 0) as meter:
+            for step, coming in pairwise(chain(self._steps(epoch, worker.steps), [None])):
+                assert step
+                loss = model.push_gradients(worker, step, plan.target, penalties, self._inputs.mean_weight)
+                if step.batch.rows:
+                    worker.log(loss=loss)
+                if coming:
+                    worker.prefetch(*model.reads(coming.ids))
+                worker.step(weight=step.batch.rows)
+                self._examples += step.batch.rows
+                meter.show(worker.steps % plan.steps_an_epoch)
+
+    def _steps(self, epoch: int, taken: int) -> Iterator[Step]:
+        """This worker's steps of an epoch. After a resume, the run's first `taken` steps are skipped."""
         plan, worker = self._plan, self._worker
         order = np.random.default_rng([plan.seed, epoch]).permutation(len(plan.blocks))
-        step, penalties = epoch * plan.steps_an_epoch, (float(plan.weights.penalty), float(plan.factors.penalty))
-        with Meter(f"Epoch {epoch + 1}", plan.steps_an_epoch, silent=worker.rank > 0) as meter:
-            for number in order[worker.rank :: worker.size].tolist():
-                done = max(worker.steps - step, 0)  # more than 0 after a resume
-                step += plan.steps_a_block
-                if done >= plan.steps_a_block:
-                    continue
-                rows = np.random.default_rng([plan.seed, epoch, number + 1]).permutation(plan.blocks[number].rows)
-                block = self._features.encode(plan.blocks[number].load(), rows)
+        for place, number in enumerate(order[worker.rank :: worker.size].tolist()):
+            done = max(taken - epoch * plan.steps_an_epoch - place * plan.steps_a_block, 0)
+            if done < plan.steps_a_block:
+                block = plan.blocks[number].load(self._features.needs_values)
+                rows = np.random.default_rng([plan.seed, epoch, number + 1]).permutation(block.rows)
                 cuts = np.arange(done, plan.steps_a_block + 1) * block.rows // plan.steps_a_block
                 for first, last in pairwise(cuts.tolist()):
-                    batch = block.between(first, last)
-                    self._latest.push_gradients(batch, plan.target, penalties, self._inputs.mean_weight)
-                    worker.step(weight=last - first)
-                    self._examples += last - first
-                    meter.show(worker.steps % plan.steps_an_epoch)
+                    yield Step.of(self._features.encode(block, rows[first:last]))

@@ -1,9 +1,7 @@
 """Factorisation machines and linear models from files and frames: `paramhub train` and `predict`, in Python."""
 
 import os
-import shutil
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,9 +13,10 @@ from paramhub._data.scratch import Scratch
 from paramhub._data.sources import parts_of
 from paramhub._data.table import Dialect
 from paramhub._models import training
+from paramhub._models.folder import Folder
 from paramhub._models.options import Learning, Running, parse_sync
 from paramhub._models.progress import note
-from paramhub._models.saved import SavedModel
+from paramhub._models.saved import REPORT, SavedModel
 
 __all__ = ["Model", "load", "train"]
 
@@ -31,7 +30,7 @@ class Model:
     After `train`, `results` has what `paramhub train --json` prints, and `stats` the statistics of the run.
     """
 
-    def __init__(self, folder: Path, scratch: Scratch | None = None) -> None:
+    def __init__(self, folder: Folder, scratch: Scratch | None = None) -> None:
         self.results: dict[str, Any] = {}
         self.stats: ph.Stats | None = None
         self._saved = SavedModel(folder)
@@ -54,17 +53,17 @@ class Model:
         return np.concatenate([np.empty(0), *self._saved.predict_all(data, dialect)])
 
     def save(self, path: _Path) -> None:
-        """Writes the folder that `load` and `paramhub predict` read. It replaces a model that is saved there."""
-        saved, folder = self._saved, Path(path).expanduser()
+        """Writes the folder that `load` and `paramhub predict` read, at a path or a URL. It replaces a model there."""
+        saved, folder = self._saved, Folder(path)
         saved.check_unchanged()
-        if folder.resolve() == saved.folder.resolve():
+        if folder.path == saved.folder.path:
             return
         with ph.Cluster(workers=1) as cluster:  # its save happens at once or not at all, unlike a copy of the files
-            cluster.load(saved.folder)
-            cluster.save(folder)
+            cluster.load(saved.folder.path)
+            cluster.save(folder.path)
         saved.description.write(folder)
-        if (report := saved.folder / "report.html").exists():
-            shutil.copyfile(report, folder / report.name)
+        if report := saved.folder.read(REPORT):
+            folder.write(REPORT, report)
 
     def __repr__(self) -> str:
         description = self._saved.description
@@ -73,7 +72,7 @@ class Model:
 
 def load(path: _Path) -> Model:
     """Opens what `Model.save` or `paramhub train --out` wrote, in this or any earlier release. It needs no cluster."""
-    return Model(Path(path).expanduser())
+    return Model(Folder(path))
 
 
 def train(
@@ -96,6 +95,7 @@ def train(
     multi_separator: str | None = None,
     test: Any = None,
     validation: Any = None,
+    init_from: _Path | Model | None = None,
     epochs: int | None = None,
     lr: float | None = None,
     l2: float | None = None,
@@ -127,16 +127,17 @@ def train(
         dialect,
     )
     learning = Learning(model, task, _text(positive), epochs, lr, l2, factors, batch_size)
-    saves = None if checkpoints is None else Path(checkpoints).expanduser()
+    saves = None if checkpoints is None else Folder(checkpoints)
     running = Running(workers, servers, parse_sync(sync) if isinstance(sync, str) else sync, engine, seed, saves)
     parts = parts_of(data, note)
     tests, validations = ([] if given is None else parts_of(given, note) for given in (test, validation))
+    earlier = None if init_from is None else (init_from if isinstance(init_from, Model) else load(init_from))._saved
     scratch = Scratch() if out is None else None
-    folder = scratch.path / "model" if scratch else Path(out or "").expanduser()
+    folder = Folder(scratch.path / "model" if scratch else out or "")
 
-    outcome = training.train(training.Job(parts, tests, validations, folder, columns, learning, running))
+    outcome = training.train(training.Job(parts, tests, validations, folder, columns, learning, running, earlier))
     kept = f"the model of epoch {outcome.kept_epoch}" if outcome.kept_epoch else "the linear start (no epoch beat it)"
-    note(f"Kept {kept}" if scratch else f"Saved {kept} in {folder}, and the report in {folder / 'report.html'}")
+    note(f"Kept {kept}" if scratch else f"Saved {kept} in {folder}, and the report in {folder}/{REPORT}")
     trained = Model(folder, scratch)
     trained.results, trained.stats = outcome.results, outcome.stats
     return trained
