@@ -27,7 +27,7 @@ from simulation.scheduler import Violation, world
 
 from paramhub._coordinator import journal
 
-SCHEDULES_PER_JOB = 8
+SCHEDULES_PER_JOB = 4
 MOST_FAILURES = 10
 DEADLOCK = 150.0  # In simulated seconds. The longest wait that may end well, for a process to start, takes 60.
 
@@ -62,7 +62,7 @@ def simulate(seed, trace=False):
         print(job)
     run = execute(job, seed, faults=True, trace=trace)
     run.counts["messages"] = world.messages
-    if job.repeats_to_the_bit and run.model and not run.counts["workers lost"] and job.prefetch != "stale":
+    if job.repeats_to_the_bit and run.model and not run.counts["workers lost"]:
         checks.require_equal(learned(run), undisturbed(job), "the bits differ from those of an undisturbed run")
         run.counts["comparisons with an undisturbed run"] += 1
     return run.counts

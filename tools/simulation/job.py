@@ -15,7 +15,7 @@ from simulation.scheduler import Violation, sleep, world
 
 IDS = range(8)
 SYNC_MODES = (
-    *(ph.BSP(), ph.BSP(), ph.BSP(), ph.BSP(backups=1), ph.SSP(0), ph.SSP(1), ph.ASP(), ph.ASP(max_lag=1)),
+    *(ph.BSP(), ph.ASP(), ph.BSP(backups=1), ph.BSP(), ph.SSP(0), ph.ASP(max_lag=1), ph.BSP(), ph.SSP(1)),
     *(ph.Groups(2), ph.Groups(1, server_groups=2, reconcile_every=2)),
 )
 ADD, ADAM, INITIAL = ph.rules.Add(), ph.rules.Adam(0.1), ph.init.Normal(1.0)
@@ -47,7 +47,7 @@ class Job:
     @classmethod
     def draw(cls, seed):
         choice = random.Random(f"job {seed}").choice
-        sync = choice(SYNC_MODES)
+        sync = SYNC_MODES[seed % len(SYNC_MODES)]
         grouped, servers = getattr(sync, "server_groups", 1) > 1, choice((1, 2, 2, 2, 2, 3, 3))
         return cls(
             seed,
@@ -60,7 +60,7 @@ class Job:
             launches_workers=choice((False, True)),
             launches_servers=choice((False, True, True)),
             has_total=choice((False, False, True)),
-            learns=not grouped and choice((False, False, sync == ph.BSP(), True)),
+            learns=not grouped and choice((False, sync == ph.BSP(), sync == ph.BSP(), True)),
             prefetch=choice(("", "", "exact", "exact", "stale")),
             table_bits=choice((32, 32, 16, 8)),
             tensor_bits=choice((32, 8, 4, 1) if isinstance(sync, ph.BSP) else (32, 32, 16, 8)),
@@ -79,6 +79,11 @@ class Job:
     @property
     def repeats_to_the_bit(self):
         return self.learns and self.sync == ph.BSP() and not self.max_rows
+
+    @property
+    def changes_counters(self):
+        """Such a change renews a stale prefetch, so its timing would decide the bits."""
+        return not (self.repeats_to_the_bit and self.prefetch == "stale")
 
 
 class Actor:
@@ -185,7 +190,7 @@ class Trainer(Actor):
             _, counters, learned = self._reads(hint)
             self._hinted = max(self.seen, self.run.last_action) if job.prefetch == "stale" else None
             worker.prefetch(*counters, *learned, stale=job.prefetch == "stale")
-        if world.rng.random() < 0.05:
+        if job.changes_counters and world.rng.random() < 0.05:
             self.change(self._ledger, self._total)
         self.attempt(Intent("step", amounts, tasks), worker.step)
 

@@ -128,7 +128,7 @@ class Run:
         self._actor = actor = Actor(self)
         session = self._session = self._session or ClusterSession(self.member, None)
         ledger, total = (name in specs and models.handle(session, session.find(name)) for name in ("ledger", TOTAL))
-        if world.rng.random() < 0.3:
+        if world.rng.random() < 0.3 or not self.job.changes_counters:
             self.member.call(control.SaveModel("/model"), control.Reached)
         else:
             actor.change(ledger, total)
