@@ -1,5 +1,6 @@
 """Memory, large models and many workers. It needs about 14 GB of memory and 5 GB of disk. Exits 1 on a miss."""
 
+import itertools
 import logging
 import os
 import selectors
@@ -7,16 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import psutil
 from measuring import DIM, GRADS, filled, known_ids, main, new_ids, report, side_by_side, stepper
 
 import paramhub as ph
 from paramhub._messages import control
-from paramhub._wire.channel import frame
 from paramhub._wire.credentials import Credentials
-from paramhub._wire.membership import Endpoint, Membership, this_process
+from paramhub._wire.endpoint import Endpoint, answers
+from paramhub._wire.membership import Membership
 
 ROW_BYTES = 2 * 4 * DIM  # with Adagrad's state
 
@@ -159,29 +159,27 @@ def commits():
 
 
 def commit_cost(clients, sync, count=20_000):
-    """Light clients in one thread. Each commit names a table, so its round goes to the server too."""
+    """Light clients in one thread. They stage nothing, but each round still goes to the server."""
     with ph.Cluster(clients, 1, sync) as cluster, selectors.DefaultSelector() as selector:
-        endpoint, answers = (
-            Endpoint(cluster.address, Credentials(cluster.token)),
-            msgspec.msgpack.Decoder(control.Answer),
-        )
-        with cluster.connect() as worker:
-            filled(worker, "t", 0)
+        endpoint = Endpoint(cluster.address, Credentials(cluster.token))
+        numbers = itertools.count(1)
+
+        def commit(channel, member):
+            number = next(numbers)
+            channel.send(control.Call((member.number, 0, number), control.Commit(number, 0, 1.0, [])))
+
         for rank in range(clients):
-            member = Membership(endpoint, control.JoinWorker(this_process(), rank))
-            channel, commit = (
-                member.dial(),
-                frame(control.Call(member.joined.member, control.Commit(0, 1.0, ["t"], {}))),
-            )
-            selector.register(channel.socket, selectors.EVENT_READ, (channel, commit))
-        (coordinator,) = (each for each in psutil.Process().children() if "paramhub coordinator" in each.cmdline())
+            member = Membership(endpoint, "worker", rank)
+            member.wait_for_servers()
+            selector.register((channel := member.dial()).socket, selectors.EVENT_READ, (channel, member))
+        coordinator = psutil.Process(cluster.status().coordinator.pid)
         used, start, done = -sum(coordinator.cpu_times()[:2]), time.perf_counter(), 0
         for key in selector.get_map().values():
-            key.fileobj.sendall(key.data[1])
+            commit(*key.data)
         while done < count:
             for key, _ in selector.select():
                 done += key.data[0].receive(answers).applied
-                key.fileobj.sendall(key.data[1])
+                commit(*key.data)
         return (used + sum(coordinator.cpu_times()[:2])) / done, done / (time.perf_counter() - start)
 
 

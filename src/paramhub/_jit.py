@@ -1,22 +1,25 @@
 """Numba's decorators, typed, with the options that every kernel shares."""
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import inspect
 import logging
 import os
 import pickle
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, event, runtime
+from numba.core import caching, compiler_lock, event, runtime
 
 from paramhub import _compile_times
 
 F = TypeVar("F", bound=Callable[..., Any])
+_LOCK_SECONDS, _POLL_SECONDS = 15.0, 0.02
 
 if numba.config.DISABLE_JIT:
     raise ImportError("paramhub's kernels work only when compiled; unset NUMBA_DISABLE_JIT")
@@ -40,6 +43,7 @@ def kernel(function: F, *, cache: bool = True) -> F:
     if cache:
         try:
             compiled._cache = _Cache(function)
+            compiled.compile = compiled._cache.releasing(compiled.compile)
         except RuntimeError:  # Numba found no folder to write to, as in a container with a read-only file system
             _warn_of_no_cache()
     return cast(F, compiled)
@@ -66,16 +70,31 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Any:
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's disk cache, changed in three ways.
+    """Numba's disk cache, changed in four ways.
 
     Each signature has a file named by its hash, as processes that compile at once can mix up a shared index.
     A change in a neighbouring module counts, as its functions may be inlined. And a hit does not load Numba's
-    compiler, which takes as long as importing Numba.
+    compiler, which takes as long as importing Numba. Of processes that miss at once, one compiles and the others wait.
     """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._locks = contextlib.ExitStack()
+
+    def releasing(self, compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Makes `compile` release the lock of a miss, even if it fails."""
+
+        def compile_and_release(signature: Any) -> Any:
+            with compiler_lock.global_compiler_lock, self._locks:
+                return compile(signature)
+
+        return compile_and_release
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            payload = pickle.loads(self._file(signature, context.codegen()).read_bytes())
+            if not (file := self._file(signature, context.codegen())).exists():
+                self._lock(file)
+            payload = pickle.loads(file.read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
         runtime.rtsys.initialize(context)
@@ -90,6 +109,18 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
             file.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(caching.dumps(self._impl.reduce(result)))
             draft.replace(file)
+
+    def _lock(self, file: Path) -> None:
+        """The holder may be frozen, so after a while this process compiles by itself."""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        lock = self._locks.enter_context(file.with_name(f"{self._impl.filename_base}.lock").open("w"))
+        for _ in range(round(_LOCK_SECONDS / _POLL_SECONDS)):
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if file.exists():
+                break
+            time.sleep(_POLL_SECONDS)
+        return None
 
     def _file(self, signature: Any, codegen: Any) -> Path:
         source = _source_stamp(Path(inspect.getfile(self._py_func)).parent)

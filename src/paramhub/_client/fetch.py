@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from paramhub._client.inputs import FLOAT32, INT64
-from paramhub._client.layouts import TableList, TensorLayout
+from paramhub._client.layouts import RowsRead, TableList, TensorLayout
 from paramhub._messages.queries import CHANGE, FULL, ROUNDED, Read, Section
 from paramhub._spec import Bits
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Floats
 from paramhub._store.merge import Merge
+from paramhub._store.placement import common_shard
 from paramhub._wire.link import Answer, Ask
 from paramhub._wire.memory import Buffer, Region
 
 UNKNOWN = -1  # as a version
+_FEW_VALUES = 256
 
 
 class TensorCopy:
@@ -107,3 +109,14 @@ class Fetch:
 
 def room_for(merge: Merge, region: Region) -> Buffer:
     return region.take(merge.value_edges[-1], FLOAT32)
+
+
+def unmerged(read: RowsRead, shards: int) -> Ask | None:
+    """A few rows of one shard travel in the messages themselves, which is quicker than merging their ids."""
+    tables = read.tables
+    if not 0 < len(read.out) <= _FEW_VALUES or tables.bits:
+        return None
+    if (shard := 0 if shards == 1 else common_shard(read.ids, read.sizes, tables.modulo, shards)) < 0:
+        return None
+    section = Section(tables.names, read.sizes.tobytes(), (), tables.zeros)
+    return Ask(shard, Read([section], []), (Buffer(read.ids),), (Buffer(read.out),))

@@ -22,10 +22,10 @@ class TableList:
         self.widths = [spec.dim for spec in specs]
         self.dims = np.array(self.widths, np.int64)
         self.bits = tuple(spec.bits for spec in specs) if any(spec.bits < 32 for spec in specs) else ()
-        self._modulo = np.array([spec.placement == "modulo" for spec in specs], np.bool)
+        self.modulo = np.array([spec.placement == "modulo" for spec in specs], np.bool)
 
     def merge(self, ids: Ids, sizes: Ids, shards: int) -> Merge:
-        return Merge(ids, sizes, self.dims, self._modulo, shards)
+        return Merge(ids, sizes, self.dims, self.modulo, shards)
 
 
 class RowsRead:

@@ -34,7 +34,7 @@ class PullingSession(ClusterSession):
 
     def __init__(self, member: Membership, publisher: Publisher | None, dial: Dial) -> None:
         super().__init__(member, publisher, dial)
-        self._recorder, self._rank = member.recorder, member.joined.rank
+        self._recorder = member.recorder
         self._written = self._changed_at = 0  # the positions of the last write, and of this worker's last action
 
     def pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead]) -> None:
@@ -80,12 +80,16 @@ class PullingSession(ClusterSession):
         self._changed_at = reached.written
 
     def _partitions(self, state: bool = False) -> range:
-        return self._links.map.of_rank(self._rank)
+        return self._own_partitions
 
     def _refresh(self) -> None:
         while self._in_flight:
             self._settle()
         super()._refresh()
+
+    def _adopt_map(self) -> None:
+        super()._adopt_map()
+        self._own_partitions = self._links.map.of_rank(self.membership.joined.rank)
 
     def _copies_of(self, tensors: Sequence[TensorRead]) -> list[TensorCopy]:
         return [self._copies.get(layout.key) or self._new_copy(layout) for layout, _ in tensors]

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from paramhub._client.fetch import Fetch, TensorCopy, room_for
+from paramhub._client.fetch import Fetch, TensorCopy, room_for, unmerged
 from paramhub._client.layouts import RowsRead, TensorRead
 from paramhub._client.links import Again, Dial, Links
 from paramhub._client.pushes import Pushes
@@ -84,7 +84,8 @@ class ReaderSession(Session):
         self.membership, self.lock = member, threading.RLock()
         self._use(Memory(member.config.transport == "auto"))
         self._links = Links(member, self._memory.descriptor, self._abandon_outputs, dial)
-        self.shards, self.position = self._links.map.shards, max(member.joined.position, self._links.map.position)
+        self.position = member.joined.position
+        self._adopt_map()
 
     def names(self) -> list[str]:
         return self.membership.call(control.ListNames(), control.Names).names
@@ -142,8 +143,11 @@ class ReaderSession(Session):
         """Call it before the links are used."""
         self.membership.check()
         if self._links.map is not self.membership.map and self._links.refresh():
-            self.shards, self.position = self._links.map.shards, max(self.position, self._links.map.position)
+            self._adopt_map()
             self._abandon_outputs()
+
+    def _adopt_map(self) -> None:
+        self.shards, self.position = self._links.map.shards, max(self.position, self._links.map.position)
 
     def _partitions(self, state: bool = False) -> range:
         return self._links.map.with_state if state else self._links.map.master
@@ -153,28 +157,33 @@ class ReaderSession(Session):
 
     def _pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], rounded: bool = False) -> int:
         """Returns the bytes that came."""
+        links = self._links
         while True:
             self._refresh()
-            region, shards, routed = self._scratch, self.shards, []
-            region.used = 0
-            for read in rows:
-                merge = read.merge = read.tables.merge(read.ids, read.sizes, shards)
-                direct = merge.unchanged and self._memory.descriptor is None
-                routed.append((read.tables, merge, Buffer(read.out) if direct else room_for(merge, region)))
-            copies = self._copies_of(tensors) if tensors else []
-            fetch = Fetch(routed, copies, shards, region, rounded, 0, [out for _, out in tensors] if tensors else ())
             try:
-                moved = fetch.finish(
-                    self._links.exchange(self._links.to_first(fetch.asks, self._partitions()), self.position)
-                )
+                if len(rows) == 1 and not tensors and (ask := unmerged(rows[0], self.shards)):
+                    links.exchange(links.to_first([ask], self._partitions()), self.position)
+                    return rows[0].out.nbytes
+                return self._fetch(rows, tensors, rounded)
             except Again:
                 continue
-            for read, (_, merge, (values, _)) in zip(rows, routed, strict=True):
-                if values is not read.out:
-                    merge.expand(values, read.out)
-            if region.used > _KEPT_BYTES:
-                region.release()
-            return moved
+
+    def _fetch(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], rounded: bool) -> int:
+        links, region, routed = self._links, self._scratch, []
+        region.used = 0
+        for read in rows:
+            merge = read.merge = read.tables.merge(read.ids, read.sizes, self.shards)
+            direct = merge.unchanged and self._memory.descriptor is None
+            routed.append((read.tables, merge, Buffer(read.out) if direct else room_for(merge, region)))
+        copies, outs = (self._copies_of(tensors), [out for _, out in tensors]) if tensors else ([], [])
+        fetch = Fetch(routed, copies, self.shards, region, rounded, 0, outs)
+        moved = fetch.finish(links.exchange(links.to_first(fetch.asks, self._partitions()), self.position))
+        for read, (_, merge, (values, _)) in zip(rows, routed, strict=True):
+            if values is not read.out:
+                merge.expand(values, read.out)
+        if region.used > _KEPT_BYTES:
+            region.release()
+        return moved
 
     def _abandon_outputs(self) -> None:
         """A frozen server may yet wake, and write to the memory that it was given."""

@@ -121,8 +121,7 @@ class RoundPlan:
             )
             in_parts(functools.partial(_sum_tensors, *arguments), SLICES, values * len(steps) / SLICES)
         applied = Applied(time.perf_counter(), list(self._unusable), [])
-        if rows:
-            missing = sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * rows / SLICES))
+        if missing := rows and sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * rows / SLICES)):
             in_parts(functools.partial(_store_new, work), len(work), 3 * JUMP * missing / len(work))
         hooked = _hooked(work, before_update is not None).tolist()
         for k in hooked:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from paramhub._jit import inline, kernel
+from paramhub._jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import SLICES, in_parts
@@ -39,10 +39,8 @@ class Merge:
         if self.unchanged:
             moves.copy(routed, out)
         else:
-            work = functools.partial(
-                _expand, routed, out, self.dims, self.sizes, self.counts, self.inverse, self._places
-            )
-            in_parts(work, SLICES, len(out) / SLICES)
+            arguments = self.dims, self.sizes, self.counts, self.inverse, self._places, self.shards
+            in_parts(functools.partial(_expand, routed, out, *arguments), SLICES, len(out) / SLICES)
 
     def ids_of(self, table: int) -> Ids:
         """One table's ids, as they were given."""
@@ -61,7 +59,7 @@ class Merge:
         """From one row for each id to their routed sums. Says whether all sums are finite."""
         if self.unchanged:
             return moves.add_to_zero(rows, routed)
-        return _add_up(rows, routed, self.dims, self.sizes, self.counts, self.inverse, self._places)
+        return _add_up(rows, routed, self.dims, self.sizes, self.counts, self.inverse, self._places, self.shards)
 
     def route(self, rows: Floats, routed: Floats) -> bool:
         """From one row for each of `distinct` to the routed rows. Says whether all are finite."""
@@ -169,35 +167,49 @@ def _same(ids: Ids, sizes: Ids, merged_sizes: Ids, counts: Ids, distinct: Ids, i
     return differences == 0
 
 
-@inline
-def _places_of(inverse: Ids, places: Ids, first: int) -> Ids:
+@kernel
+def _places_of(inverse: Ids, places: Ids, first: int, dim: int, shards: int) -> tuple[int, Ids, int]:
+    """Where the rows of one table's ids are among the routed values: a start, their numbers, and a stride."""
+    if shards == 1 or not len(inverse):
+        return places[first] if len(inverse) else 0, inverse, dim
     found, own = np.empty(len(inverse), np.int64), pointer(places, first)
     for i in range(len(inverse)):
         found[i] = own[inverse[i]]
-    return found
+    return 0, found, 1
 
 
 @kernel
 def _expand(
-    routed: Floats, out: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids, start: int, stop: int
+    routed: Floats,
+    out: Floats,
+    dims: Ids,
+    sizes: Ids,
+    counts: Ids,
+    inverse: Ids,
+    places: Ids,
+    shards: int,
+    start: int,
+    stop: int,
 ) -> None:
     first, found, target = 0, 0, 0
     for table in range(len(sizes)):
         size, dim = sizes[table], dims[table]
         low, high = size * start // SLICES, size * stop // SLICES
-        sources = _places_of(inverse[first + low : first + high], places, found)
-        moves.gather(routed, 1, sources, out[target + low * dim :], dim)
+        source, rows, stride = _places_of(inverse[first + low : first + high], places, found, dim, shards)
+        moves.gather(routed[source:], stride, rows, out[target + low * dim :], dim)
         first, found, target = first + size, found + counts[table], target + size * dim
 
 
 @kernel
-def _add_up(rows: Floats, routed: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids) -> bool:
+def _add_up(
+    rows: Floats, routed: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids, shards: int
+) -> bool:
     moves.clear(routed)
     first, found, source = 0, 0, 0
     for table in range(len(sizes)):
         size, dim = sizes[table], dims[table]
-        targets = _places_of(inverse[first : first + size], places, found)
-        moves.scatter_add(rows[source:], dim, targets, routed, 1, np.float32(1))
+        target, numbers, stride = _places_of(inverse[first : first + size], places, found, dim, shards)
+        moves.scatter_add(rows[source:], dim, numbers, routed[target:], stride, np.float32(1))
         first, found, source = first + size, found + counts[table], source + size * dim
     return moves.all_finite(routed)
 

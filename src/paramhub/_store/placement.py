@@ -6,7 +6,7 @@ import numpy as np
 
 from paramhub._jit import inline, kernel
 from paramhub._spec import TensorSpec
-from paramhub._store.arrays import Ids
+from paramhub._store.arrays import Ids, Mask
 from paramhub._store.intrinsics import mix, scaled
 
 
@@ -22,6 +22,19 @@ def positions_in_shard(ids: Ids, shard: int, shards: int, modulo: bool) -> Ids:
         positions[count] = i
         count += shard_of(ids[i], shards, modulo) == shard
     return positions[:count]
+
+
+@kernel
+def common_shard(ids: Ids, sizes: Ids, modulo: Mask, shards: int) -> int:
+    """The shard that holds all of some tables' ids, or -1."""
+    found, at = -1, 0
+    for table in range(len(sizes)):
+        for _ in range(sizes[table]):
+            shard = shard_of(ids[at], shards, modulo[table])
+            if at and shard != found:
+                return -1
+            found, at = shard, at + 1
+    return found
 
 
 def tensor_range(spec: TensorSpec, shard: int, shards: int) -> tuple[int, int]:
