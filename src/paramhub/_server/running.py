@@ -70,13 +70,16 @@ class RunningState:
         """The event may come twice, and before its entry."""
         if event.snapshot not in self._writing:
             self._writing.add(event.snapshot)
-            self._start(self._write, event, position=event.snapshot)
+            if not self._start(self._write, event, position=event.snapshot):
+                self._write(control.Write(event.snapshot, ""))  # With no folder, it only frees the snapshot.
 
-    def _start(self, work: Callable[..., None], *args: object, position: int) -> None:
+    def _start(self, work: Callable[..., None], *args: object, position: int) -> bool:
         try:
             threading.Thread(target=work, args=args, name="paramhub snapshot", daemon=True).start()
         except RuntimeError as error:
             self._report(entries.Done(position, Failure("CheckpointError", f"a server can start no thread: {error}")))
+            return False
+        return True
 
     def _alone(self, work: Callable[[], _T], position: int = 0) -> _T:
         self.lock.acquire_write(lambda: self.state.position >= position)

@@ -5,7 +5,7 @@ A snapshot marks the rows that it has yet to give out. Before a marked row is wr
 snapshots. The caller sees to it that no write runs during a call.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from paramhub._store.tensor import TensorShard
 _SCANNED = 2**22  # marks that are searched at a time
 
 Share = tuple[int, int]  # a shard, and the number of shards
+GiveUp = Callable[[Exception], None]  # ends the snapshot, so that a write never fails for the lack of memory of a copy
 
 
 class _RowChanges:
@@ -118,8 +119,10 @@ class Tracker:
 
 
 class _RowSnapshot:
-    def __init__(self, table: TableShard, prefix: str, changes: _RowChanges | None, share: Share | None) -> None:
-        self._table, self._prefix, self._store = table, prefix, table.stores[prefix]
+    def __init__(
+        self, table: TableShard, prefix: str, changes: _RowChanges | None, share: Share | None, give_up: GiveUp
+    ) -> None:
+        self._table, self._prefix, self._store, self._give_up = table, prefix, table.stores[prefix], give_up
         self._pending = changes.selection() if changes else self._store.index.occupied(0, self._store.index.end)
         if share:
             _keep_share(self._pending, self._store.index.ids, *share, table.spec.placement == "modulo")
@@ -133,11 +136,15 @@ class _RowSnapshot:
         table.rehook()
 
     def before_write(self, rows: Ids) -> None:
-        rows = rows[rows < len(self._pending)]
-        rows = rows[self._pending[rows]]
-        for start in range(0, len(rows), self._part_rows):
-            self._aside.append(part := self._take(rows[start : start + self._part_rows]))
-            self.set_aside += _nbytes(part)
+        try:
+            rows = rows[rows < len(self._pending)]
+            rows = rows[self._pending[rows]]
+            for start in range(0, len(rows), self._part_rows):
+                self._aside.append(part := self._take(rows[start : start + self._part_rows]))
+                self.set_aside += _nbytes(part)
+        except MemoryError as error:
+            self._aside.clear()
+            self._give_up(error.with_traceback(None))
 
     before_removal = before_write
 
@@ -162,7 +169,8 @@ class _RowSnapshot:
         return self.next_part() if self._aside else None
 
     def close(self) -> None:
-        self._store.observers.remove(self)
+        # The list is replaced and not changed, as a write may be going through it.
+        self._store.observers = [each for each in self._store.observers if each is not self]
         self._table.rehook()
 
     def _take(self, rows: Ids) -> Part:
@@ -181,8 +189,8 @@ class _TensorSnapshot:
 
     set_aside = 0  # waiting for the reader would not make that copy smaller
 
-    def __init__(self, tensor: TensorShard, published: bool) -> None:
-        self._tensor, self._copied = tensor, False
+    def __init__(self, tensor: TensorShard, published: bool, give_up: GiveUp) -> None:
+        self._tensor, self._copied, self._give_up = tensor, False, give_up
         self._pending = [
             (key, first + start, array[start : start + PART])
             for key, (first, array) in tensor.arrays(published).items()
@@ -198,12 +206,15 @@ class _TensorSnapshot:
         return {"start": np.array([start], np.int64), key: array if self._copied else array.copy()}
 
     def close(self) -> None:
-        self._tensor.observers.remove(self._copy)
+        self._tensor.observers = [each for each in self._tensor.observers if each != self._copy]
         self._tensor.rehook()
 
     def _copy(self) -> None:
-        if not self._copied:
-            self._pending, self._copied = [(key, start, array.copy()) for key, start, array in self._pending], True
+        try:
+            if not self._copied:
+                self._pending, self._copied = [(key, start, array.copy()) for key, start, array in self._pending], True
+        except MemoryError as error:
+            self._give_up(error.with_traceback(None))
 
 
 class Snapshot:
@@ -229,9 +240,9 @@ class Snapshot:
                 if isinstance(shard, TableShard):
                     for prefix in shard.stores:
                         rows = changes[name].rows[prefix] if name in changes else None
-                        self._sources.append((number, _RowSnapshot(shard, prefix, rows, share)))
+                        self._sources.append((number, _RowSnapshot(shard, prefix, rows, share, self.cancel)))
                 elif name not in changes or changes[name].tensor_written:
-                    self._sources.append((number, _TensorSnapshot(shard, published=share is not None)))
+                    self._sources.append((number, _TensorSnapshot(shard, share is not None, self.cancel)))
         except MemoryError as error:
             self.cancel(error)
 
