@@ -197,6 +197,8 @@ class Cluster:
         try:
             if isinstance(interrupt := sys.exception(), KeyboardInterrupt):
                 self._driver.save_last_checkpoint(interrupt)
+            else:
+                self._driver.write_last_delta()
             with contextlib.suppress(ClusterLost):  # The last statistics are not worth a long wait.
                 if self._finalizer.alive and not self._driver.membership.forked:
                     endpoint = replace(self._driver.endpoint, timeout=min(self._driver.config.timeout, 5.0))

@@ -69,6 +69,7 @@ class Driver:
         self._published: dict[str, int] = {}  # The hash of the code that was last sent under each key.
         self._closing = threading.Lock()  # It is taken once, and never released.
         self._run_finished = False
+        self._writes_deltas = bool(checkpoints and checkpoints.delta_seconds)
         self._servers: Servers | None = None
         self._claim: folder.Claim | None = None
         self._opened = contextlib.ExitStack()  # It closes in reverse, even if one step is interrupted.
@@ -127,6 +128,17 @@ class Driver:
                 return
             self.call(control.EndRun(failed=False), control.Reached)
             interrupt.add_note(note)
+
+    def write_last_delta(self) -> None:
+        """Keeps what has changed since the last delta, such as a deletion just before the cluster is closed."""
+        if not self._writes_deltas or self._closing.locked() or self._pid != os.getpid():
+            return
+        try:
+            self.call(control.Checkpoint(delta=True), control.Reached)
+        except CheckpointError as error:
+            _log.warning("the last changes could not be written: %s", error)
+        except ClusterLost:
+            pass
 
     def publish(self, definition: _code.Definition) -> None:
         """Sends a rule or function to the servers, unless they have it as it is now."""

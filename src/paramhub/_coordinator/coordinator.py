@@ -270,7 +270,7 @@ class Coordinator:
             case control.Unreachable():
                 self._servers.report_unreachable(member, command)
             case control.Checkpoint():
-                self._saves.checkpoint(call)
+                (self._saves.flush if command.delta else self._saves.checkpoint)(call)
                 return None
         return self.log.reached()
 

@@ -95,6 +95,16 @@ class Saves:
         self.state.saves.append(save)
         self._take_snapshot(save)
 
+    def flush(self, call: control.CallId) -> None:
+        """Answers once the folder holds the changes that would otherwise wait for the next delta."""
+        state = self.state
+        if not self.writes_deltas or self._log.state.written <= (state.chain_written if state.rooted else 0):
+            self._members.answer(call, self._log.reached())
+        elif state.rooted:
+            state.saves.append(Save("delta", [call]))
+        else:
+            self.checkpoint(call)
+
     def after_rounds(self, count: int) -> None:
         if self.policy and self._log.state.round % self.policy.every < count:
             self.checkpoint()
@@ -192,6 +202,8 @@ class Saves:
             return
         if save.kind == "delta" and not state.chain:
             state.saves.remove(save)
+            for call in save.calls:
+                self.checkpoint(call)
             return
         self._groups.level()
         lineage = None
@@ -238,9 +250,10 @@ class Saves:
             self._members.answer(call, failure or self._log.reached())
         if finished and save.model and save.kind == "checkpoint":
             self._tally.mark("checkpoint", f"round {save.model.round:,}", save.model.round)
-        if failure and not save.calls and not self._members.lost and failure.text != state.last_warning:
-            self._outbox.warnings.append(f"a {save.kind} failed, and training goes on: {failure.text}")
-        state.last_warning = failure.text if failure and self.writes_deltas else ""
+        if not save.calls and not self._members.lost:  # Deltas would repeat a warning every few seconds.
+            if failure and failure.text != state.last_warning:
+                self._outbox.warnings.append(f"a {save.kind} failed, and training goes on: {failure.text}")
+            state.last_warning = failure.text if failure and self.writes_deltas else ""
 
     def _repeat(self, save: Save) -> None:
         later = [each for each in self.state.saves if each.kind == "checkpoint" and not each.again]

@@ -202,6 +202,8 @@ class Unreachable(Message, frozen=True):
 class Checkpoint(Message, frozen=True):
     """Waits for a checkpoint of the latest round, if the cluster writes any."""
 
+    delta: bool = False  # a delta is enough, and nothing is written if the cluster writes none
+
 
 # Calls that need only the token
 
