@@ -4,17 +4,21 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
 from paramhub import _limits
 from paramhub._checkpoint import folder, parts, reading
+from paramhub._client.layouts import RowsRead, TensorRead
 from paramhub._client.local import LocalSession
 from paramhub._client.models import ReadOnlyModel
 from paramhub._client.saved import read_whole
+from paramhub._client.session import Asking
 from paramhub._client.shared_lock import SharedLock
 from paramhub._errors import CheckpointError
 from paramhub._messages.saved import Lineage, Source
 from paramhub._store.shards import AnyShard
+from paramhub._wire.link import Answer
 
 _log = logging.getLogger("paramhub.follower")
 _POLL_SECONDS = 0.05  # between two looks for the next delta
@@ -42,7 +46,7 @@ class Follower:
         self._root, self._pid = root, os.getpid()
         self._lock, self._closed = SharedLock(), threading.Event()
         self._shards: dict[str, AnyShard] = {}
-        self._session = LocalSession(self._shards, 0)
+        self._session = _FollowedSession(self)
         self._model = ReadOnlyModel(self._session)
         self._whole = False  # Whether the shards hold one round.
         self._problem: Exception | None = None
@@ -81,10 +85,10 @@ class Follower:
         at = f"at round {self._session.latest_round():,}" if self._whole else "waiting for a checkpoint"
         return f"<follower of {folder.shown(self._root)}, {'closed' if self._closed.is_set() else at}>"
 
-    def _enter(self, key: object, timeout: float | None) -> ReadOnlyModel:
+    def _enter(self, key: object, timeout: float | None, even_closed: bool = False) -> ReadOnlyModel:
         if self._pid != os.getpid():
             raise RuntimeError("a follower's thread does not survive a fork; call ph.follow in each process")
-        while not self._closed.is_set():
+        while (even_closed and self._whole) or not self._closed.is_set():
             self._lock.enter(key)
             if self._whole:
                 return self._model
@@ -176,6 +180,28 @@ class Follower:
         self._shards, self._state, self._whole = shards, state, True
         if state:
             self._passed[state.history] = state.position
+
+
+class _FollowedSession(LocalSession):
+    """A handle may outlive its `read` block, as in a torch module, so each of its calls keeps deltas out by itself."""
+
+    def __init__(self, follower: Follower) -> None:
+        super().__init__({}, 0)
+        self._follower = follower
+
+    def pull(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead]) -> None:
+        try:
+            self._follower._enter(key := object(), None, True)
+            super().pull(rows, tensors)
+        finally:
+            self._follower._lock.leave(key)
+
+    def ask(self, asking: Asking, state: bool = False) -> list[Answer]:
+        try:
+            self._follower._enter(key := object(), None, True)
+            return super().ask(asking, state)
+        finally:
+            self._follower._lock.leave(key)
 
 
 class _Read:

@@ -22,10 +22,11 @@ class LocalSession(Session):
         self.replace(shards, round)
 
     def replace(self, shards: Mapping[str, AnyShard], round: int) -> None:
-        """No thread may be reading."""
-        self.parameters, self._round = Parameters(0, 1), round
+        """No thread may be reading values, but one may be looking a name up."""
+        parameters = Parameters(0, 1)
         for shard in shards.values():
-            self.parameters.install(shard)
+            parameters.install(shard)
+        self.parameters, self._round = parameters, round
 
     def names(self) -> list[str]:
         return list(self.parameters.by_name)
