@@ -15,7 +15,8 @@ from paramhub._checkpoint.threads import overlapped
 from paramhub._errors import CheckpointError
 from paramhub._messages.saved import File, SavedParameter, Source
 from paramhub._spec import Spec, TableSpec
-from paramhub._store.arrays import zeros
+from paramhub._store.arrays import Floats, Ids, zeros
+from paramhub._store.index import Index
 from paramhub._store.shard import Part
 from paramhub._store.shards import AnyShard, new_shard
 from paramhub._store.table import TableShard
@@ -55,6 +56,30 @@ def read(source: Source, shard: int, shards: int) -> list[AnyShard]:
     for save in reading.chain(source):
         held = _restore(plan := _plan(source, save, held, shard, shards), _read_parts(plan))
     return list(held.values())
+
+
+def table_rows(source: Source) -> Iterator[tuple[Ids, Floats]]:
+    """The ids and values of the source's one table, a file at a time, for a table that may not fit in memory.
+
+    It reads the newest save first, and remembers only the ids that the deltas write or delete.
+    """
+    settled = Index()
+    for save in reversed(list(reading.chain(source))):
+        for saved, _ in reading.chosen(source, save.model):
+            spec = saved.spec
+            assert isinstance(spec, TableSpec)
+            folder, named = join(save.path, save.model.parts), [np.empty(0, np.int64)]
+            for part in overlapped(functools.partial(_read_file, spec, folder), saved.files):
+                if "ids" in part:
+                    current = settled.find(part["ids"])[0] < 0 if len(settled) else slice(None)
+                    yield part["ids"][current], np.ascontiguousarray(part["rows"][current, : spec.dim])
+                if saved.partial:
+                    named += [part[key].copy() for key in ("ids", "deleted") if key in part]
+            if not saved.partial:
+                return
+            ids = np.unique(np.concatenate(named))
+            settled.add(ids[settled.find(ids)[0] < 0])
+    raise CheckpointError(f"{shown(source.root)} is damaged: it has changes to a table that no save holds whole")
 
 
 class Delta:
@@ -124,15 +149,20 @@ def _read_parts(plan: list[_Item], compact: bool = False) -> Iterator[tuple[_Ite
 
 def _read_part(compact: bool, job: tuple[_Item, File]) -> tuple[_Item, str, Part]:
     item, file = job
-    with naming(path := join(item.folder, file.name), "read"):
-        part = tensor_files.read(path, file, _buffer(file.bytes))
-        if not _fits(part, item.saved):
-            raise ValueError(f"its arrays do not fit {item.saved}")
+    part = _read_file(item.saved, item.folder, file)
     if compact and isinstance(item.saved, TableSpec) and "rows" in part and item.saved.rule.slots:
         rows = _buffer(4 * len(part["ids"]) * item.saved.dim).view(np.float32).reshape(-1, item.saved.dim)
         rows[:] = part["rows"][:, : item.saved.dim]
         part = {"ids": part["ids"].copy(), "rows": rows}
-    return item, path, part
+    return item, join(item.folder, file.name), part
+
+
+def _read_file(spec: Spec, folder: str, file: File) -> Part:
+    with naming(path := join(folder, file.name), "read"):
+        part = tensor_files.read(path, file, _buffer(file.bytes))
+        if not _fits(part, spec):
+            raise ValueError(f"its arrays do not fit {spec}")
+    return part
 
 
 def _buffer(size: int) -> np.ndarray:
