@@ -137,6 +137,13 @@ def test_a_disk_that_lacks_something_works_or_is_refused_at_the_start(root, monk
     assert folder.read(root)[1].round == 2
 
 
+def test_a_save_works_in_a_folder_whose_parent_cannot_be_listed(root, monkeypatch):
+    allowed, refused = os.open, failing(errno.EACCES)
+    monkeypatch.setattr(os, "open", lambda path, *rest: (allowed if root in str(path) else refused)(path, *rest))
+    folder.finish(root, begin(root, None, 7))
+    assert folder.read(root)[1].round == 7
+
+
 HOLDER = """
 import os, sys
 from paramhub._checkpoint import folder
