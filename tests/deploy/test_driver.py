@@ -2,37 +2,59 @@
 
 import os
 import re
+import runpy
 import signal
 import socket
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
-from engine_contract import IDS, Counting, disturb, until
+from engine_contract import IDS, Counting, until
 
 import paramhub as ph
 from paramhub import _limits
+from paramhub._engines import NoRoom
 
 
-def test_every_process_is_replaced_while_a_job_counts_and_restarts_are_bounded(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_limits, "RESTARTS", 3)  # This reaches only the driver, which restarts the coordinator.
-    with ph.Cluster(workers=1, servers=2, replicas=2, timeout=3) as cluster:
+def find_no_room(role, index, job):
+    outcome = Future()
+    outcome.set_result(NoRoom("the engine is full"))
+    return SimpleNamespace(outcome=outcome, stop=lambda grace=0: None)
+
+
+def test_lost_processes_are_replaced_when_there_is_room_and_restarts_are_bounded(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_limits, "RESTARTS", 2)  # This reaches only the driver, which restarts the coordinator.
+    with ph.Cluster(workers=1, servers=2, replicas=2, timeout=2) as cluster:
         with Counting(cluster, tmp_path) as job:
-            disturb(cluster, job)
-            frozen = cluster.status().coordinator.pid
-            os.kill(frozen, signal.SIGSTOP)
+            before = cluster.status()
+            with monkeypatch.context() as patch:
+                patch.setattr(cluster._driver.engine, "start", find_no_room)
+                with pytest.raises(ph.Error, match=r"the old layout stays: server 2 .* the engine is full"):
+                    cluster.resize(servers=3)
+                assert cluster.status().servers == before.servers
+                os.kill(before.servers[0].pid, signal.SIGKILL)
+                until(lambda: caplog.text.count("server 0 is lost: the engine is full") > 10)
+                assert cluster.status().copies == 1
+            os.kill(before.coordinator.pid, signal.SIGSTOP)
+            until(lambda: cluster.status().copies == 2)
             job.await_steps()
-            assert not psutil.pid_exists(frozen)
-        assert "is lost: it was silent for 3 s. It is started again" in caplog.text
+            assert not psutil.pid_exists(before.coordinator.pid)
+        assert "is lost: it was silent for 2 s. It is started again" in caplog.text
 
-        with pytest.raises(ValueError, match="replicas=2 needs as many servers, not 1"):
-            cluster.resize(servers=1)
         status = cluster.status()
-        with pytest.raises(ph.ClusterLost, match=r"the coordinator .* signal 9 .* has died 3 times"):
-            cluster.run(lambda _: os.kill(status.coordinator.pid, signal.SIGKILL) or signal.pause())
+        os.kill(status.coordinator.pid, signal.SIGKILL)
+        with pytest.raises(ph.ClusterLost, match=r"the coordinator .* signal 9 .* has died 2 times"):
+            until(lambda: cluster.status().coordinator != status.coordinator)
         until(lambda: not any(psutil.pid_exists(server.pid) for server in status.servers))
+
+
+def test_the_pages_example_resizes(examples):
+    names = runpy.run_path("resizing.py")
+    assert names["run"].result() == pytest.approx([1, 1], abs=0.01)
+    assert [mark.text for mark in names["cluster"]._record.marks if mark.kind == "resize"] == ["3 servers"]
 
 
 def test_names_dropping_metrics_progress_and_a_folder_with_one_owner(tmp_path, capsys):

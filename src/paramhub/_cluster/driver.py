@@ -18,6 +18,9 @@ from paramhub._cluster import jobs, signals
 from paramhub._cluster.coordinator import CoordinatorProcess
 from paramhub._cluster.processes import CLOSED, Processes, Servers
 from paramhub._cluster.state import StateFolder, file_in_memory
+from paramhub._coordinator.catalog import Catalog
+from paramhub._coordinator.log import Log
+from paramhub._coordinator.outbox import Outbox
 from paramhub._coordinator.saves import CheckpointPolicy
 from paramhub._coordinator.state import State
 from paramhub._engines import Engine
@@ -177,6 +180,8 @@ class Driver:
             self.resumed = bool(resume := _newest_checkpoint(self._claim, self.config))
         if by_hand and by_hand.init_from and not self.resumed:
             resume = _initial_model(by_hand.init_from)
+        for parameter in resume[1].parameters if resume else ():  # Nothing else checks them against this sync mode.
+            Catalog(first.catalog, self.config, Log(first.log, Outbox())).check(parameter.spec)
 
         listener = self._opened.enter_context(bind(listen))
         host, port = listener.getsockname()[:2]

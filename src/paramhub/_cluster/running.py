@@ -43,9 +43,9 @@ def run(
 
 
 def _showing_progress(driver: Driver) -> contextlib.AbstractContextManager[object]:
-    from paramhub._cluster import progress
+    from paramhub._cluster.progress import showing
 
-    return progress.showing(driver.endpoint)
+    return showing(driver.endpoint)
 
 
 class _Workers:

@@ -1,6 +1,7 @@
 """The processes of `paramhub serve`. Their servers do not have the driver's key, and so accept no code."""
 
 import contextlib
+import gc
 import logging
 import secrets
 import socket
@@ -68,7 +69,7 @@ def serve_first(
         def start_server() -> Server:
             return Server(endpoint, 0, join_address(host, addresses.server_port), public_host)
 
-        server = start_server()
+        servers = [start_server()]
         try:
             announce(advertised(public, split_address(endpoint.address)[1]))
             if config.servers > 1 and not driver.membership.map:
@@ -76,18 +77,12 @@ def serve_first(
             driver.membership.wait_for(lambda: driver.membership.map)
             driver.await_resume()
             _log.info("ready for %d workers", config.workers)
-            deaths = Deaths()
-            while (cause := _wait(server)) != control.RETIRED:
-                driver.call(control.Begin(), control.Reached)  # This raises if the whole cluster is lost.
-                if failure := deaths.add(cause):
-                    raise ClusterLost(failure)
-                _log.warning("%s. It is started again", cause)
-                del server  # This frees its port and its shards.
-                server = start_server()
-            del server
-            driver.membership.wait_for(lambda: False)
+            _keep_serving(driver, servers, start_server)
         except (KeyboardInterrupt, SystemExit) as interrupt:
             _stop(driver, interrupt)
+        except Error as error:  # A cluster with a journal would otherwise wait for the next `serve`, and fail again.
+            driver.shut_down(str(error))
+            raise
 
 
 def serve_joined(
@@ -113,6 +108,22 @@ def serve_joined(
         _log.info("%s", lost)
     finally:
         server.membership.close("the server was stopped")
+
+
+def _keep_serving(driver: Driver, servers: list[Server], start: Callable[[], Server]) -> None:
+    """Replaces this process's server if it alone is lost, as when a worker cannot reach it. It never returns.
+
+    `servers` holds the only reference to it, so that a lost one's shards can be freed.
+    """
+    deaths = Deaths()
+    while (cause := _wait(servers.pop())) != control.RETIRED:
+        driver.call(control.Begin(), control.Reached)  # This raises if the whole cluster is lost.
+        if failure := deaths.add(cause):
+            raise ClusterLost(failure)
+        _log.warning("%s. It is started again", cause)
+        servers.append(start())
+        gc.collect()  # The old server's threads have ended by now, but its parts refer to each other.
+    driver.membership.wait_for(lambda: False)
 
 
 def _wait(server: Server) -> str:

@@ -1,6 +1,7 @@
 """Calling and listening. A connection is handed on only once both sides have proved the token."""
 
 import contextlib
+import errno
 import logging
 import os
 import resource
@@ -157,6 +158,8 @@ class Acceptor:
             try:
                 self._admit(close_in_forks(listener.accept()[0]))
             except (OSError, RuntimeError) as error:  # out of files or threads, or the caller has left
+                if getattr(error, "errno", None) == errno.EINVAL:  # A Unix socket that was cut still says it listens.
+                    return
                 _log.debug("could not accept a connection: %s", error)
                 time.sleep(0.01)
 
