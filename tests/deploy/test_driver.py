@@ -7,7 +7,6 @@ import signal
 import socket
 import urllib.request
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,10 +18,15 @@ from paramhub import _limits
 from paramhub._engines import NoRoom
 
 
-def find_no_room(role, index, job):
-    outcome = Future()
-    outcome.set_result(NoRoom("the engine is full"))
-    return SimpleNamespace(outcome=outcome, stop=lambda grace=0: None)
+class EndedProcess:
+    """In place of a process that ends at once."""
+
+    def __init__(self, outcome):
+        self.outcome = Future()
+        self.outcome.set_result(outcome)
+
+    def stop(self, grace=0):
+        pass
 
 
 def test_lost_processes_are_replaced_when_there_is_room_and_restarts_are_bounded(tmp_path, monkeypatch, caplog):
@@ -31,10 +35,11 @@ def test_lost_processes_are_replaced_when_there_is_room_and_restarts_are_bounded
         with Counting(cluster, tmp_path) as job:
             before = cluster.status()
             with monkeypatch.context() as patch:
-                patch.setattr(cluster._driver.engine, "start", find_no_room)
-                with pytest.raises(ph.Error, match=r"the old layout stays: server 2 .* the engine is full"):
-                    cluster.resize(servers=3)
-                assert cluster.status().servers == before.servers
+                for outcome in ("it crashed", NoRoom("the engine is full")):
+                    patch.setattr(cluster._driver.engine, "start", lambda *_, outcome=outcome: EndedProcess(outcome))
+                    with pytest.raises(ph.Error, match=f"the old layout stays: server 2 is lost: {outcome}"):
+                        cluster.resize(servers=3)
+                    assert cluster.status().servers == before.servers
                 os.kill(before.servers[0].pid, signal.SIGKILL)
                 until(lambda: caplog.text.count("server 0 is lost: the engine is full") > 10)
                 assert cluster.status().copies == 1

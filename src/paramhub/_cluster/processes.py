@@ -65,12 +65,16 @@ class Servers:
 
     def supervise(self, membership: Membership) -> None:
         """Handles `events` until the membership ends. Engines may be slow, so it needs a thread of its own."""
-        with contextlib.suppress(ClusterLost):
+        try:
             while not isinstance(event := self.events.get(), control.Lost):
                 if isinstance(event, control.Roster):
                     self._reconcile(event.tickets)
                 else:  # The coordinator cannot see the death of a server that has not joined yet.
                     membership.call(event, control.Reached)
+        except ClusterLost:
+            pass
+        except Exception as error:  # A resize or a first start would otherwise wait for servers that never come.
+            membership.close(f"the driver cannot start servers any longer: {error!r}")
 
     def _reconcile(self, tickets: dict[int, int]) -> None:
         for index, (ticket, process) in list(self._running.items()):

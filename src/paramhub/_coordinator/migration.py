@@ -75,8 +75,10 @@ class Migration:
 
     def server_lost(self, index: int, what: str, no_room: bool) -> None:
         state = self._state
-        if no_room and state.resizes and not state.attempt:
-            self._end_resize(Failure("Error", f"the resize failed, and the old layout stays: {what}"))
+        if state.resizes and not state.attempt and index not in state.ring:  # A new server, which holds nothing yet.
+            state.failures += 1
+            if no_room or state.failures >= _ATTEMPTS:
+                self._end_resize(Failure("Error", f"the resize failed, and the old layout stays: {what}"))
         state.ring = [None if server == index else server for server in state.ring]
         if state.attempt and index in state.attempt.target.servers:
             self._abort(Failure.of(ClusterLost(what)))

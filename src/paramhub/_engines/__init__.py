@@ -34,7 +34,7 @@ class NoRoom(str):
 
 def describe(outcome: bytes | str) -> str:
     """Why a server or coordinator has ended. If its job returned, it returned that text."""
-    return outcome if isinstance(outcome, str) else outcome.decode() or "it stopped"
+    return str(outcome) if isinstance(outcome, str) else outcome.decode() or "it stopped"
 
 
 class Process(Protocol):
