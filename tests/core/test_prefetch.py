@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from support import in_threads
+from support import in_threads, until
 
 import paramhub as ph
 from paramhub._wire.link import Link
@@ -91,6 +91,19 @@ def test_what_the_driver_assigns_after_a_hint_is_pulled(shared_cluster, worker, 
         change()
         assert table.pull([1]) == shared_cluster[name].pull([1])
     assert table.pull([1]) == 0
+
+
+def test_a_worker_that_keeps_pulling_sees_the_others_rounds():
+    with ph.Cluster(2, sync=ph.ASP()) as cluster, cluster.connect() as first, cluster.connect() as second:
+        reads = (first.table("t", 1, ph.rules.Add()), [1]), first.tensor("w", [0], ph.rules.Add())
+        first.prefetch(*reads)
+        first.step()
+        first.pull(*reads)
+        second.table("t").push([1], [[1]])
+        second.tensor("w").push([1])
+        second.step()
+        until(lambda: all(first.pull(*reads)))
+        assert reads[0][0].pull([1]) == reads[1].pull() == 1
 
 
 def test_stale_reads_miss_exactly_one_round_through_a_failover():

@@ -1,6 +1,6 @@
 """What a worker has said that it will pull after its step, and what has come of that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,7 @@ class _Rows(NamedTuple):
     tables: TableList
     merge: Merge
     routed: Floats
+    spent: set[int]  # the tables whose rows may not be used again
 
 
 class Prefetched:
@@ -47,9 +48,13 @@ class Prefetched:
 
     An exact result counts only if its servers had applied the last write that the worker knows of, so a pull gets
     what it would have got without it. A stale one counts until something other than a round changes values.
+
+    Outside `lockstep`, other workers' rounds go on unseen. An exact result then serves one pull, so that a worker that
+    pulls again and again sees them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lockstep: bool) -> None:
+        self._lockstep = lockstep
         self._rows: dict[object, list[_Rows]] = {}  # by `TableList.key`
         self._tensors: dict[object, tuple[Fetch, bool, Floats]] = {}  # by `TensorLayout.key`
 
@@ -64,7 +69,7 @@ class Prefetched:
         tensors: Sequence[tuple[TensorLayout, TensorCopy]],
     ) -> None:
         for tables, merge, routed in rows:
-            self._rows.setdefault(tables.key, []).append(_Rows(fetch, stale, tables, merge, routed.array))
+            self._rows.setdefault(tables.key, []).append(_Rows(fetch, stale, tables, merge, routed.array, set()))
         for layout, copy in tensors:  # A later pull would bring a worker's own copy up to date.
             self._tensors[layout.key] = fetch, stale, copy.values.copy() if stale else copy.values
 
@@ -74,7 +79,9 @@ class Prefetched:
     def take_rows(self, read: RowsRead, since: tuple[int, int]) -> bool:
         """Fills a read that was hinted as a whole. `since` has the earliest position that counts: exact, stale."""
         for found in reversed(self._rows.get(read.tables.key, ())):
-            if found.fetch.position >= since[found.stale] and found.merge.describes(read.ids, read.sizes):
+            usable = found.fetch.position >= since[found.stale] and not found.spent
+            if usable and found.merge.describes(read.ids, read.sizes):
+                self._spend(found, range(len(read.sizes)))
                 found.merge.expand(found.routed, read.out)
                 read.merge = found.merge
                 return True
@@ -95,13 +102,20 @@ class Prefetched:
         fetch, stale, values = self._tensors.get(layout.key) or (None, False, out)
         if not fetch or fetch.position < since[stale]:
             return False
+        if not (stale or self._lockstep):
+            del self._tensors[layout.key]
         moves.copy(values, out)
         return True
+
+    def _spend(self, found: _Rows, tables: Iterable[int]) -> None:
+        if not (found.stale or self._lockstep):
+            found.spent.update(tables)
 
     def _match(self, name: str, zeros: bool, ids: Ids, since: tuple[int, int]) -> tuple[_Rows, int] | None:
         for found in (found for each in reversed(self._rows.values()) for found in reversed(each)):
             if name in found.tables.names and found.fetch.position >= since[found.stale]:
                 for k, key in enumerate(zip(*found.tables.key, strict=True)):
-                    if key == (name, zeros) and np.array_equal(found.merge.ids_of(k), ids):
+                    if key == (name, zeros) and k not in found.spent and np.array_equal(found.merge.ids_of(k), ids):
+                        self._spend(found, [k])
                         return found, k
         return None

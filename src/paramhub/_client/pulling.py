@@ -65,7 +65,9 @@ class PullingSession(ClusterSession):
         self._copies_region, self._ahead, self._behind = memory.region(), memory.region(), memory.region()
         self._copies: dict[object, TensorCopy] = {}
         self._hints, self._prefetches = Hints(), False
-        self._prefetched, self._coming = Prefetched(), Prefetched()  # for this step's pulls, and for the next's
+        self._lockstep = self.membership.config.in_lockstep
+        self._prefetched = Prefetched(self._lockstep)  # for this step's pulls
+        self._coming = Prefetched(self._lockstep)  # for the next step's
         self._in_flight: _Prefetch | None = None
 
     def _catch_up(self) -> None:
@@ -150,6 +152,7 @@ class PullingSession(ClusterSession):
 
     def _end_step(self) -> None:
         if self._prefetches or self._prefetched or self._in_flight:
-            self._prefetched, self._coming, self._hints, self._prefetches = self._coming, Prefetched(), Hints(), False
+            self._prefetched, self._coming = self._coming, Prefetched(self._lockstep)
+            self._hints, self._prefetches = Hints(), False
             self._ahead, self._behind = self._behind, self._ahead
             self._ahead.used = 0

@@ -11,11 +11,10 @@ from paramhub._messages.control import Dealt
 class Tasks:
     """What `worker.tasks` returns: an iterator over the numbers that this worker is dealt."""
 
-    def __init__(self, name: str, count: int, take: Callable[[str, int], None]) -> None:
-        self._name, self._count, self._take = name, count, take
+    def __init__(self, name: str, count: int, take: Callable[[str, int], None], done: dict[str, list[int]]) -> None:
+        self._name, self._count, self._take, self._done = name, count, take, done
         self._dealt: collections.deque[int] = collections.deque()  # which the loop has yet to give out
         self._held: set[int] = set()
-        self._done: list[int] = []  # in the current step
         self._finished = False
 
     def done(self, number: int) -> None:
@@ -27,7 +26,7 @@ class Tasks:
                 "already, or went back at a barrier"
             )
         self._held.remove(number)
-        self._done.append(number)
+        self._done.setdefault(self._name, []).append(number)
 
     def __iter__(self) -> Self:
         return self
@@ -50,19 +49,19 @@ class TaskLoops:
     def __init__(self, take: Callable[[str, int], None]) -> None:
         self._take = take
         self._loops: dict[str, Tasks] = {}
+        self._done: dict[str, list[int]] = {}  # in the current step
 
     def open(self, name: str, count: int) -> Tasks:
-        loop = self._loops.setdefault(name, Tasks(name, count, self._take))
+        loop = self._loops.setdefault(name, Tasks(name, count, self._take, self._done))
         if loop._count != count:
             raise ValueError(f"the tasks {name!r} have count={loop._count} in this run, not {count}")
         return loop
 
     def done(self) -> dict[str, list[int]]:
-        return {name: loop._done for name, loop in self._loops.items() if loop._done} if self._loops else {}
+        return self._done.copy()
 
     def end_step(self) -> None:
-        for loop in self._loops.values():
-            loop._done = []
+        self._done.clear()
 
     def receive(self, dealt: dict[str, Dealt]) -> None:
         for name, its in dealt.items():
@@ -71,5 +70,6 @@ class TaskLoops:
 
     def release(self) -> None:
         """The coordinator takes all numbers back at a barrier."""
+        self._done.clear()
         for loop in self._loops.values():
-            loop._dealt, loop._held, loop._done = collections.deque(), set(), []
+            loop._dealt, loop._held = collections.deque(), set()
