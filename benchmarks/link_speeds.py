@@ -8,12 +8,10 @@ PowerSGD has rank 4. The last row has each contestant's loss after the same batc
 """
 
 import argparse
-import contextlib
 import copy
 import os
 import secrets
 import statistics
-import subprocess
 import sys
 import time
 
@@ -29,18 +27,26 @@ SERVER, WORKERS = "10.0.0.1", ["10.0.0.2", "10.0.0.3"]
 WIDTH, BATCH, LR, WARMUP = 1024, 32, 0.05, 4
 
 
-def make_hosts():
-    shell("mount -t tmpfs none /run; ip netns add switch; ip -n switch link add name bridge type bridge")
-    shell("ip -n switch link set dev bridge up")
-    for host in SERVER, *WORKERS:
-        shell(f"""
-            ip netns add {host}
-            ip -n switch link add port{host[-1]} type veth peer name eth0 netns {host}
-            ip -n switch link set port{host[-1]} master bridge up
-            ip -n {host} address add {host}/24 dev eth0
-            ip -n {host} link set eth0 up
-            ip -n {host} link set lo up
-        """)
+# This is the first process of its namespaces, so all others end with it. Its arguments are the workers' command.
+LAUNCH = f"""
+    mount -t tmpfs none /run
+    ip netns add switch
+    ip -n switch link add name bridge type bridge
+    ip -n switch link set dev bridge up
+    for host in {SERVER} {" ".join(WORKERS)}; do
+        ip netns add $host
+        ip -n switch link add port${{host: -1}} type veth peer name eth0 netns $host
+        ip -n switch link set port${{host: -1}} master bridge up
+        ip -n $host address add $host/24 dev eth0
+        ip -n $host link set eth0 up
+        ip -n $host link set lo up
+    done
+    export PARAMHUB_ADDRESS={SERVER}:7400 OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR
+    export MASTER_ADDR={WORKERS[0]} MASTER_PORT=7401 WORLD_SIZE=2 GLOO_SOCKET_IFNAME=eth0
+    ip netns exec {SERVER} "$1" -m paramhub serve --workers 2 --listen $PARAMHUB_ADDRESS &>/dev/null &
+    RANK=1 ip netns exec {WORKERS[1]} "$@" &
+    RANK=0 ip netns exec {WORKERS[0]} "$@"
+"""
 
 
 def limit(host, megabits):
@@ -63,7 +69,9 @@ def contestants(worker):
         "PowerSGD": (powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook),
     }
     for name, hook in hooks.items():
-        model = nn.parallel.DistributedDataParallel(copy.deepcopy(start), gradient_as_bucket_view=True)
+        # With several buckets, PowerSGD's chained all-reduces can deadlock on gloo.
+        buckets = {"bucket_cap_mb": 100} if name == "PowerSGD" else {}
+        model = nn.parallel.DistributedDataParallel(copy.deepcopy(start), gradient_as_bucket_view=True, **buckets)
         if hook:
             model.register_comm_hook(*hook)
         yield name, (model, torch.optim.SGD(model.parameters(), LR, fused=True))
@@ -100,33 +108,18 @@ def work(worker, speeds):
     show("loss", [f"{each[-1][1]:.4f}" for each in results])
 
 
-def launch():
-    make_hosts()
-    os.environ.update(PARAMHUB_TOKEN=secrets.token_hex(), PARAMHUB_ADDRESS=f"{SERVER}:7400", OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR=WORKERS[0], MASTER_PORT="7401", WORLD_SIZE="2", GLOO_SOCKET_IFNAME="eth0")
-    serve = [sys.executable, *f"-m paramhub serve --workers 2 --log-level warning --listen {SERVER}:7400".split()]
-    subprocess.Popen(["ip", "netns", "exec", SERVER, *serve], stdout=subprocess.PIPE).stdout.readline()
-    for rank, host in enumerate(WORKERS):
-        command = ["ip", "netns", "exec", host, sys.executable, *sys.argv, "--role", "worker"]
-        os.spawnvpe(os.P_NOWAIT, "ip", command, os.environ | {"RANK": str(rank)})
-    # This is the first process of its namespace, so all others end with it.
-    sys.exit(any(os.wait()[1] for _ in WORKERS))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speeds", type=int, nargs="*", default=[100, 1000, 2500, 10_000, 25_000], help="in Mb/s")
-    parser.add_argument("--role", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.role == "launcher":
-        launch()
-    elif args.role == "worker":
-        distributed.init_process_group("gloo")
-        with ph.connect() as worker, contextlib.ExitStack() as stack:
-            stack.callback(distributed.destroy_process_group)
-            work(worker, args.speeds)
-    else:
-        os.execvp(APART[0], [*APART, sys.executable, *sys.argv, "--role", "launcher"])
+    if not args.worker:
+        command = [*APART, "bash", "-ec", LAUNCH, "launch", sys.executable, *sys.argv, "--worker"]
+        os.execvpe(command[0], command, os.environ | {"PARAMHUB_TOKEN": secrets.token_hex()})
+    distributed.init_process_group("gloo")
+    with ph.connect() as worker:
+        work(worker, args.speeds)
+    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
