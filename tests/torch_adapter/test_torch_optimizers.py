@@ -11,6 +11,9 @@ from torch_support import assert_same, batches, mlp, scrambled, shares, train
 
 from paramhub._torch_rule import TorchOptimizer
 
+# One test saves and loads the cluster that all share, with the other tests' parameters in it.
+pytestmark = pytest.mark.filterwarnings("ignore:the cluster has loaded")
+
 
 def two_groups(kind, **options):
     return lambda model: kind(
