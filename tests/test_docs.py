@@ -1,6 +1,7 @@
-"""The README's and the docs' examples run, and their links lead somewhere."""
+"""The README's and the docs' examples run, their links lead somewhere, and the reference is up to date."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,9 @@ def examples(page):
 
 # tests/deploy runs the examples of deployment.md, which need Ray and Spark.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page.stem != "deployment"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if examples(page) and page.stem not in ("README", "deployment")],
+    ids=lambda page: page.name,
 )
 def test_examples(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
@@ -27,20 +30,38 @@ def test_examples(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_readme_has_the_example_that_pytorch_md_starts_with():
+    assert examples(ROOT / "README.md") == examples(ROOT / "docs" / "pytorch.md")[:1]
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_and_named_files_exist():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
         for file in re.findall(r"(?<![\w/])(?:src|tests|tools|examples|benchmarks|_\w+)/[\w/]+\.py", page.read_text()):
             assert (ROOT / file).exists() or (ROOT / "src" / "paramhub" / file).exists(), (page.name, file)
 
 
-def test_every_public_name_has_a_docstring():
-    for module in (ph, ph.rules, ph.init, ph.functions):
-        for public in (getattr(module, name) for name in module.__all__):
-            assert public.__doc__, public
-            members = vars(public).items() if isinstance(public, type) else ()
-            for name, member in members:
-                assert (
-                    name.startswith("_") or not (callable(member) or isinstance(member, property)) or member.__doc__
-                ), name
+@pytest.fixture(scope="module")
+def write_reference():
+    return runpy.run_path(str(ROOT / "tools" / "reference.py"))["page"]
+
+
+def test_the_reference_is_up_to_date(write_reference):
+    written = (ROOT / "docs" / "reference.md").read_text()
+    assert written.splitlines() == write_reference().splitlines(), "run python tools/reference.py"
+
+
+def test_a_public_name_without_a_docstring_is_found(write_reference, monkeypatch):
+    monkeypatch.setattr(ph.Table.configure, "__doc__", None)
+    with pytest.raises(ValueError, match=r"ph\.Table\.configure has no docstring"):
+        write_reference()

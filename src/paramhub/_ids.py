@@ -64,7 +64,7 @@ def namespace_seed(namespace: str) -> np.uint64:
 
 
 def hash_ids(strings: ArrayLike, namespace: str = "") -> NDArray[np.int64]:
-    """Map strings or integers to int64 ids, in an array of the input's shape.
+    """Maps strings or integers to int64 ids, in an array of the input's shape.
 
     An id depends on the UTF-8 bytes of the string and of `namespace` alone, and is the same in every process and
     release. Give each column its own namespace, so that user "7" and item "7" differ. An integer has the id of its

@@ -1,7 +1,7 @@
 """The built-in update rules. Those that `torch.optim` has take its arguments and defaults, and do its arithmetic.
 
 `t` counts a parameter's rounds, not a row's: a row that is first pushed in round 100 gets Adam's bias correction for
-step 100, as in `torch.optim.SparseAdam`. Settings arrive here as float64 and are rounded where torch rounds them.
+step 100, as in `torch.optim.SparseAdam`. Settings are float64, and are rounded to float32 where torch rounds them.
 """
 
 import math

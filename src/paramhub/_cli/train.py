@@ -32,7 +32,9 @@ def train(
     model: Annotated[
         Literal["linear", "fm"] | None, typer.Option(help="fm also learns from pairs of features. [default: fm]")
     ] = None,
-    task: Annotated[Literal["binary", "regression"] | None, typer.Option(help="[default: from the labels]")] = None,
+    task: Annotated[
+        Literal["binary", "regression"] | None, typer.Option(help="What the label is. [default: from the labels]")
+    ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="VALUE", help="The positive class. [default: the later in sort order]")
     ] = None,

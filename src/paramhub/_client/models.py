@@ -18,7 +18,7 @@ def handle(session: Session, spec: Spec) -> Table | Tensor:
 
 
 class ReadOnlyModel(Mapping[str, Any]):
-    """A mapping from name to `Table` or `Tensor`."""
+    """What `ph.load` and `follower.read()` give: a read-only mapping from name to `Table` or `Tensor`."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -48,7 +48,7 @@ class ReadOnlyModel(Mapping[str, Any]):
 
 
 class AttachedModel(ReadOnlyModel):
-    """What `ph.attach` returns. Use it in a `with` block, or call `close`."""
+    """What `ph.attach` returns: a `ReadOnlyModel` of a live cluster. Use it in a `with` block, or call `close`."""
 
     def __init__(self, session: ReaderSession) -> None:
         super().__init__(session)

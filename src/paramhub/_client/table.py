@@ -128,7 +128,7 @@ class Table(Parameter[TableSpec]):
     def chunks(self) -> Iterator[tuple[Ids, Floats]]:
         """All stored rows, as `(ids, rows)` in chunks of a few megabytes, in any order.
 
-        If a resize or a rebuild moves the rows meanwhile, it raises `ph.Error` sooner than skip or repeat any.
+        If a resize or a rebuild moves the rows meanwhile, it raises `ph.Error` rather than skip or repeat any.
         """
         session, shard, start, order, shards = self._session, 0, 0, None, 0
         while shard < max(shards, 1):

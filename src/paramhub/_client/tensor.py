@@ -33,7 +33,7 @@ class Tensor(Parameter[TensorSpec]):
         return self._spec.shape
 
     def pull(self, out: Floats | None = None) -> Floats:
-        """The values, in a new array or in `out`. None move if this worker has pulled the latest version before."""
+        """The values, in a new array or in `out`. If this worker has the latest version, nothing is sent again."""
         if out is None:
             out = np.empty(self.shape, FLOAT32)
         elif not isinstance(out, np.ndarray) or out.dtype != FLOAT32:

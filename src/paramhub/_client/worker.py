@@ -60,7 +60,7 @@ class Worker:
 
     @property
     def steps(self) -> int:
-        """The steps that this rank has committed in this run, applied or dropped, before a restart or resume too."""
+        """How many steps this rank has taken in this run. It counts dropped ones, and outlives a restart or resume."""
         return self._session.steps
 
     def table(
@@ -79,11 +79,13 @@ class Worker:
     ) -> Table:
         """Creates a table, or opens it and changes no value. With the name alone, it waits for another to create it.
 
-        `init` defaults to `ph.init.Zeros()`. `reduce` is "mean" or, for `Add`, "sum". `placement` is "hash", or
-        "modulo" for id mod servers. An id is stored once `min_count` (1) rounds have pushed it. Past `max_rows`, which
-        is split evenly over the servers, the rows updated longest ago leave. A row also leaves when `expire_after`
-        of the table's rounds have passed since it was last pushed or assigned. `bits` is what a value costs on the
-        wire: 32, 16 or 8.
+        `init` gives a row its first values, and defaults to `ph.init.Zeros()`. `reduce` is how a round joins its steps:
+        "mean", by their weights, or "sum", which is the default of `Add`. `placement` chooses an id's server: "hash",
+        the default, or "modulo" for id mod servers. `bits` is what a value costs on the wire: 32, 16 or 8.
+
+        An id is stored once `min_count` rounds have pushed it, by default one. Past `max_rows`, which is split evenly
+        over the servers, the rows updated longest ago leave. A row also leaves when `expire_after` of the table's
+        rounds have passed since it was last pushed or assigned.
 
         Another `dim`, kind of rule or option than the table has is a `ValueError`. Other settings of its rule act like
         `configure`, and other `bits` take effect.
@@ -126,9 +128,11 @@ class Worker:
     ) -> Tensor:
         """Creates a tensor, or opens it and changes no value. With the name alone, it waits for another to create it.
 
-        `reduce` is "mean" or, for `Add`, "sum". `bits` is what a value costs on the wire: 32, 16 or 8 or, under BSP,
-        4, 2 or 1. Another shape, kind of rule or `reduce` than the tensor has is a `ValueError`. Other settings of its
-        rule act like `configure`, and other `bits` take effect.
+        `initial` has its shape and first values. `reduce` is as for a table. `bits` is what a value costs on the wire:
+        32, 16 or 8 or, under BSP and with a rule that does not replace values, 4, 2 or 1.
+
+        Another shape, kind of rule or `reduce` than the tensor has is a `ValueError`. Other settings of its rule act
+        like `configure`, and other `bits` take effect.
         """
         name = inputs.name(name)
         values = None if initial is None else inputs.numbers(initial, "the values of", name)

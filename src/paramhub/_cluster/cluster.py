@@ -126,6 +126,7 @@ class Cluster:
         return models.handle(self._session, spec)
 
     def __contains__(self, name: object) -> bool:
+        """Whether a parameter has this name."""
         if not isinstance(name, str) or not 0 < len(name) <= _limits.NAME_LENGTH:
             return False
         return self._driver.call(control.Open(name), control.Opened).spec is not None
@@ -184,10 +185,7 @@ class Cluster:
         return Stats(self._record)
 
     def status(self) -> control.Status:
-        """`.round`, and the processes `.servers`, `.workers` and `.coordinator`, each with `host`, `pid` and `alive`.
-
-        `.copies` is the fewest up-to-date live copies that any shard has.
-        """
+        """The `Status` now: its `round`, `copies`, `servers`, `workers` and `coordinator`."""
         with contextlib.suppress(ClusterLost):
             self._driver.membership.wait_for_servers()
         return self._query(control.GetStatus(), control.Status)

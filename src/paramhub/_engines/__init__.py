@@ -14,7 +14,7 @@ EXIT_SECONDS = 10.0  # How long a process whose job has returned may take to flu
 
 @dataclass(frozen=True)
 class Ray:
-    """As `Cluster(engine=ph.Ray(cpus=4, gpus=1))`: the Ray engine, with what it reserves for each worker.
+    """The Ray engine with what it reserves for each worker, as in `Cluster(engine=ph.Ray(cpus=4, gpus=1))`.
 
     Fractions are allowed, as in Ray. A server reserves one CPU. `engine="ray"` is `ph.Ray()`.
     """
