@@ -110,7 +110,7 @@ def work(worker, speeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("speeds", type=int, nargs="*", default=[100, 1000, 2500, 10_000, 25_000], help="in Mb/s")
+    parser.add_argument("speeds", type=int, nargs="*", default=[100, 1000, 2500, 10_000], help="in Mb/s")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.worker:
