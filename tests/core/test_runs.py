@@ -161,4 +161,4 @@ def test_nothing_is_left_behind(tmp_path, ending):
         assert (driver.wait() == 0) == (ending == "return")
     until(lambda: not any(running(child.pid) for child in children))
     with pytest.raises(ph.Error):
-        ph.connect(address, token)
+        ph.connect(address, token, timeout=0.2)
