@@ -4,15 +4,21 @@ BIN := .venv/bin
 # Bytecode is written on first use: compiling all of torch, Ray and Spark at install takes a minute more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench
+.PHONY: demo test lint unit bench
 
 demo: .venv/base.installed
 	$(BIN)/paramhub demo
 
+# mypy uses one core, so it runs beside the tests.
 test: .venv/dev.installed
+	$(MAKE) --no-print-directory --jobs 2 --keep-going lint unit
+
+lint: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+unit: .venv/dev.installed
 	$(BIN)/pytest -n 3 --dist worksteal
 
 bench: .venv/dev.installed
