@@ -8,22 +8,34 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+
+import paramhub as ph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
 def figure(monkeypatch, capsys):
+    """Runs an example with one worker, in this process: a new one would take longer to import torch than to train."""
+
+    def run_here(cluster, function, *arguments, **options):
+        with cluster.connect() as worker:
+            return [function(worker, *arguments)]
+
     def run(script, label, *arguments):
-        monkeypatch.setenv("OMP_NUM_THREADS", "1")
-        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        monkeypatch.setattr(ph.Cluster, "run", run_here)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments), "--workers", "1"])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         return float(re.search(rf"{label} ([\d.]+)", capsys.readouterr().out)[1])
 
-    return run
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("command", ["deepfm.py", "dlrm.py --numeric hour --workers 1"])
+@pytest.mark.parametrize("command", ["deepfm.py", "dlrm.py --numeric hour"])
 def test_a_click_model_learns_an_interaction(figure, tmp_path, command):
     script, *options = command.split()
     for name, count in ("train.csv", 16_000), ("test.csv", 500):
@@ -54,7 +66,7 @@ def test_fashion_mlp_learns_patterns(figure, tmp_path):
 
 def test_diloco_learns_a_sentence(figure, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
-    arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5"
+    arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5", "--bits", "2"
     assert figure("diloco.py", "held-out loss", *arguments) < 1  # the characters' frequencies alone give 3
 
 
