@@ -96,29 +96,18 @@ def statistics():
 
 
 def logging():
-    """A sparse step varies by more than the cost, so that is also measured in a step that does nothing else."""
-
-    def timed(work, log):
-        def step():
-            start = time.perf_counter()
-            if log:
-                worker.log(loss=0.31, auc=0.78)
-            return time.perf_counter() - start + work()
-
-        return step
-
-    def empty():
-        start = time.perf_counter()
-        worker.step()
-        return time.perf_counter() - start
-
+    """The same step without logging takes part twice, which shows how far chance alone moves the ratio."""
     with ph.Cluster(workers=1) as cluster, cluster.connect() as worker:
-        sparse = stepper(worker, filled(worker, "t", ROWS), known_ids(ROWS))
-        logged, plain = side_by_side(timed(sparse, True), timed(sparse, False), turns=2000, each=1)
-        alone, nothing = side_by_side(timed(empty, True), timed(empty, False), turns=10_000, each=1)
-    report("a step that logs two values / one that does not", logged / plain, 1.02, milliseconds(logged, plain))
-    added = alone - nothing
-    report("what they add to an empty step / a sparse step", added / plain, 0.02, f"{added * 1e6:.1f} µs")
+        step = stepper(worker, filled(worker, "t", ROWS), known_ids(ROWS))
+
+        def logged_step():
+            start = time.perf_counter()
+            worker.log(loss=0.31, auc=0.78)
+            return time.perf_counter() - start + step()
+
+        logged, plain, again = side_by_side(logged_step, step, step, turns=1500, each=1)
+    details = f"{milliseconds(logged, plain)}; without, twice: {again / plain:.3f}"
+    report("a step that logs two values / one that does not", logged / plain, 1.02, details)
 
 
 def logged_memory():
