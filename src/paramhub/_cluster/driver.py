@@ -18,6 +18,9 @@ from paramhub._cluster import jobs, signals
 from paramhub._cluster.coordinator import CoordinatorProcess
 from paramhub._cluster.processes import CLOSED, Processes, Servers
 from paramhub._cluster.state import StateFolder, file_in_memory
+from paramhub._coordinator.catalog import Catalog
+from paramhub._coordinator.log import Log
+from paramhub._coordinator.outbox import Outbox
 from paramhub._coordinator.saves import CheckpointPolicy
 from paramhub._coordinator.state import State
 from paramhub._engines import Engine
@@ -69,6 +72,7 @@ class Driver:
         self._published: dict[str, int] = {}  # The hash of the code that was last sent under each key.
         self._closing = threading.Lock()  # It is taken once, and never released.
         self._run_finished = False
+        self._writes_deltas = bool(checkpoints and checkpoints.delta_seconds)
         self._servers: Servers | None = None
         self._claim: folder.Claim | None = None
         self._opened = contextlib.ExitStack()  # It closes in reverse, even if one step is interrupted.
@@ -128,6 +132,17 @@ class Driver:
             self.call(control.EndRun(failed=False), control.Reached)
             interrupt.add_note(note)
 
+    def write_last_delta(self) -> None:
+        """Keeps what has changed since the last delta, such as a deletion just before the cluster is closed."""
+        if not self._writes_deltas or self._closing.locked() or self._pid != os.getpid():
+            return
+        try:
+            self.call(control.Checkpoint(delta=True), control.Reached)
+        except CheckpointError as error:
+            _log.warning("the last changes could not be written: %s", error)
+        except ClusterLost:
+            pass
+
     def publish(self, definition: _code.Definition) -> None:
         """Sends a rule or function to the servers, unless they have it as it is now."""
         if definition.built_in:
@@ -177,6 +192,8 @@ class Driver:
             self.resumed = bool(resume := _newest_checkpoint(self._claim, self.config))
         if by_hand and by_hand.init_from and not self.resumed:
             resume = _initial_model(by_hand.init_from)
+        for parameter in resume[1].parameters if resume else ():  # Nothing else checks them against this sync mode.
+            Catalog(first.catalog, self.config, Log(first.log, Outbox())).check(parameter.spec)
 
         listener = self._opened.enter_context(bind(listen))
         host, port = listener.getsockname()[:2]
