@@ -70,7 +70,7 @@ def watched(path):
     seen, stop = [], threading.Event()
 
     def watch():
-        while not stop.wait(0.003):
+        while not stop.wait(0.01):
             with contextlib.suppress(TimeoutError), follower.read(timeout=0.1) as model:
                 seen.append((model.round, bits(model)))
 
@@ -83,27 +83,31 @@ def watched(path):
             watching.result()
 
 
-def train(cluster, workers, rounds, states, then=lambda round: None):
-    """The workers take turns, so that each state is known. Deletions come between rounds, so a round has several."""
-    adam, first = ph.rules.Adam(lr=0.1), sum(worker.steps for worker in workers)
+def train(cluster, workers, rounds, states, then=None):
+    """The workers take turns, so that each state is known. Deletions come between rounds, so a round has several.
+
+    It calls `then` after each round. Without that, it notes only the last state.
+    """
+    adam, model, first = ph.rules.Adam(lr=0.1), {}, sum(worker.steps for worker in workers)
 
     def note(round):
-        states.setdefault(round, []).append(bits({name: cluster[name] for name in NAMES if name in cluster}))
+        model.update({name: cluster[name] for name in NAMES if name not in model and name in cluster})
+        if then or round == rounds:
+            states.setdefault(round, []).append(bits(model))
 
     for declare in (
         lambda worker: worker.table("fading", 3, adam, ph.init.Normal(std=1), min_count=2, expire_after=6),
+        lambda worker: worker.table("bounded", 2, adam, placement="modulo"),
         # All its ids are even, so one server holds them, and has room for 20 however many servers there are.
-        lambda worker: worker.table("bounded", 2, adam, placement="modulo").set_limits(
-            max_rows=20 * len(cluster.status().servers)
-        ),
+        lambda worker: worker.table("bounded").set_limits(max_rows=20 * len(cluster.status().servers)),
         lambda worker: worker.tensor("head", np.zeros((200, 201)), adam),
     ):
         note(first)
         declare(workers[0])
+    note(first)
     handles = [(worker.table("fading"), worker.table("bounded"), worker.tensor("head")) for worker in workers]
     for round in range(first, rounds):
         rng, turn = np.random.default_rng(round), round % len(workers)
-        note(round)
         cluster["fading"].delete(rng.choice(IDS, 30))
         note(round)
         fading, bounded, head = handles[turn]
@@ -113,7 +117,8 @@ def train(cluster, workers, rounds, states, then=lambda round: None):
             head.push(head.pull() - rng.random((200, 201)))
         workers[turn].step()
         note(round + 1)
-        then(round + 1)
+        if then:
+            then(round + 1)
 
 
 @contextlib.contextmanager
@@ -126,7 +131,9 @@ def crashing(checkpoints, servers=1, workers=1, sync=ph.BSP()):  # noqa: B008
             os.kill(server.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(("sync", "workers", "servers"), [(ph.BSP(), 1, (2, 1)), (ph.ASP(), 2, (1, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("sync", "workers", "servers"), [(ph.BSP(), 1, (2, 1)), (ph.ASP(), 2, (1, 2))], ids=["BSP", "ASP"]
+)
 def test_every_read_is_a_state_of_a_trainer_that_is_killed(tmp_path, loads, shared_cluster, sync, workers, servers):
     states, checkpoints = {}, with_deltas(tmp_path, every=15)
     with watched(tmp_path) as (follower, seen):
