@@ -103,10 +103,10 @@ def compare(folder: Path, rows: int, repeats: int) -> bool:
         ("paramhub", rows // 10, small, ""),
     ]:
         print(f"{name:24}{count:12,}{cost.seconds:9.1f}{cost.cpu_seconds:7.1f}{cost.megabytes:7.0f}{quality:>8}")
-    slower, growth = ours.seconds / vw.seconds, ours.seconds / small.seconds
+    faster, growth = vw.seconds / ours.seconds, ours.seconds / small.seconds
     more_memory = ours.megabytes / small.megabytes
     targets = {
-        f"time against Vowpal Wabbit: {slower:.2f}, at most 1": slower <= 1,
+        f"speed against Vowpal Wabbit: {faster:.2f}, at least 1.5": faster >= 1.5,
         f"AUC against Vowpal Wabbit: {auc['paramhub'] - auc['vw']:+.4f}, at least 0": auc["paramhub"] >= auc["vw"],
         f"time for ten times the rows: {growth:.2f}, at most 11": growth <= 11,
         f"memory for ten times the rows: {more_memory:.2f}, at most 1.5": more_memory <= 1.5,
