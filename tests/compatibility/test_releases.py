@@ -78,7 +78,9 @@ SCRIPTS = [script for release in RELEASES for script in sorted(release.glob("exa
     ids=lambda script: f"{script.parents[1].name}-{script.stem}",
 )
 def test_documented_examples_run(script, tmp_path):
-    result = subprocess.run([sys.executable, shutil.copy(script, tmp_path / "example.py")], cwd=tmp_path, capture_output=True)
+    result = subprocess.run(
+        [sys.executable, shutil.copy(script, tmp_path / "example.py")], cwd=tmp_path, capture_output=True
+    )
     assert result.returncode == 0, result.stderr.decode()
 
 
