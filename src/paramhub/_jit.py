@@ -38,13 +38,13 @@ event.register("numba:compiler_lock", _CompileListener())
 
 
 def kernel(function: F, *, cache: bool = True) -> F:
-    """Compile on first use, release the GIL, and keep the machine code on disk."""
+    """Compiles a function on first use, releases the GIL while it runs, and keeps its machine code on disk."""
     compiled = _compiled(function, nogil=True)
     if cache:
         try:
             compiled._cache = _Cache(function)
             compiled.compile = compiled._cache.releasing(compiled.compile)
-        except RuntimeError:  # Numba found no folder to write to, as in a container with a read-only file system
+        except RuntimeError:  # Numba found no folder to write to, as in a container with a read-only file system.
             _warn_of_no_cache()
     return cast(F, compiled)
 
@@ -57,13 +57,13 @@ def _warn_of_no_cache() -> None:
 
 
 def inline(function: F, *, check_bounds: bool = False) -> F:
-    """Compile into the kernels that call it."""
+    """Compiles a function into the kernels that call it."""
     return cast(F, _compiled(function, forceinline=True, boundscheck=check_bounds, no_cpython_wrapper=True))
 
 
 def _compiled(function: Callable[..., Any], **options: bool) -> Any:
     compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-    # Numba would compile it anew for each constant that a kernel passes to it, which lengthens the first start.
+    # Numba would compile the function anew for each constant that a kernel passes, which slows the first start.
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, kwargs: template(tuple(map(numba.types.unliteral, args)), kwargs)
     return compiled
@@ -82,7 +82,7 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
         self._locks = contextlib.ExitStack()
 
     def releasing(self, compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Makes `compile` release the lock of a miss, even if it fails."""
+        """Makes `compile` release the file lock that a cache miss takes, even if compiling fails."""
 
         def compile_and_release(signature: Any) -> Any:
             with compiler_lock.global_compiler_lock, self._locks:
@@ -105,13 +105,13 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
             return
         file = self._file(signature, result.codegen)
         draft = file.with_suffix(f".{os.urandom(8).hex()}")
-        with contextlib.suppress(OSError):  # on a full disk the next process compiles again
+        with contextlib.suppress(OSError):  # If the disk is full, the next process compiles again.
             file.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(caching.dumps(self._impl.reduce(result)))
             draft.replace(file)
 
     def _lock(self, file: Path) -> None:
-        """The holder may be frozen, so after a while this process compiles by itself."""
+        """Waits while another process compiles the same kernel. It may be frozen, so the wait is limited."""
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = self._locks.enter_context(file.with_name(f"{self._impl.filename_base}.lock").open("w"))
         for _ in range(round(_LOCK_SECONDS / _POLL_SECONDS)):

@@ -11,7 +11,8 @@ from paramhub._stats.record import Key, Mark, MarkKind, Record
 from paramhub._stats.units import duration, percent
 from paramhub._stats.verdict import COMPUTING, SERVING
 
-# From the bottom of a lane to its top. A whole run encloses the driver's other phases, so it fills what they leave.
+# Keys are stacked in this order, from the bottom of a lane. A whole run encloses the driver's other phases, so it comes
+# last and fills the rest.
 STACKING: tuple[Key, ...] = (
     *COMPUTING,
     "worker.pull",
@@ -27,7 +28,7 @@ STACKING: tuple[Key, ...] = (
 )
 SIGNS: dict[MarkKind, str] = {"checkpoint": "▼", "death": "✖", "rebuild": "●", "resize": "◆"}
 
-_LABELS, _PLOT, _NOTES = 78, 860, 120  # widths of the three parts of a timeline
+_LABELS, _PLOT, _NOTES = 78, 860, 120  # These are the widths of the three parts of a timeline.
 _COLUMNS = 172
 _CLOSE_UP_STEPS = 8
 _HISTOGRAM_WIDTH, _HISTOGRAM_HEIGHT = 440, 30
@@ -43,7 +44,7 @@ def close_up_window(record: Record) -> Window | None:
     waits = record.phases_of("worker.wait")
     if all(phase.count < 2 for phase in waits.values()):
         return None
-    # A median, because a first step that compiles can outlast thousands of the others.
+    # This takes the median, because a first step that compiles can outlast thousands of the others.
     periods = np.concatenate([np.diff(phase.spans[:, 0]) for phase in waits.values()])
     step = float(np.median(periods))
     gaps = [gap for who in waits for phase in record.phases[who].values() if (gap := phase.gap)]
@@ -67,8 +68,8 @@ def overview(record: Record, window: Window, culprit: str | None) -> str:
         if keys[-1] == "driver.fit":
             shares[-1] = np.maximum(shares[-1] - shares[:-1].sum(axis=0), 0)
         tops = shares.cumsum(axis=0)
-        tops /= np.maximum(tops[-1], 1)  # a server's threads can be busy at once
-        # Each area reaches down to the floor and the lower ones cover it, which leaves no seams.
+        tops /= np.maximum(tops[-1], 1)  # Several of a server's threads can be busy at once.
+        # Each area reaches down to the axis and the lower ones are drawn over it, so that no seams show.
         for key, top in reversed(list(zip(keys, tops, strict=True))):
             yield _shape(key, _staircase(height * (1 - top), height), f"{who}, {key}: {duration(phases[key].total)}")
 
@@ -147,7 +148,7 @@ def _timeline(
 
 
 def draw_marks(placed: list[tuple[float, Mark]], height: int) -> str:
-    """A sign above each x. Checkpoints may be many, so only the other kinds get a line down through the drawing."""
+    """Draws a sign above each x. Checkpoints may be many, so only other marks get a line through the drawing."""
     return "".join(
         f'<g class="mark {mark.kind}" transform="translate({x:.1f} 0)"><title>{escape(str(mark))}</title>'
         + ("" if mark.kind == "checkpoint" else f'<path d="M0 -2V{height}"/>')
@@ -157,7 +158,7 @@ def draw_marks(placed: list[tuple[float, Mark]], height: int) -> str:
 
 
 def round_step(length: float, most: int) -> float:
-    """1, 2 or 5 times a power of ten: the least such step of which `most` cover the length."""
+    """The least of 1, 2 or 5 times a power of ten that covers `length` in at most `most` steps."""
     decade = 10.0 ** math.floor(math.log10(length / most))
     return next(decade * factor for factor in (1, 2, 5, 10, 20) if length <= most * decade * factor)
 

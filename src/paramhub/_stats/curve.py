@@ -33,7 +33,7 @@ class Curve(Struct, array_like=True):
     count: int = 0
 
     def add(self, round: int, value: float, time: float) -> None:
-        """Rounds must never go back."""
+        """Adds a logged value. `round` must be no earlier than in the last call."""
         if round != self.round:
             if self.count:
                 self._close_round()
@@ -67,7 +67,7 @@ class Curve(Struct, array_like=True):
     def _close_round(self) -> None:
         sums = self.sums
         if len(sums) == MOST_POINTS - 1 and sums[-1][0] == self.width:
-            # Their number is odd, so the last stays as it is, half full.
+            # The number of points is odd, so the last has no partner and stays half full.
             pairs = zip(sums[0::2], sums[1::2], strict=False)
             sums[:-1] = [(a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]) for a, b in pairs]
             self.width *= 2

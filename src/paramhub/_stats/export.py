@@ -15,7 +15,7 @@ from paramhub._text import for_standard_output, printable
 
 _CSV_COLUMNS = ("kind", "key", "who", "count", "seconds", "start", "median", "p99", "longest", "round", "value")
 _FORMULA_SIGNS = ("=", "+", "-", "@")
-_CLOCK_ROUNDING_NS = 1000  # a wall-clock time in a float is only good to a quarter of a microsecond
+_CLOCK_ROUNDING_NS = 1000  # A float holds a wall-clock time only to a quarter of a microsecond.
 
 
 def as_table(record: Record) -> str:
@@ -84,7 +84,7 @@ def _csv_rows(record: Record) -> Iterator[dict[str, object]]:
 
 
 def _inert(cell: object) -> object:
-    """Marks text that a spreadsheet would run as a formula with the apostrophe that makes it text."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_SIGNS) else cell
 
 
@@ -122,7 +122,7 @@ def as_trace(record: Record) -> str:
         events += [
             {"ph": "C", "pid": pid, "name": name, "ts": (point.time - origin) * 1e6, "args": {"value": point.value}}
             for point in points
-            if math.isfinite(point.value)  # JSON has no other numbers.
+            if math.isfinite(point.value)  # JSON has no NaN or infinity.
         ]
     events += [{"ph": "i", "s": "g", "name": str(mark), "ts": (mark.time - origin) * 1e6} for mark in record.marks]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))

@@ -20,8 +20,8 @@ MAX_SLICES = 256
 BUCKETS_PER_DECADE = 20
 
 _WIRE_FLOAT = np.dtype("<f8")
-_SHORTEST = 1e-7  # shorter spans share the first bucket
-_LATEST = 1e11  # bounds every time and duration, so that slice numbers fit in 64 bits
+_SHORTEST = 1e-7  # Shorter spans share the first bucket.
+_LATEST = 1e11  # This bounds every time and duration, so that slice numbers fit in 64 bits.
 _FINEST_SCALE = -20
 _Seconds = Annotated[float, Meta(ge=0, le=1e18)]
 _Bucket = Annotated[int, Meta(ge=0, le=18 * BUCKETS_PER_DECADE)]
@@ -99,7 +99,7 @@ class Activity(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Phase(msgspec.Struct, frozen=True, array_like=True):
-    """All that one process spent under one key. Only `kept` is a selection: the rest counts every span."""
+    """The time that one process spent under one key. `kept` has only some spans; the other fields cover all."""
 
     count: _Positive
     total: _Seconds
@@ -138,7 +138,7 @@ class Phase(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def gap(self) -> tuple[float, float] | None:
-        """The times between which spans were let go, or None if all are kept."""
+        """The times between which single spans were not kept, or None if all are kept."""
         if self.count <= 2 * SPANS_AT_EACH_END:
             return None
         return float(self.spans[SPANS_AT_EACH_END - 1].sum()), float(self.spans[SPANS_AT_EACH_END, 0])

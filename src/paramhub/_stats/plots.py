@@ -11,7 +11,7 @@ from paramhub._stats.phase import Floats
 from paramhub._stats.record import Mark
 
 _PAGE_WIDTH, _LABELS, _MARGIN, _HEIGHT = 1058, 56, 24, 130
-_DOTS_UP_TO = 50  # points
+_DOTS_UP_TO = 50  # A curve with up to this many points also gets dots.
 _LARGEST = 1e300  # Beyond it the axis's own arithmetic would overflow.
 
 

@@ -41,7 +41,7 @@ PUBLIC_KEYS = tuple(key for key in KEYS if key != "server.pull")
 PUBLIC_COUNTERS = tuple(name for name in COUNTERS if name not in ("bytes_in", "bytes_out"))
 
 _Amount = Annotated[int, Meta(ge=0)]
-_Tables = dict[str, tuple[_Amount, _Amount]]  # rows and evictions, by name
+_Tables = dict[str, tuple[_Amount, _Amount]]  # Each table's name gives its rows and evictions.
 _Name = TypeVar("_Name")
 _Value = TypeVar("_Value")
 
@@ -69,12 +69,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     phases: dict[str, dict[Key, Phase]] = {}
     counters: dict[str, dict[CounterName, _Amount]] = {}
     parameters: dict[str, dict[str, _Amount]] = {}
-    tables: dict[str, _Tables] = {}  # of the shards that a server leads
-    metrics: dict[str, Curve] = {}  # only the coordinator has these two
+    tables: dict[str, _Tables] = {}  # A server reports only the shards that it leads.
+    metrics: dict[str, Curve] = {}  # Only the coordinator records this field and the next.
     marks: list[Mark] = []
 
     def __add__(self, other: Record) -> Record:
-        """Adds what is counted. Of a parameter's two sizes or numbers of rows, `other` has the later one."""
+        """Adds times and counts. Sizes and numbers of rows are not added: those of `other` replace the earlier."""
         return Record(
             _merge(self.phases, other.phases, _add_by_name),
             _merge(self.counters, other.counters, _add_by_name),

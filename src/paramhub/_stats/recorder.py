@@ -12,8 +12,10 @@ from paramhub import _compile_times
 from paramhub._stats.phase import Activity, Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
 
-_FOLD_AT = 2 * 4096  # clock readings: enough to spread NumPy's fixed costs, few enough to stay in the cache
-_Held = tuple[int, int, int]  # bytes, rows, and all evictions so far
+# This many clock readings are summarised at a time: enough to spread NumPy's fixed costs, and few enough to stay in the
+# cache.
+_FOLD_AT = 2 * 4096
+_Held = tuple[int, int, int]  # These are the bytes, the rows, and all evictions so far.
 _NOTHING = 0, 0, 0
 _PARAMETER_BYTES_PER_DRAIN = 150_000
 
@@ -33,7 +35,7 @@ class Recorder:
         self._readings: dict[str, list[float]] = {key: [] for key in KEYS}
         self._totals: dict[str, int] = dict.fromkeys(COUNTERS, 0)
         self._held: dict[str, _Held] = {}
-        self._lock = threading.Lock()  # guards what follows, and removal from the readings
+        self._lock = threading.Lock()  # This guards the attributes below, and any removal from the readings.
         self._folded: dict[Key, Phase] = {}
         self._reported_totals = self._totals.copy()
         self._reported_held: dict[str, _Held] = {}
@@ -43,7 +45,7 @@ class Recorder:
     def span(self, key: Key, start: float, end: float) -> None:
         """Records the time between two readings of `time.perf_counter()`."""
         readings = self._readings[key]
-        readings += (start, end)  # in one operation, so that a drain never sees half a span
+        readings += (start, end)  # This is one operation, so that a drain never sees half a span.
         if len(readings) >= _FOLD_AT:
             with self._lock:
                 self._fold(key)
@@ -89,7 +91,7 @@ class Recorder:
         if not taken:
             return
         del readings[: len(taken)]
-        clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # much faster than np.array(taken)
+        clock = np.frombuffer(struct.pack(f"{len(taken)}d", *taken))  # This is much faster than np.array.
         starts, ends = clock[0::2], clock[1::2]
         if self._compile_key not in (None, key) and self._compiling(starts.min(), ends.max()):
             phase = self._without_compiling(starts, ends)
@@ -119,7 +121,7 @@ class Recorder:
         changed = {name: size for name, size in self._held.copy().items() if size != self._reported_held.get(name)}
         sizes: dict[str, _Held] = {}
         room = _PARAMETER_BYTES_PER_DRAIN
-        # Those reported longest ago go first, so that sizes which change all the time crowd out no other.
+        # The sizes that were reported longest ago go first, so that those which change all the time crowd out no other.
         turn = {name: position for position, name in enumerate(self._reported_held)}
         for name in sorted(changed, key=lambda name: turn.get(name, -1)):
             if room <= 0:

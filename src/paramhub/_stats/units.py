@@ -23,6 +23,6 @@ def size(nbytes: float) -> str:
 
 
 def percent(part: float, whole: float = 1.0) -> str:
-    """A share in whole percent; that of nothing is 0 %."""
+    """A share in whole percent. It is 0 % if `whole` is 0."""
     share = part / whole if whole else 0.0
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"

@@ -13,12 +13,12 @@ COMPUTING: tuple[Key, ...] = ("worker.compute", "worker.local_update")
 TRANSFERS: tuple[Key, ...] = ("worker.pull", "worker.push")
 SERVING: tuple[Key, ...] = ("server.pull", "server.aggregate", "server.update")
 
-_STANDS_OUT = 1.5  # times its peers
-_COSTLY_WAIT = 0.2  # of the other workers' time
-_MOSTLY_COMPILING = 0.5  # of the workers' time
-_NOTABLE_COMPILING = 0.05  # likewise
-_MOSTLY_COMPUTING = 0.6  # of the workers' time
-_SERVER_EXPLAINS = 0.5  # of the time in which a worker does not compute
+_STANDS_OUT = 1.5  # A process stands out if it takes this many times as long as its peers.
+_COSTLY_WAIT = 0.2  # This is a share of the other workers' time.
+_MOSTLY_COMPILING = 0.5  # This is a share of the workers' time.
+_NOTABLE_COMPILING = 0.05  # So is this.
+_MOSTLY_COMPUTING = 0.6  # This is a share of the workers' time.
+_SERVER_EXPLAINS = 0.5  # This is a share of the time in which a worker does not compute.
 
 
 class Verdict(NamedTuple):
@@ -70,7 +70,7 @@ def judge(record: Record) -> Verdict:
 
 
 def _workers(record: Record) -> list[_Worker]:
-    waits = record.phases_of("worker.wait")  # one for each step, be it applied or dropped
+    waits = record.phases_of("worker.wait")  # There is one wait for each step, be it applied or dropped.
     if not (window := record.extent()):
         return []
     edges = np.linspace(*window, 2 * MAX_SLICES + 1)
@@ -106,10 +106,11 @@ def _slow_worker(workers: list[_Worker]) -> Verdict | None:
         return None
     *others, slowest = stepping
     usual = median(worker.pace for worker in others)
-    # No key has the time that the others spent at a barrier, or had already returned, while it still worked.
+    # No key records the time that the others spent at a barrier, or had already returned, while this worker still
+    # worked.
     idle = sum(max(slowest.total - worker.total, 0) for worker in others)
     total, waiting = idle + sum(worker.total for worker in others), idle + sum(worker.waiting for worker in others)
-    # It is to blame only for as much of their waiting as its extra computing can explain.
+    # The slow worker is to blame only for as much of their waiting as its extra computing can explain.
     explained = min(waiting, (slowest.pace - usual) * slowest.steps * len(others))
     if slowest.pace < _STANDS_OUT * usual or explained < _COSTLY_WAIT * total:
         return None

@@ -32,8 +32,8 @@ from paramhub._store.update import Update
 # The columns of segments and of work. `_IDS`, `_GRADS` and `_ROWS` are addresses, and a tensor's `_COUNT` is its size.
 _IDS, _GRADS, _COUNT, _HANDLE, _STEP = range(5)
 _DESCRIPTOR, _FIRST, _STOP, _ROWS, _MISSING, _SCRATCH, _WORK_FIELDS = range(3, 10)
-_PIECE = 2**12  # values of a tensor that are summed at a time, so that the sum stays in the cache
-_KEPT_SCRATCH = 2**23  # int64s that one large round leaves for smaller ones
+_PIECE = 2**12  # This many values of a tensor are summed at a time, so that the sum stays in the cache.
+_KEPT_SCRATCH = 2**23  # After a large round, up to this many int64s of scratch are kept for smaller ones.
 
 
 @kernel
@@ -58,8 +58,8 @@ def segments_of(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: Fl
 
 
 class Applied(NamedTuple):
-    summed_at: float  # a reading of `time.perf_counter`
-    failures: list[tuple[AnyShard, Exception, bool]]  # and whether the shard was changed in part
+    summed_at: float  # This is a reading of `time.perf_counter`.
+    failures: list[tuple[AnyShard, Exception, bool]]  # The flag says whether the shard was changed in part.
     overflowed: list[AnyShard]
 
 
@@ -77,7 +77,7 @@ class Scratch:
 
 
 class RoundPlan:
-    """For rounds that push to one list of parameters. It is valid until one of them is replaced or configured."""
+    """Applies rounds that push to one list of parameters, until one of those is replaced or configured."""
 
     def __init__(self, shards: Sequence[AnyShard], handles: Sequence[int]) -> None:
         self._unusable: list[tuple[AnyShard, Exception, bool]] = []
@@ -136,7 +136,7 @@ class RoundPlan:
                 elif cost := costs.item(stop) - costs.item(first):
                     update.run(jobs[2 * first : 2 * stop], cost)
             except MemoryError:
-                raise  # to go on would lose part of a step in silence
+                raise  # Going on would silently lose part of a step.
             except Exception as error:
                 applied.failures.append((self._shards[first], error, not self._shards[first].spec.rule.whole))
         for k in hooked:
@@ -155,7 +155,7 @@ class RoundPlan:
 
 
 def apply_gradients(tensors: Sequence[TensorShard], grads: Sequence[Floats]) -> None:
-    """One round on tensors that lie in this process, with the arithmetic of a server."""
+    """Applies one round to tensors in this process, with the arithmetic of a server."""
     handles, none = np.arange(len(tensors)), np.empty(0, np.int64)
     flat, descriptors = np.concatenate(grads), np.array([tensor.address for tensor in tensors])
     step = segments_of(handles, descriptors, np.zeros_like(handles), none, flat)
@@ -170,7 +170,7 @@ def _joined(steps: Sequence[Ids]) -> Ids:
 
 
 def _factors(weights: Sequence[float]) -> np.ndarray:
-    """The weights and, last, their sum. Scaling by a power of two is exact, and keeps huge weights finite."""
+    """The weights, followed by their sum. They are scaled by a power of two, so that the sum stays finite."""
     exponent = -math.frexp(max(weights))[1]
     scaled = [math.ldexp(weight, exponent) for weight in weights]
     return np.array([*scaled, math.fsum(scaled)])
@@ -178,12 +178,16 @@ def _factors(weights: Sequence[float]) -> np.ndarray:
 
 @kernel
 def _plan(descriptors: Ids, handles: Ids, segments: Ids, sums: bool, now: int) -> tuple[Ids, Ids, int, int, int]:
-    """Counts the round. Returns the work, the order of the segments, the scratch needed, and the rows and values."""
+    """Raises each parameter's `t`, and plans the round.
+
+    Returns the matrix of work, the order of the segments, the int64s of scratch needed, and how many rows of tables and
+    values of tensors were pushed.
+    """
     largest = 0
     for k in range(len(handles)):
         largest = max(largest, handles[k])
     starts, order = np.zeros(largest + 3, np.int64), np.empty(len(segments), np.int64)
-    for i in range(len(segments)):  # a counting sort by handle, which keeps the order of the steps
+    for i in range(len(segments)):  # This is a counting sort by handle, which keeps the order of the steps.
         if segments[i, _HANDLE] <= largest and segments[i, _COUNT]:
             starts[segments[i, _HANDLE] + 2] += 1
     for handle in range(largest + 1):
@@ -195,7 +199,7 @@ def _plan(descriptors: Ids, handles: Ids, segments: Ids, sums: bool, now: int) -
     work, words, rows, values = np.zeros((len(handles), _WORK_FIELDS), np.int64), 0, 0, 0
     for k in range(len(handles)):
         shard, first, stop = ids_at(descriptors[k], d.FIELDS), starts[handles[k]], starts[handles[k] + 1]
-        shard[d.T] += 1  # on every shard, whether or not it got a row
+        shard[d.T] += 1  # Every shard counts the round, even if it got no row, so that all have the same `t`.
         work[k, _DESCRIPTOR], work[k, _FIRST], work[k, _STOP], work[k, _ROWS] = descriptors[k], first, stop, 8 * words
         if first == stop:
             continue
@@ -330,7 +334,10 @@ def _hooked(work: Ids, everything: bool) -> Ids:
 
 @kernel
 def _jobs(work: Ids) -> tuple[Ids, Ids]:
-    """Two jobs for each parameter, of which the second is a tensor's last, shorter block; and the running cost."""
+    """Returns two jobs for each parameter, and the running total of their costs.
+
+    The second job is a tensor's last, shorter block. For a table it is empty.
+    """
     jobs, costs = np.zeros((2 * len(work), job.JOB_FIELDS), np.int64), np.zeros(len(work) + 1, np.int64)
     for k in range(len(work)):
         shard, count, first, last = (

@@ -18,7 +18,7 @@ _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
 _WARM = 4 * _HUGE_PAGE
 _POPULATE_WRITE = 23
-_madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` holds the GIL
+_madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
@@ -28,8 +28,8 @@ def _mapped_size(nbytes: int) -> int:
 
 
 def _advise(memory: mmap.mmap) -> None:
-    if len(memory) > _HUGE_PAGE:  # random access to large tables is bound by TLB misses
-        with contextlib.suppress(OSError):  # a kernel without huge pages
+    if len(memory) > _HUGE_PAGE:  # Huge pages help, as TLB misses bound random access to a large table.
+        with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
 
 
@@ -56,7 +56,7 @@ class Growing(Generic[_Item]):
     def __init__(self, dtype: type[_Item]) -> None:
         self._dtype = dtype
         self._memory = _map(0)
-        self._warm = 0  # bytes
+        self._warm = 0  # Pages are faulted in up to this byte.
         self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
         self.address: int = self.array.ctypes.data
 
@@ -87,6 +87,6 @@ class Growing(Generic[_Item]):
             start, self._warm = max(self._warm, used), min(used + 2 * _WARM, len(self._memory))
             if start < self._warm:
                 arguments = (self.address + start, self._warm - start, _POPULATE_WRITE)
-                with contextlib.suppress(RuntimeError):  # no thread can be started
+                with contextlib.suppress(RuntimeError):  # If no thread can be started, the pages fault in when used.
                     threading.Thread(target=_madvise, args=arguments, daemon=True).start()
         return max(self._warm - _WARM + _HUGE_PAGE, 2 * _WARM) // self.array.itemsize

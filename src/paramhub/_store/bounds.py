@@ -13,8 +13,8 @@ _W, _G, _SLOTS, _T = range(4)
 
 
 def stays_in_its_row(rule: Any, slots: int) -> bool:
-    """Whether each index is `w[i]`, `g[i]` or `slots[a constant, i]`, with `i` from `range(len(w))` or of `g`."""
-    with contextlib.suppress(Exception):  # compiling it will tell what is wrong
+    """Whether each index is `w[i]`, `g[i]` or `slots[a constant, i]`, for `i` in `range(len(w))` or `range(len(g))`."""
+    with contextlib.suppress(Exception):  # If the rule cannot be analysed, compiling it will report why.
         code = compiler.run_frontend(rule)
         return all(_Origins(code, slots).is_safe(line) for block in code.blocks.values() for line in block.body)
     return False
@@ -28,7 +28,7 @@ class _Origins:
         if isinstance(line, ir.SetItem):
             return self._fits(line.target, line.index)
         value: Any = line.value if isinstance(line, ir.Assign) else None
-        if _is(value, "static_getitem"):  # from unpacking, which checks the length itself
+        if _is(value, "static_getitem"):  # This is safe if it comes from unpacking, which checks the length itself.
             return self._always(value.value, lambda source: _is(source, "exhaust_iter"))
         if _is(value, "getitem"):
             return self._fits(value.value, value.index)
@@ -38,7 +38,7 @@ class _Origins:
         if self._is_argument(array, _SLOTS):
             return self._always(index, self._is_slot_and_column)
         if self._always(array, lambda value: isinstance(value, ir.Arg) and value.index > _T):
-            return True  # a setting is a tuple or a string, whose index Numba always checks
+            return True  # A setting is a tuple or a string, and Numba always checks an index into those.
         return self._is_argument(array, _W, _G) and self._is_column(index)
 
     def _is_slot_and_column(self, index: Any) -> bool:

@@ -18,7 +18,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 @inline
 def _run_bytes(count: int, bits: int) -> int:
-    """Of one row or block."""
+    """The bytes of the code of one row or block."""
     return count * bits // 8 if bits >= 16 else 4 + (count * bits + 7) // 8
 
 
@@ -29,7 +29,7 @@ def _scale_of(code: Bytes, at: int) -> Floats:
 
 @inline
 def _noise(key: np.uint64, i: int) -> float:
-    """Uniform in [0, 1) for stochastic rounding. With the key 0 it is a half, which rounds to the nearest."""
+    """A uniform number in [0, 1) for stochastic rounding. With the key 0 it is 0.5, which rounds to the nearest."""
     return np.float64(np.int64(mix(key + np.uint64(i) * _GOLDEN) >> np.uint64(48))) / 65536 if key else 0.5
 
 
@@ -43,7 +43,7 @@ def _encode_run(values: Floats, start: int, count: int, bits: int, key: np.uint6
         for i in range(count):
             exact = np.int64(np.float32(source[i]).view(np.uint32))
             rounded = (exact + np.int64(_noise(key, i) * 65536)) >> 16
-            rounded = exact >> 16 if rounded & 0x7F80 == 0x7F80 else rounded  # never up to infinity
+            rounded = exact >> 16 if rounded & 0x7F80 == 0x7F80 else rounded  # A value never rounds up to infinity.
             target[2 * i], target[2 * i + 1] = rounded & 0xFF, rounded >> 8
     elif bits == 8:
         largest = np.float32(0)
@@ -103,7 +103,7 @@ def block_bytes(count: int, bits: int) -> int:
 
 @kernel
 def encode_blocks(values: Floats, bits: int) -> Bytes:
-    """A run of a tensor, rounded to the nearest."""
+    """Encodes consecutive values of a tensor, each rounded to the nearest level."""
     code, size = np.empty(block_bytes(len(values), bits), np.uint8), _run_bytes(_BLOCK, bits)
     for start in range(0, len(values), _BLOCK):
         count = min(_BLOCK, len(values) - start)
@@ -131,7 +131,7 @@ def row_bytes(counts: Ids, dims: Ids, bits: Ids) -> int:
 
 @kernel
 def encode_rows(values: Floats, counts: Ids, dims: Ids, bits: Ids, ids: Ids, seed: int) -> Bytes:
-    """Rows of several tables. With a `seed` the rounding is unbiased, and depends on the seed and the id alone."""
+    """Encodes rows of several tables. With a `seed` the rounding is unbiased, and depends on it and the id alone."""
     code, row, start, at = np.empty(row_bytes(counts, dims, bits), np.uint8), 0, 0, 0
     for k in range(len(counts)):
         for _ in range(counts[k]):
@@ -146,7 +146,7 @@ def decode_rows(code: Bytes, counts: Ids, dims: Ids, bits: Ids, values: Floats) 
     if len(code) != row_bytes(counts, dims, bits):
         raise ValueError("the code of some rows has the wrong length")
     for i in range(len(values)):
-        values[i] = -0.0  # adding to it keeps the sign of a zero
+        values[i] = -0.0  # Adding a zero to -0.0 keeps that zero's sign.
     start, at = 0, 0
     for k in range(len(counts)):
         for _ in range(counts[k]):

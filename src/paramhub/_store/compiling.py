@@ -20,7 +20,7 @@ from paramhub._store.intrinsics import AHEAD, copy_row, is_finite_row, pointer, 
 # A job is a run of rows for the loop: one row of a matrix with these columns, of which the first four are addresses.
 VALUES, STATE, ROWS, GRADS, COUNT, WIDTH, STRIDE, STATE_STRIDE, T, OVERFLOWED, JOB_FIELDS = range(11)
 
-_rule: Callable[..., None]  # each copy of `_loop` has its own of these two
+_rule: Callable[..., None]  # `compile_loop` gives each copy of `_loop` its own values of these two.
 _is_users: bool
 
 
@@ -45,7 +45,7 @@ def _loop(jobs: Ids, slots: int, slot_width: int, settings: tuple[Any, ...], sta
                 pointer(state, rows[i] * state_stride),
             )
             if _is_users:  # noqa: F821
-                # It may write to `g`, which replicas share.
+                # A user's rule may write to `g`, which replicas share, so it gets a copy.
                 copy_row(own, 0, grads, i * width, width)
                 g, shape = pointer(own, 0), (slots, width)
             else:
@@ -54,11 +54,11 @@ def _loop(jobs: Ids, slots: int, slot_width: int, settings: tuple[Any, ...], sta
             finite &= is_finite_row(w, 0, width)
         if not finite:
             jobs[job, OVERFLOWED] = 1
-        own[:0] = 0  # keeps it alive, which a pointer does not
+        own[:0] = 0  # This use keeps `own` alive until here, which a pointer into it does not.
 
 
 def compile_loop(definition: RuleKind[...]) -> Callable[..., None]:
-    """The loop is cached on disk, unless the rule uses a value that its fingerprint does not cover."""
+    """Compiles the loop for a rule. It is cached on disk, unless the rule uses a value that has no fingerprint."""
     is_users = not definition.built_in
     if is_users:
         _teach_clip()
@@ -82,7 +82,8 @@ def _prepared(function: Any, fingerprint: str, checked: bool, callers: frozenset
 
 
 def _copy(function: Any, fingerprint: str, names: dict[str, Any], closure: tuple[types.CellType, ...]) -> Any:
-    # Numba passes no argument by keyword alone, and names machine code, in memory and on disk, by `__qualname__`.
+    # Numba cannot call a function with keyword-only arguments, so they become positional. It also names machine code by
+    # `__qualname__`, in memory and on disk, so that gets the fingerprint.
     code, defaults = function.__code__, function.__defaults__ or ()
     for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
         defaults = (*defaults, function.__kwdefaults__[name]) if name in (function.__kwdefaults__ or ()) else ()
@@ -94,7 +95,7 @@ def _copy(function: Any, fingerprint: str, names: dict[str, Any], closure: tuple
 
 @functools.cache
 def _teach_clip() -> None:
-    """Numba's `np.clip` takes only arrays, and a rule works on scalars."""
+    """Lets rules call `np.clip` on scalars. Numba's own version takes only arrays."""
 
     def clip(a, a_min, a_max):  # type: ignore[no-untyped-def]
         if all(isinstance(each, numba.types.Number) for each in (a, a_min, a_max)):

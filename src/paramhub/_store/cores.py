@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 from paramhub._cpus import usable_cores
 
 _T = TypeVar("_T")
-_GRAIN = 1 << 18  # consecutive values that are worth a thread
+_GRAIN = 1 << 18  # A thread pays off from this many consecutive values on.
 _MOST_THREADS = 4
-SLICES = 64  # a kernel over many parameters takes a range of these, and does that share of each parameter
-JUMP = 64  # a jump to a random row takes as long as so many consecutive values
+SLICES = 64  # Each parameter is cut into this many slices, and a thread does the same range of them in all parameters.
+JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
 
 
 def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, *, fixed: bool = False) -> list[_T]:
@@ -33,13 +33,13 @@ def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1,
         for part in parts:
             part.finish()
     finally:
-        for part in parts:  # after Ctrl-C, too, no helper may go on writing
+        for part in parts:  # No other thread may still be writing when this returns, even after Ctrl-C.
             part.finish()
     return [part.result() for part in parts]
 
 
 class _Part(Generic[_T]):
-    """Done by the first thread that comes to it. So where the other cores are busy, the caller waits for none."""
+    """A part of the work, done by the first thread that comes to it. So the caller never waits for a busy core."""
 
     def __init__(self, work: Callable[[int, int], _T], start: int, stop: int) -> None:
         self._work: Callable[[], _T] | None = functools.partial(work, start, stop)
@@ -54,7 +54,7 @@ class _Part(Generic[_T]):
                     self._value = work()
             except Exception as error:
                 self._error = error
-            del work  # its views would keep a table from growing in place
+            del work  # The work holds views of a table, which would keep that from growing in place.
 
     def result(self) -> _T:
         if self._error:
@@ -70,7 +70,7 @@ def _helpers() -> tuple[int, queue.SimpleQueue[_Part[Any]]]:
 
     offers: queue.SimpleQueue[_Part[Any]] = queue.SimpleQueue()
     threads = 1
-    with contextlib.suppress(RuntimeError):  # under a limit on threads or memory, an update must still be applied
+    with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
         while threads < min(usable_cores(), _MOST_THREADS):
             threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
             threads += 1

@@ -15,24 +15,24 @@ from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Floats, Ids
 
 (
-    WORDS,  # the address of the index's buckets
+    WORDS,  # This is the address of the index's buckets.
     BUCKETS,
-    IDS,  # the address of each row's id, or of a tensor's block numbers
-    END,  # rows in use, with those that deletions left vacant
-    ROOM,  # kernels may append rows up to this number
+    IDS,  # This is the address of the rows' ids, or of a tensor's block numbers.
+    END,  # This counts the rows in use, including those that deletions left vacant.
+    ROOM,  # Kernels may append rows up to this number.
     VALUES,
     STRIDE,
     STATE,
     STATE_STRIDE,
-    WIDTH,  # of a row or a block
-    SIZE,  # a tensor's values, or -1 for a table
-    KEY,  # this and the next two describe initial rows
+    WIDTH,  # A row or a block has this many values.
+    SIZE,  # This counts a tensor's values, and is -1 for a table.
+    KEY,  # This field and the next two describe the initial rows.
     KNOTS,
     KNOT_COUNT,
     REDUCE,
-    T,  # the parameter's rounds
-    VERSION,  # the log position of a tensor's last write
-    HOOKED,  # 1 if a round must call the shard's Python methods
+    T,  # This counts the parameter's rounds.
+    VERSION,  # This is the log position of a tensor's last write.
+    HOOKED,  # This is 1 if a round must call the shard's Python methods.
     FIELDS,
 ) = range(19)
 SUM, MEAN, MEAN_OF_PUSHERS = range(3)
@@ -64,7 +64,7 @@ def floats_at(address: int, count: int) -> Floats:
 
 @kernel
 def view_ids(address: int, count: int) -> Ids:
-    """For Python's side. The caller keeps the memory alive."""
+    """`ids_at` for callers in Python, who must keep the memory alive."""
     return ids_at(address, count)
 
 

@@ -18,8 +18,8 @@ from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
 from paramhub._store.intrinsics import mix, pointer, prefetch, scaled, words32
 
 _PLACES = 5
-_WORDS = 8  # int64s in a bucket; as uint32s it has twice as many
-_ROWS_AT, _PASSED_AT = 10, 15  # in uint32s
+_WORDS = 8  # A bucket has this many int64s.
+_ROWS_AT, _PASSED_AT = 10, 15  # These are offsets into a bucket, counted in uint32s.
 _BATCH, _AHEAD, _REFILL = 4096, 32, 2**15
 NOWHERE = -1
 
@@ -28,7 +28,9 @@ class Index:
     """Numbers ids from 0. A removed id leaves its row vacant for a later one, so no other row moves."""
 
     def __init__(self, descriptor: Ids | None = None) -> None:
-        self.churns = False  # then it keeps more room, as ids that leave keep others displaced
+        # If ids often leave, the index keeps more room, because an id that has overflowed into a later bucket never
+        # moves back.
+        self.churns = False
         self.vacancies = 0
         self._descriptor = new_descriptor() if descriptor is None else descriptor
         self._ids, self._memory = Growing(np.int64), Growing(np.int64)
@@ -51,7 +53,7 @@ class Index:
 
     @property
     def ids(self) -> Ids:
-        """The id of each row: a view, to be dropped before the next `add`."""
+        """The id of each row. It is a view, which the caller must drop before the next `add`."""
         return self._ids.array[: self.end]
 
     @property
@@ -67,7 +69,7 @@ class Index:
         return mask
 
     def find(self, ids: Ids) -> tuple[Ids, int]:
-        """The row of each id, or -1; and how many are -1."""
+        """Returns the row of each id, or -1 for an absent one, and how many are absent."""
         rows = np.empty(len(ids), np.int64)
         return rows, find(self._memory.array, self._buckets, ids, rows)
 
@@ -140,7 +142,7 @@ class Index:
 
 @inline
 def _home(key: int, buckets: int) -> int:
-    return scaled(mix(np.uint64(key)), buckets)  # placement uses the other half of the hash
+    return scaled(mix(np.uint64(key)), buckets)  # The choice of the shard uses the other half of the hash.
 
 
 @inline
@@ -203,9 +205,10 @@ def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
                 prefetch(words, at[j + _AHEAD] * _WORDS)
                 i, bucket, taken = unsettled[j], at[j], 0
                 keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
-                for place in range(_PLACES):  # places fill from the first, with no gap
+                for place in range(_PLACES):  # Places fill from the first, with no gap.
                     taken += numbers[_ROWS_AT + place] != 0
-                # A full bucket's key is written back as it is, and its sixth number is the overflow count.
+                # This avoids a branch. In a full bucket it writes the last key back unchanged, and raises the overflow
+                # count, which follows the five row numbers.
                 full = -np.int64(taken == _PLACES)
                 keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
                 numbers[_ROWS_AT + taken] += 1 + (given[i] & ~full)
@@ -219,7 +222,7 @@ def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
 
 @kernel
 def _at_home(ids: Ids, first_row: int, buckets: int, start: int, stop: int) -> tuple[Ids, Ids]:
-    """The ids whose home is one of some buckets, and their rows."""
+    """Returns the ids that hash to the buckets from `start` to `stop`, and their rows."""
     chosen, rows, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.uint64(0)
     for i in range(len(ids)):
         chosen[count], rows[count] = ids[i], first_row + i

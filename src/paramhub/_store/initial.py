@@ -17,7 +17,7 @@ from paramhub._store.descriptor import KEY, KNOT_COUNT, KNOTS, WIDTH, floats_at
 from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row, words32
 
 _PIECES = 4096
-_BATCH = 128  # hashes at a time
+_BATCH = 128  # This many hashes are computed at a time.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,7 +42,7 @@ def _quantiles(distribution: str) -> np.ndarray:
     levels = np.linspace(0, 1, _PIECES + 1)
     if distribution == "uniform":
         return levels
-    levels[0], levels[-1] = 0.15 / _PIECES, 1 - 0.15 / _PIECES  # ends that keep the variance at 1
+    levels[0], levels[-1] = 0.15 / _PIECES, 1 - 0.15 / _PIECES  # These end points keep the variance at 1.
     return np.array(list(map(statistics.NormalDist().inv_cdf, levels.tolist()))).round(6)
 
 
@@ -64,7 +64,7 @@ def _fill(ids: Ids, rows: Ids, target: Floats, stride: int, dim: int, key: np.ui
         count = min(batch, len(ids) - first)
         for i in range(count):
             prefetch_row(target, rows[first + i] * stride, stride)
-        if len(knots) > 1:  # flat loops, which run on vectors
+        if len(knots) > 1:  # The loops are not nested further, so that the compiler vectorises them.
             for i in range(count):
                 counter, its = mix(np.uint64(ids[first + i]) ^ key), pointer(hashes, i * words)
                 for word in range(words):

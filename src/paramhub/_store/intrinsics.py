@@ -1,4 +1,4 @@
-"""Machine instructions that Numba has no word for. They work inside kernels only, and check no bounds."""
+"""Machine instructions that Numba does not offer. They work inside kernels only, and check no bounds."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from numba.extending import intrinsic
 from paramhub._jit import inline
 from paramhub._store.arrays import Floats
 
-AHEAD = 16  # rows fetched from memory ahead of their use
-LINE = 16  # floats in a cache line
+AHEAD = 16  # Loops prefetch this many rows ahead.
+LINE = 16  # A cache line holds this many floats.
 
 _LANES = 8
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
@@ -76,7 +76,7 @@ def _finite_lanes(_: Any, values: Any, start: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = builder.load(builder.bitcast(_element(context, builder, values, *args), _VECTOR.as_pointer()), align=4)
-        difference = builder.fsub(lanes, lanes)  # NaN unless the lane is finite
+        difference = builder.fsub(lanes, lanes)  # This is NaN unless the lane is finite.
         bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(_LANES))
         return builder.icmp_unsigned("==", bad, ir.IntType(_LANES)(0))
 
@@ -128,7 +128,7 @@ def add_row(target: Floats, at: int, source: Floats, start: int, width: int, fac
 
 @inline
 def prefetch_row(values: Floats, start: int, width: int) -> None:
-    for offset in range(0, min(width, 16 * LINE), LINE):  # the processor follows longer rows by itself
+    for offset in range(0, min(width, 16 * LINE), LINE):  # The processor prefetches the rest of a longer row itself.
         prefetch(values, start + offset)
     if start % LINE:
         prefetch(values, start + width - 1)

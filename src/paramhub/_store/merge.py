@@ -25,7 +25,7 @@ class Merge:
         self.distinct, self.inverse, self.counts, self.routed, self._places, self.by_shard, edges = _merge(
             ids, sizes, dims, modulo, shards
         )
-        self.id_edges: list[int]  # of the shards, among the routed ids
+        self.id_edges: list[int]  # These say where each shard's part starts among the routed ids and values.
         self.value_edges: list[int]
         self.id_edges, self.value_edges = edges.tolist()
         self.unchanged = shards == 1 and len(self.distinct) == len(ids)
@@ -35,7 +35,7 @@ class Merge:
         return _same(ids, sizes, self.sizes, self.counts, self.distinct, self.inverse)
 
     def expand(self, routed: Floats, out: Floats) -> None:
-        """From the routed rows to one row for each id."""
+        """Copies the routed rows to `out`, which has one row for each id."""
         if self.unchanged:
             moves.copy(routed, out)
         else:
@@ -56,23 +56,23 @@ class Merge:
         moves.gather(routed, 1, places, out, self.dims.item(table))
 
     def add_up(self, rows: Floats, routed: Floats) -> bool:
-        """From one row for each id to their routed sums. Says whether all sums are finite."""
+        """Sums `rows`, one for each id, into the routed rows. Returns whether all sums are finite."""
         if self.unchanged:
             return moves.add_to_zero(rows, routed)
         return _add_up(rows, routed, self.dims, self.sizes, self.counts, self.inverse, self._places, self.shards)
 
     def route(self, rows: Floats, routed: Floats) -> bool:
-        """From one row for each of `distinct` to the routed rows. Says whether all are finite."""
+        """Copies `rows`, one for each of `distinct`, to the routed rows. Returns whether all are finite."""
         if self.shards == 1:
             return moves.add_to_zero(rows, routed)
         return _route(rows, routed, self.dims, self.counts, self._places)
 
     def keep_last(self, rows: Floats, routed: Floats) -> None:
-        """For one table: from one row for each id to the routed rows, where the last of repeated ids wins."""
+        """Copies one table's `rows`, one for each id, to the routed rows. Of repeated ids, the last wins."""
         moves.scatter(rows, self.dims.item(), self._places[self.inverse], routed, 1)
 
     def routed_positions(self) -> Ids:
-        """For one table: where each id is among the routed ones."""
+        """Where each id is among the routed ones, in a merge of one table."""
         positions: Ids = self._places[self.inverse] // self.dims.item()
         return positions
 
@@ -134,7 +134,7 @@ def number_distinct(ids: Ids, distinct: Ids, inverse: Ids) -> int:
         size *= 2
     places = np.zeros(size, np.int32)
     mask, count = np.uint64(len(places) - 1), 0
-    for i in range(len(ids)):  # apart from the loop below, so that it runs on vectors
+    for i in range(len(ids)):  # Hashing has a loop of its own, so that the compiler vectorises it.
         inverse[i] = mix(np.uint64(ids[i])) & mask
     taken_by, seen = pointer(places, 0), pointer(distinct, -1)
     for i in range(len(ids)):

@@ -8,7 +8,7 @@ from paramhub._store.cores import in_parts
 from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row, words32
 
 _EXPONENT = np.uint32(0x7F800000)
-_FEW = 1 << 16  # values that are not worth preparing for other cores
+_FEW = 1 << 16  # Fewer values than this are not worth sharing among cores.
 
 
 @kernel
@@ -77,7 +77,7 @@ def add_to_zero(source: Floats, target: Floats) -> bool:
 def add_to_zero_at_once(source: Floats, target: Floats) -> bool:
     worst = np.uint32(0)
     for i in range(len(source)):
-        value = source[i] + np.float32(0)  # turns -0 into 0
+        value = source[i] + np.float32(0)  # This turns -0 into 0.
         target[i] = value
         worst = max(worst, np.uint32(np.float32(value).view(np.uint32) & _EXPONENT))
     return bool(worst != _EXPONENT)

@@ -18,14 +18,14 @@ from paramhub._store.rows import split
 from paramhub._store.shard import Shard
 
 _MOST_IDS = _limits.IDS_PER_CALL
-_FEW_IDS = 1024  # that are not worth preparing for other cores
+_FEW_IDS = 1024  # Fewer ids than this are not worth sharing among cores.
 
 
 class TableReader:
-    """For a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets their rows."""
+    """Reads a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets their rows."""
 
     def __init__(self, tables: Sequence[Shard[TableSpec]], zeros: Sequence[bool]) -> None:
-        self._tables = tables  # so that their memory outlives a drop
+        self._tables = tables  # This keeps their memory alive if a table is dropped.
         self._descriptors = np.array([table.address for table in tables], np.int64)
         self._zeros = np.array(zeros, np.bool)
         self.widths = [table.spec.dim for table in tables]
@@ -47,7 +47,7 @@ class TableReader:
             in_parts(work, len(ids), 2 * JUMP + len(out) // len(ids))
 
     def pieces(self, counts: Ids, ids: Ids, buffer: Floats) -> Iterator[Floats]:
-        """The same values, piece by piece in `buffer`, which must hold the widest row."""
+        """Yields the values that `read` gives, piece by piece in `buffer`, which must hold the widest row."""
         step = len(buffer) // int(self.dims.max())
         for start in range(0, len(ids), step):
             yield buffer[: _read(self._descriptors, self._zeros, counts, ids, buffer, True, start, start + step)]

@@ -15,7 +15,7 @@ from paramhub._store.index import Index
 from paramhub._store.intrinsics import AHEAD, prefetch
 
 ROUND_SHIFT = 20
-_NEVER = np.iinfo(np.int64).min  # the stamp of a vacant row
+_NEVER = np.iinfo(np.int64).min  # A vacant row has this stamp.
 _NONE = np.empty(0, np.int64)
 
 
@@ -27,7 +27,7 @@ class Recency:
         self._index = index
         self._writes: collections.deque[tuple[int, Ids]] = collections.deque()
         self._queued = 0
-        self._sorted: Ids = _NONE  # the oldest write, if it is in order of ids
+        self._sorted: Ids = _NONE  # These are the rows of the oldest write, once they are sorted by id.
         self._outdated = False
 
     def touch(self, rows: Ids, stamp: int) -> None:
@@ -105,7 +105,7 @@ def _still_stamped(stamps: Ids, rows: Ids, stamp: int, wanted: int) -> tuple[Ids
         if used + AHEAD < len(rows):
             prefetch(stamps, rows[used + AHEAD])
         current[count], found = rows[used], stamps[rows[used]] == stamp
-        stamps[rows[used]] ^= np.int64(found)  # hides the row for now, in case it is queued twice
+        stamps[rows[used]] ^= np.int64(found)  # This hides the row for now, in case it is queued twice.
         count += found
         used += 1
     for i in range(count):

@@ -15,7 +15,7 @@ _LATEST = np.iinfo(np.int64).max
 
 
 class Observer(Protocol):
-    """Is told of every change to rows before it happens. Snapshots and the tracking of changes rest on this."""
+    """An observer is told of every change to rows before it happens. Snapshots and trackers are observers."""
 
     def before_write(self, rows: Ids) -> None: ...
 
@@ -23,7 +23,7 @@ class Observer(Protocol):
 
 
 class Rows:
-    """With a `limit`, new ids take the rows of those written longest ago. Writes say when they are by a `stamp`."""
+    """Rows by id. Each write has a `stamp`, and at the `limit` new ids take the rows with the oldest stamps."""
 
     def __init__(self, width: int, descriptor: Ids | None = None) -> None:
         self.width = width
@@ -40,7 +40,7 @@ class Rows:
 
     @property
     def values(self) -> Floats:
-        """All rows, flat: to be dropped before the next `add`."""
+        """All rows as one flat array. It is a view, which the caller must drop before the next `add`."""
         return self._values.array
 
     @property
@@ -52,7 +52,7 @@ class Rows:
         return self.index.nbytes + self.index.end * (4 * self.width + (16 if self.recency else 0))
 
     def set_limit(self, limit: int | None, stamped: bool, stamp: int) -> None:
-        """`stamped` keeps stamps even with no limit. Rows that had none get `stamp`."""
+        """Sets the limit. With `stamped`, stamps are kept even without one. Rows that had no stamp get `stamp`."""
         self.limit, self.index.churns = limit, stamped or limit is not None
         if not self.index.churns:
             self.recency = None
@@ -77,7 +77,7 @@ class Rows:
         return len(rows)
 
     def find_to_write(self, ids: Ids, stamp: int) -> tuple[Ids, Ids]:
-        """The row of each id, or -1; and the positions of those that have none."""
+        """Announces a write. Returns the row of each id, or -1 for an absent one, and the absent ones' positions."""
         self.trim()
         rows, missing = self.index.find(ids)
         return rows, self.begin_write(rows, missing, stamp)
@@ -97,7 +97,10 @@ class Rows:
             observer.before_write(rows)
 
     def add(self, ids: Ids, stamp: int) -> Ids:
-        """Rows for distinct, absent ids, for the caller to fill. If one write is too large, only its first get one."""
+        """Returns rows for distinct, absent ids, for the caller to fill.
+
+        If the ids of one write pass the limit by themselves, only the first of them get a row.
+        """
         room = len(ids) if self.limit is None else min(len(ids), self.limit - len(self))
         rows = self._append(ids[:room])
         if self.recency:
@@ -120,7 +123,7 @@ class Rows:
             self._announce_removal(rows)
             self.index.remove(rows)
             self.matrix[rows] = 0
-            self._descriptor[ROOM] = 0  # kernels only append, and the vacant rows must be used first
+            self._descriptor[ROOM] = 0  # This stops kernels from appending, as the vacant rows must be used first.
             if self.recency:
                 self.recency.forget(rows)
 

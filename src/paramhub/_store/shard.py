@@ -12,8 +12,8 @@ from paramhub._store.arrays import Floats, Ids
 from paramhub._store.descriptor import HOOKED, MEAN, MEAN_OF_PUSHERS, REDUCE, SUM, WIDTH, T, new_descriptor
 from paramhub._store.update import Update, update_for
 
-CHUNK = 2**20  # values that a function or a reader gets at a time
-PART = 2**22  # values in one file of a saved model
+CHUNK = 2**20  # A function or a reader gets this many values at a time.
+PART = 2**22  # A file of a saved model has up to this many values.
 
 Part = dict[str, np.ndarray]
 _Spec = TypeVar("_Spec", TableSpec, TensorSpec)
@@ -26,7 +26,7 @@ class Shard(ABC, Generic[_Spec]):
         self.spec: _Spec = spec
         self.descriptor = new_descriptor()
         self.address: int = self.descriptor.ctypes.data
-        self.damage = ""  # says which write failed halfway; such a shard must not be saved
+        self.damage = ""  # This says which write failed halfway, if any. Such a shard must not be saved.
         self.limit_changes = 0
         self.descriptor[WIDTH] = self._width = width
         by_pushers = MEAN_OF_PUSHERS if spec.rule.replaces else MEAN
@@ -43,7 +43,7 @@ class Shard(ABC, Generic[_Spec]):
         self.descriptor[T] = rounds
 
     def prepare(self) -> Update:
-        """Compiles the rule, if it is not yet. A parameter that is only read needs none."""
+        """Compiles the rule on first use, as a parameter that is only read does not need it."""
         if self._update is None:
             if not self.spec.rule.code:
                 raise ValueError(f"{self.spec.name!r} was loaded with state=False; declare it with a rule to train it")
@@ -69,7 +69,7 @@ class Shard(ABC, Generic[_Spec]):
         )
 
     def rehook(self) -> None:
-        """Call it when observers come or go."""
+        """Notes whether a round must call this shard's hooks. Call it when observers come or go."""
         self.descriptor[HOOKED] = self._needs_hooks()
 
     def slot_columns(self, slot: int, width: int) -> slice:
@@ -89,11 +89,15 @@ class Shard(ABC, Generic[_Spec]):
 
     @abstractmethod
     def before_round(self, ids: Ids, rows: Ids, missing: int) -> None:
-        """The hook before the rule runs on `ids`. The index has found `rows`, and this fills in those that it can."""
+        """Runs before the rule runs on `ids`.
+
+        The index has found `rows`, of which `missing` are -1. This stores the ids that may be stored, and fills in
+        their rows.
+        """
 
     @abstractmethod
     def after_round(self, pushed: bool) -> None:
-        """The hook after each round of the parameter, whether or not this shard was `pushed` to."""
+        """Runs after each round of the parameter, whether or not this shard was `pushed` to."""
 
     @abstractmethod
     def assign(self, ids: Ids, values: Floats, now: int) -> None: ...

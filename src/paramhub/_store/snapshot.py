@@ -21,10 +21,11 @@ from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
-_SCANNED = 2**22  # marks that are searched at a time
+_SCANNED = 2**22  # This many marks are searched at a time.
 
-Share = tuple[int, int]  # a shard, and the number of shards
-GiveUp = Callable[[Exception], None]  # ends the snapshot, so that a write never fails for the lack of memory of a copy
+Share = tuple[int, int]  # These are a shard's number and the number of shards.
+# This ends a snapshot that has no memory for a copy, so that the write which needed the copy does not fail.
+GiveUp = Callable[[Exception], None]
 
 
 class _RowChanges:
@@ -70,7 +71,11 @@ class _Changes:
         shard.rehook()
 
     def covers(self, shard: AnyShard) -> bool:
-        """New limits or bits change the stamps of all rows or what is published, which no observer is told."""
+        """Whether these are all of the shard's changes.
+
+        They are not after new limits or bits, which change the rows' stamps or a tensor's published values without
+        telling any observer.
+        """
         return shard is self.shard and shard.limit_changes == self._limit_changes
 
     def stop(self) -> None:
@@ -95,15 +100,18 @@ class Tracker:
 
     def __init__(self, known: Mapping[str, AnyShard]) -> None:
         self._current = {name: _Changes(shard) for name, shard in known.items()}
-        self._last: dict[str, _Changes] = {}  # what the last snapshot held, in case it fails
+        self._last: dict[str, _Changes] = {}  # The last snapshot's changes are kept, in case it fails.
 
     @property
     def nbytes(self) -> int:
-        """Of the rows that changed since the last snapshot."""
+        """The bytes of the rows that changed since the last snapshot."""
         return sum(rows.nbytes for changes in self._current.values() for rows in changes.rows.values())
 
     def advance(self, shards: Mapping[str, AnyShard], repeat: bool = False) -> dict[str, _Changes]:
-        """Starts anew, and returns the changes of the shards that are not new. `repeat` adds the last ones again."""
+        """Returns the changes since the last call, for the shards that it has followed, and starts afresh.
+
+        With `repeat`, the result also has the changes that the last call returned.
+        """
         self.close()
         found = {name: old for name, old in self._current.items() if name in shards and old.covers(shards[name])}
         if repeat:
@@ -149,7 +157,7 @@ class _RowSnapshot:
     before_removal = before_write
 
     def next_part(self) -> Part | None:
-        if len(self._deleted):  # these go first, as an id may have left and come back
+        if len(self._deleted):  # Deletions go first, as an id may have left and come back.
             ids, self._deleted = self._deleted[: PART // 2], self._deleted[PART // 2 :]
             return {f"{self._prefix}deleted": ids}
         if self._aside and (self.set_aside >= 2 * PART or self._cursor >= len(self._pending)):
@@ -185,9 +193,9 @@ class _RowSnapshot:
 
 
 class _TensorSnapshot:
-    """A round writes all of a tensor, so what is left of it is copied at once."""
+    """A snapshot of a tensor. A round writes all values, so those not yet given out are all copied before it."""
 
-    set_aside = 0  # waiting for the reader would not make that copy smaller
+    set_aside = 0  # Making writes wait for the reader would not make that copy smaller, so it does not count.
 
     def __init__(self, tensor: TensorShard, published: bool, give_up: GiveUp) -> None:
         self._tensor, self._copied, self._give_up = tensor, False, give_up
@@ -252,7 +260,7 @@ class Snapshot:
         return sum(source.set_aside for _, source in self._sources)
 
     def next_part(self) -> tuple[int, Part] | None:
-        """The number of a shard and fresh arrays of it, or None at the end."""
+        """Returns a shard's number and a copy of some of its arrays, or None at the end."""
         if self._failure:
             raise self._failure
         while self._sources:

@@ -26,8 +26,9 @@ class TableShard(Shard[TableSpec]):
     def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
         super().__init__(spec, spec.dim)
         self.rows = Rows(spec.dim + spec.rule.state_width(spec.dim), self.descriptor)
-        self.waiting = Rows(1)  # for `min_count`: in how many rounds each id that is not stored yet was pushed
-        self.evictions = 0  # rows that `max_rows` or `expire_after` removed
+        # For `min_count`, this counts the rounds that have pushed each id that is not stored yet.
+        self.waiting = Rows(1)
+        self.evictions = 0  # This counts the rows that `max_rows` or `expire_after` removed.
         self._shard, self._shards = shard, shards
         self._last_stamp = 0
         self._initial = Initial(spec)
@@ -44,7 +45,7 @@ class TableShard(Shard[TableSpec]):
 
     @property
     def stores(self) -> dict[str, Rows]:
-        """By the prefix of their arrays in a part."""
+        """The rows and the admission counts, by the prefix that their arrays have in a part."""
         return {"": self.rows, "waiting_": self.waiting}
 
     def respecify(self, spec: TableSpec) -> None:

@@ -13,7 +13,7 @@ from paramhub._store.shard import CHUNK, Part, Shard
 
 
 class TensorShard(Shard[TensorSpec]):
-    """A run of blocks. The state lies block by block, slot by slot.
+    """A run of a tensor's blocks. The optimiser's state lies block by block, and within a block slot by slot.
 
     Below 8 bits, workers see `published`. Each round moves it towards the values by a quantised change, and the rest
     is carried to the next round. `change` is the last of these, with the version that it leads from.
@@ -25,7 +25,7 @@ class TensorShard(Shard[TensorSpec]):
         self._state_start = spec.state_before(self.start)
         self.values = _zeros(stop - self.start)
         self.state = _zeros(spec.state_before(stop) - self._state_start)
-        self.observers: list[Callable[[], None]] = []  # each is called before a write
+        self.observers: list[Callable[[], None]] = []  # Each is called before a write.
         self.published: Floats | None = None
         self.change: tuple[int, Bytes] | None = None
         self._published_version = 0
@@ -44,7 +44,7 @@ class TensorShard(Shard[TensorSpec]):
         return sum(array.nbytes for _, array in self.arrays(published=True).values())
 
     def arrays(self, published: bool) -> dict[str, tuple[int, Floats]]:
-        """By their key in a part, each with its first position in the whole tensor's."""
+        """The arrays by their key in a part, each with the position in the whole tensor's array where it starts."""
         arrays = {"values": (self.start, self.values), "state": (self._state_start, self.state)}
         if published and self.published is not None:
             arrays["published"] = self.start, self.published
@@ -58,7 +58,7 @@ class TensorShard(Shard[TensorSpec]):
         super().respecify(spec)
 
     def set_version(self, now: int, republish: bool = True) -> None:
-        """After a write that is no round. Workers then pull the tensor whole."""
+        """Notes a write outside a round, such as an assignment. Workers then pull the whole tensor again."""
         self.descriptor[VERSION] = self._published_version = now
         self.change = None
         if republish and self.published is not None:

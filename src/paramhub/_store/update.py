@@ -32,13 +32,13 @@ def update_for(spec: RuleSpec, width: int) -> "Update":
     return _shared_update(kind, msgspec.msgpack.encode(spec))
 
 
-@functools.lru_cache(maxsize=256)  # a schedule gives hundreds of tensors the same new settings
+@functools.lru_cache(maxsize=256)  # A schedule gives hundreds of tensors the same new settings.
 def _shared_update(kind: RuleKind[...], spec: bytes) -> "Update":
     return Update(kind, msgspec.msgpack.decode(spec, type=RuleSpec))
 
 
 def _try_in_python(kind: RuleKind[...], spec: RuleSpec, width: int) -> None:
-    """Finds the usual mistakes while refusing the rule still changes nothing."""
+    """Runs a user's rule once on a made-up row, to refuse the usual mistakes before any parameter has changed."""
     if not width or (spec.slots, width) in _tried.setdefault(kind, set()):
         return
     w, slots = np.ones(width, np.float32), np.zeros((spec.slots, width), np.float32)
@@ -48,14 +48,14 @@ def _try_in_python(kind: RuleKind[...], spec: RuleSpec, width: int) -> None:
     except IndexError as error:
         raise blame(f"trying the rule {spec.name} with slots={spec.slots} on a row of {width}", error) from None
     except Exception:
-        pass  # it may object to these made-up values; real faults show when it is compiled or run
+        pass  # The rule may object to the made-up values. Real faults show when it is compiled or run.
     else:
         _require_in_place(kind, result, w, 1)
     _tried[kind].add((spec.slots, width))
 
 
 def _require_in_place(kind: RuleKind[...], result: object, w: Floats, before: Floats | int) -> None:
-    """A rule that makes new values, and leaves `w` as it was, would train nothing in silence."""
+    """Refuses a rule that makes new values and leaves `w` as it was, since that would silently train nothing."""
     makes_new = (isinstance(result, np.ndarray) and result is not w) or _rebinds_w(kind.function.__code__)
     if makes_new and (w == before).all():
         raise TypeError(f"the rule {kind.__name__} must change w in place, as in `w -= ...` or `w[:] = ...`")
@@ -82,7 +82,7 @@ class Update:
         self.may_raise = spec.whole or not kind.built_in
         if spec.whole:
             return
-        # Built-in rules round for themselves. In a user's, one float64 would halve the speed.
+        # Built-in rules round their own settings. A user's rule gets float32, as one float64 would halve its speed.
         self._arguments = tuple(value if kind.built_in else _single(value) for value in wanted.settings.values())
         try:
             if kind not in _loops:

@@ -14,7 +14,7 @@ import numpy as np
 from paramhub import _limits
 
 _T = TypeVar("_T")
-_SMALL = 1 << 14  # bytes that are cheaper to copy than to send or receive by themselves
+_SMALL = 1 << 14  # Up to this many bytes are cheaper to copy than to send or receive in a call of their own.
 _encode = msgspec.msgpack.Encoder().encode
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -52,7 +52,8 @@ def close_in_forks(sock: socket.socket) -> socket.socket:
 def shut_down(sock: socket.socket) -> None:
     """Ends every wait on the socket, from any thread."""
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(sock, socket.SHUT_RDWR)  # below TLS, whose state belongs to the waiting thread
+        # This bypasses TLS, whose state only the waiting thread may touch.
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
 def _close_all() -> None:
@@ -79,7 +80,7 @@ class Channel:
         return self.socket.family == socket.AF_UNIX
 
     def send(self, message: object, arrays: Sequence[np.ndarray] = ()) -> None:
-        """The arrays must be contiguous."""
+        """Sends a message and then the bytes of the arrays, which must be contiguous."""
         if not arrays:
             self.socket.sendall(frame(message))
             return
@@ -99,7 +100,7 @@ class Channel:
             self.socket.sendall(array.data)
 
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
-        """If the socket times out, what has arrived is kept for the next call."""
+        """Returns the next message. If the socket times out, what has arrived is kept for the next call."""
         data = self._unread or self._more(0)
         while len(data) < (end := frame_end(data)):
             self._unread = data

@@ -28,14 +28,14 @@ _PROOF_BYTES = 32
 
 @dataclass(frozen=True)
 class Credentials:
-    """A process's secrets. With `tls_ca` it calls over TLS, and with `tls_certificate` it listens so; all are paths."""
+    """A process's secrets. It calls over TLS if it has the file `tls_ca`, and listens so with `tls_certificate`."""
 
     token: str = field(repr=False)
     driver_key: bytes = field(default=b"", repr=False)
     tls_ca: str | None = None
     tls_certificate: str | None = None
     tls_key: str | None = None
-    tls_name: str | None = None  # that a peer's certificate must have, if not the host that is called
+    tls_name: str | None = None  # A peer's certificate must have this name or, by default, that of the host.
 
     def sign(self, *parts: bytes) -> bytes:
         if not self.driver_key:
@@ -51,7 +51,7 @@ class Credentials:
         return _listening_context(self.tls_certificate, self.tls_key) if self.tls_certificate else None
 
     def check_certificate(self, host: str) -> None:
-        """Shakes hands with itself in memory, to fail now where every caller of `host` would fail later."""
+        """Does a TLS handshake with itself in memory, to fail now if every caller of `host` would fail later."""
         calling, listening = self.calling_context(), self.listening_context()
         if not (calling and listening):
             return
@@ -74,7 +74,8 @@ def _calling_context(authority: str) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=authority)
     except OSError as error:
         raise ValueError(f"cannot read a TLS certificate from {authority}: {error.strerror}") from None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the file may be the peer's own certificate, not its root
+    # The file may hold the peer's own certificate, and not its root.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return context
 
 
@@ -82,7 +83,7 @@ def _calling_context(authority: str) -> ssl.SSLContext:
 def _listening_context(certificate: str, key: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key, password="")  # with none at all, OpenSSL would prompt for one
+        context.load_cert_chain(certificate, key, password="")  # Without a password, OpenSSL would prompt for one.
     except OSError as error:
         files = f"{certificate} and {key}" if key else certificate
         raise ValueError(
@@ -92,7 +93,7 @@ def _listening_context(certificate: str, key: str | None) -> ssl.SSLContext:
 
 
 def prove(sock: socket.socket, credentials: Credentials, peer: str, privileged: bool) -> None:
-    """The caller's side."""
+    """Proves the token as the caller, and checks the listener's proof."""
     key = credentials.driver_key if privileged else credentials.token.encode()
     ours = _CALLER.pack(_MAGIC, PROTOCOL, privileged, os.urandom(16))
     sock.sendall(ours)
@@ -111,7 +112,7 @@ def prove(sock: socket.socket, credentials: Credentials, peer: str, privileged: 
 
 
 def demand_proof(sock: socket.socket, credentials: Credentials) -> bool:
-    """The listener's side. Returns whether the caller has the driver's key."""
+    """Checks the caller's proof and answers it, as the listener. Returns whether the caller has the driver's key."""
     theirs = _exactly(sock, _CALLER.size)
     magic, protocol, privileged, _ = _CALLER.unpack(theirs)
     if magic != _MAGIC:

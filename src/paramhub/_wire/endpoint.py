@@ -1,4 +1,4 @@
-"""Finding a cluster's coordinator, and the first words with it."""
+"""Finding a cluster's coordinator, and joining it."""
 
 import os
 import secrets
@@ -17,15 +17,15 @@ from paramhub._wire.credentials import Credentials
 from paramhub._wire.sockets import dial
 
 _A = TypeVar("_A", bound=control.Answer)
-_PAUSE = 0.2  # seconds between two attempts
-_RESETS = 3  # A coordinator may die during the first words, but one that keeps hanging up speaks another protocol.
+_PAUSE = 0.2  # This many seconds pass between two attempts.
+_RESETS = 3  # A coordinator may die during a join, but a peer that hangs up this often speaks another protocol.
 
 answers = msgspec.msgpack.Decoder(control.Answer)
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """How to reach a cluster. `timeout` bounds the first connection; then the cluster's own holds.
+    """How to reach a cluster. `timeout` bounds the first connection; after that, the cluster's timeout applies.
 
     A `patient` process keeps trying for that long if the cluster is not there yet, or if its rank is not free yet.
     """
@@ -39,7 +39,7 @@ class Endpoint:
     def given(
         cls, address: str | None, token: str | None, tls_ca: "str | os.PathLike[str] | None", timeout: float
     ) -> "Endpoint":
-        """From a user's arguments or, for those that are None, from the environment."""
+        """Makes an endpoint of a user's arguments. Those that are None come from the environment."""
         address = os.environ.get("PARAMHUB_ADDRESS") if address is None else address
         token = os.environ.get("PARAMHUB_TOKEN") if token is None else token
         if not isinstance(address, str | None) or not isinstance(token, str | None):
@@ -57,7 +57,7 @@ def this_process() -> control.Process:
 
 
 def call_once(endpoint: Endpoint, command: control.Command, kind: type[_A]) -> _A:
-    """One call, by a process that is no member. A resize may take any time, so only its connection is timed."""
+    """Makes one call without joining. A resize may take any time, so its reply has no timeout."""
     try:
         channel = dial(endpoint.address, endpoint.credentials, endpoint.timeout)
         channel.socket.settimeout(None if isinstance(command, control.Resize) else endpoint.timeout)
@@ -73,7 +73,7 @@ def join(endpoint: Endpoint, message: control.Join) -> tuple[Channel, control.Jo
         try:
             return join_once(endpoint, message, max(deadline - time.monotonic(), min(endpoint.timeout, 1.0)))
         except (OSError, RankTaken) as error:
-            # An error with no number from the system is one of TLS or of our own protocol.
+            # An error without an errno comes from TLS or from our own protocol, so something is listening.
             absent = isinstance(error, RankTaken) or (bool(error.errno) and "SSL" not in str(error))
             if not absent or isinstance(error, ConnectionResetError | BrokenPipeError):
                 resets += 1

@@ -1,4 +1,4 @@
-"""Signs of life, from a compiled loop that needs no GIL: a process that only computes for long is not silent."""
+"""Heartbeats, sent by a compiled loop that needs no GIL, so that a process that computes for long is not silent."""
 
 import select
 import socket
@@ -29,7 +29,7 @@ def prepare() -> None:
 
 
 def start(channel: Channel, seconds: float) -> None:
-    """Sends a byte every so often, below TLS, until the connection ends."""
+    """Sends a byte every `seconds` until the connection ends. The bytes bypass TLS, and carry no data."""
 
     def run() -> None:
         _beat(np.array([channel.socket.fileno(), select.POLLIN], np.int32), max(int(seconds * 1000), 1))

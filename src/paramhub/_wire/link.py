@@ -18,24 +18,25 @@ from paramhub._wire.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
 
-Answer = tuple[Reply, list[Bytes]]  # with its extra arrays
+Answer = tuple[Reply, list[Bytes]]  # This is a reply with its extra arrays.
 
 
 class Ask(NamedTuple):
     shard: int
-    query: Query | Action  # an action must be wrapped in a `Stage` to be sent
+    query: Query | Action  # An action must be wrapped in a `Stage` to be sent.
     inputs: Sequence[Buffer] = ()
     outputs: Sequence[Buffer] = ()
-    mirrors: Mapping[int, np.ndarray] = {}  # by output: where a streamed one is also copied, piece by piece
+    # The pieces of a streamed output are also copied, as they arrive, to the array under its number here.
+    mirrors: Mapping[int, np.ndarray] = {}
 
 
 def silence_limit(timeout: float) -> float:
-    """The seconds after which a link to a silent host fails. Two of them fit into a cluster's timeout."""
+    """The seconds after which a link to a silent host fails. Two attempts fit into the cluster's timeout."""
     return max(0.35 * timeout, 1.0)
 
 
 class Link:
-    """With `memory`, the descriptor of the client's shared file, it shares that if the server is on this host."""
+    """If the server is on this host, a link shares the client's memory, whose file descriptor is `memory`."""
 
     def __init__(self, member: Membership, server: ServerAddress, attach: Attach, memory: int | None) -> None:
         credentials, timeout = member.endpoint.credentials, member.config.timeout
@@ -57,10 +58,10 @@ class Link:
                 inline.append(array)
         for array, address in ask.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
-        self._channel.send((need, seen, ask.query, inputs, outputs), inline)  # a `Request`
+        self._channel.send((need, seen, ask.query, inputs, outputs), inline)  # The server decodes this as a `Request`.
 
     def receive(self, ask: Ask) -> Answer:
-        """The outputs are filled in."""
+        """Waits for the reply to `ask`, and fills in its outputs."""
         reply = self._channel.receive(_replies)
         if reply.failure or reply.outdated:
             return reply, []

@@ -30,8 +30,8 @@ from paramhub._wire.sockets import dial
 _A = TypeVar("_A", bound=control.Answer)
 _events = msgspec.msgpack.Decoder(control.Event)
 _members: "weakref.WeakSet[Membership]" = weakref.WeakSet()
-_LEAST_PATIENCE = 10.0  # seconds that a new coordinator gets to start, however short the timeout
-_PAUSE = 0.05  # seconds between two attempts to reach it
+_LEAST_PATIENCE = 10.0  # A new coordinator gets this many seconds to start, however short the timeout.
+_PAUSE = 0.05  # This many seconds pass between two attempts to reach it.
 
 Notice = control.Roster | control.Evicted | control.Write | control.Lost
 
@@ -65,8 +65,8 @@ class Membership:
         self.config = self.joined.config
         self.recorder = Recorder(f"{role} {self.joined.rank}" if role in ("worker", "server") else role)
         self.lost: str | None = None
-        self.map: ShardMap | None = None  # once the first servers have joined
-        self.invalid_before = self.oldest_question = 0  # as the last `Ping` gave them
+        self.map: ShardMap | None = None  # This is None until the first servers have joined.
+        self.invalid_before = self.oldest_question = 0  # These are the latest values of `control.Ping`.
         self.on_silence: Callable[[], None] = lambda: None
         self._epoch, self._connected, self._pid = self.joined.epoch, True, os.getpid()
         self._unheard: list[Notice] = []
@@ -86,14 +86,14 @@ class Membership:
         return self._pid != os.getpid()
 
     def listen(self, listener: Callable[[Notice], None]) -> None:
-        """Has the watcher's thread hand on events. Those that came earlier are handed on now."""
+        """Has the watching thread pass events to `listener`. Those that came earlier are passed now."""
         with self._delivery:
             self._listener = listener
             while self._unheard:
                 listener(self._unheard.pop(0))
 
     def call(self, command: control.Command, kind: type[_A], meanwhile: Callable[[], None] | None = None) -> _A:
-        """Any thread may call. `meanwhile` runs once the call is on its way."""
+        """Calls the coordinator, from any thread. `meanwhile` runs once the call has been sent."""
         self.check()
         try:
             lane = self._idle.pop()
@@ -101,7 +101,7 @@ class Membership:
             lane = _Lane(next(self._lane_numbers))
         lane.calls += 1
         call = control.Call((self.number, lane.number, lane.calls), command)
-        while True:  # An interrupted call leaves its lane behind, so no answer goes astray.
+        while True:  # An interrupted call's lane is never used again, so no other call gets its answer.
             try:
                 channel = lane.channel = lane.channel or self.dial()
                 channel.send(call)
@@ -132,7 +132,7 @@ class Membership:
                     self.close(f"the connection to the coordinator at {self.endpoint.address} failed: {error}")
 
     def pause(self) -> None:
-        """After a connection to the coordinator failed: gives the watcher a moment to learn why."""
+        """Gives the watching thread a moment to learn why a connection to the coordinator has failed."""
         self.wait_for(lambda: not self._connected, _PAUSE)
 
     def check(self) -> None:
@@ -202,7 +202,7 @@ class Membership:
             self.close("the thread that watches the coordinator has failed")
 
     def _read_events(self, events: Channel) -> str:
-        """Returns what became of the coordinator."""
+        """Handles events until the connection fails. Returns what became of the coordinator, for an error's text."""
         silent = 0
         events.socket.settimeout(self.config.tick)
         if self._role in ("worker", "server"):
@@ -223,7 +223,7 @@ class Membership:
     def _start_heartbeat(self) -> None:
         from paramhub._wire import heartbeat
 
-        with contextlib.suppress(OSError):  # The events tell what is wrong.
+        with contextlib.suppress(OSError):  # The connection for events will show the failure too.
             beats = self._dial()
             beats.socket.settimeout(self.config.timeout)
             beats.send(control.Heartbeat(self.number))
@@ -231,7 +231,11 @@ class Membership:
             heartbeat.start(beats, self.config.tick)
 
     def _rejoin(self, what: str) -> Channel | None:
-        """The old events stay open meanwhile, as a coordinator that wakes would take their closing for a death."""
+        """Joins again, and returns the new connection for events, or None if the coordinator is gone for good.
+
+        The old connection stays open meanwhile. A coordinator that was only frozen would take its closing for this
+        member's death.
+        """
         with self._news:
             self._connected = False
             for sock in list(self._to_coordinator):
@@ -264,7 +268,7 @@ class Membership:
             record = Record() if event.invalid_before or self._role == "reader" else self.recorder.drain()
             if event.serial or record != Record():
                 events.socket.settimeout(self.config.timeout)
-                with contextlib.suppress(OSError):  # The coordinator's last words are still to be read.
+                with contextlib.suppress(OSError):  # The coordinator's last events must still be read.
                     events.send(control.Pong(event.serial, record))
                 events.socket.settimeout(self.config.tick)
         elif isinstance(event, ShardMap):
@@ -283,7 +287,7 @@ class Membership:
 def _disown() -> None:
     for member in _members:
         member.lost = "a connection to a cluster does not work in a forked process; connect again there"
-        member._news = threading.Condition()  # A thread that the child lacks may have held it.
+        member._news = threading.Condition()  # Another thread of the parent may have held the lock.
 
 
 os.register_at_fork(after_in_child=_disown)

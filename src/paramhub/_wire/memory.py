@@ -43,7 +43,7 @@ NO_IDS = Buffer(np.empty(0, np.int64))
 
 
 class Memory:
-    """The client's side."""
+    """A client's shared file, from which it takes regions."""
 
     def __init__(self, share: bool) -> None:
         self.descriptor = _sparse_file() if share else None
@@ -61,7 +61,7 @@ def _sparse_file() -> int | None:
         return None
     try:
         os.ftruncate(descriptor, _FILE_BYTES)
-        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)  # a server's mapping can then never fault
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)  # A server's mapping can then never fault.
     except OSError:
         os.close(descriptor)
         return None
@@ -69,7 +69,7 @@ def _sparse_file() -> int | None:
 
 
 class Region:
-    """Hands out buffers one after another, until it is cleared. Growing leaves earlier buffers valid."""
+    """Hands out buffers one after another, until `used` is reset. Growing leaves earlier buffers valid."""
 
     def __init__(self, memory: Memory, address: int) -> None:
         self._memory, self._address = memory, address
@@ -99,7 +99,7 @@ class Region:
         return Buffer(self._bytes[: self.used].view(dtype), self._address if self._mapping else INLINE)
 
     def release(self) -> None:
-        """Gives the pages back. No server may need them any more."""
+        """Gives the pages back to the system. Call it only when no server needs them any more."""
         if self._mapping:
             with contextlib.suppress(OSError):  # A sandbox such as gVisor frees them only with the file.
                 self._mapping.madvise(mmap.MADV_REMOVE)

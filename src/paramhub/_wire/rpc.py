@@ -1,4 +1,4 @@
-"""Calls to the driver from processes that it has started, for what is no parameter: data, progress and output.
+"""Calls to the driver from processes that it has started. They carry data, progress and output, but no parameters.
 
 Each service has secrets of its own, which only its own clients get. Clients send typed messages. The driver replies
 with signed pickles, whose arrays follow as their own bytes.

@@ -21,7 +21,8 @@ from paramhub._wire.credentials import Credentials, demand_proof, prove
 
 _log = logging.getLogger("paramhub.wire")
 
-Watch = Callable[[socket.socket], None]  # is shown a socket before any wait on it, so that it can cut that wait short
+# A `Watch` is given each socket before any wait on it, so that it can cut that wait short.
+Watch = Callable[[socket.socket], None]
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -37,7 +38,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def advertised(name: str, port: int) -> str:
-    """`name` if it has a port of its own, as behind a port mapping; else with the port that was bound."""
+    """The address that others should call. `name` may have a port of its own, as behind a port mapping."""
     try:
         return join_address(*split_address(name))
     except ValueError:
@@ -45,7 +46,7 @@ def advertised(name: str, port: int) -> str:
 
 
 def is_wildcard(host: str) -> bool:
-    """Whether binding it means every interface, so that it tells others nothing."""
+    """Whether the host stands for every interface, so that others cannot use it as an address."""
     return host in ("0.0.0.0", "::")
 
 
@@ -102,7 +103,7 @@ def _same_user(sock: socket.socket) -> bool:
 
 def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # finds a broken path between two live machines
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # This finds a broken path between two live machines.
     for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
@@ -142,7 +143,7 @@ class Acceptor:
     def __init__(self, credentials: Credentials, serve: Callable[[Channel], None]) -> None:
         self._credentials, self._serve = credentials, serve
         self._context = credentials.listening_context()
-        self._unproven: dict[socket.socket, None] = {}  # the oldest first
+        self._unproven: dict[socket.socket, None] = {}  # The oldest comes first.
         self._proven: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._lock = threading.Lock()
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -150,15 +151,16 @@ class Acceptor:
         self._most_unproven = min(_limits.UNPROVEN_CONNECTIONS, most_files // 4)
 
     def open(self, listener: socket.socket) -> None:
-        """Serves until the listener is cut."""
+        """Accepts connections in a new thread, until the listener is shut down."""
         threading.Thread(target=self._accept, args=(listener,), name="paramhub acceptor", daemon=True).start()
 
     def _accept(self, listener: socket.socket) -> None:
         while listener.fileno() >= 0 and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             try:
                 self._admit(close_in_forks(listener.accept()[0]))
-            except (OSError, RuntimeError) as error:  # out of files or threads, or the caller has left
-                if getattr(error, "errno", None) == errno.EINVAL:  # A Unix socket that was cut still says it listens.
+            except (OSError, RuntimeError) as error:  # There are no more files or threads, or the caller has left.
+                # A Unix socket still says that it listens after it was shut down.
+                if getattr(error, "errno", None) == errno.EINVAL:
                     return
                 _log.debug("could not accept a connection: %s", error)
                 time.sleep(0.01)
@@ -171,7 +173,7 @@ class Acceptor:
                 sock = close_in_forks(self._context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False))
         with self._lock:
             self._unproven[sock] = None
-            if len(self._unproven) > self._most_unproven:  # so that idle strangers keep nobody out
+            if len(self._unproven) > self._most_unproven:  # Otherwise idle strangers could keep everyone out.
                 oldest = next(iter(self._unproven))
                 del self._unproven[oldest]
                 shut_down(oldest)
