@@ -18,55 +18,20 @@ IDS = np.arange(100)
 def until(condition):
     """Ends with the test's own time limit at the latest."""
     while not condition():
-        time.sleep(0.01)
+        time.sleep(0.05)
 
 
-def count(worker, stop):
-    counts = worker.table("counts", dim=1, rule=ph.rules.Add())
-    while not stop.exists():
-        counts.push(IDS, np.ones((len(IDS), 1)))
-        worker.step()
-        time.sleep(0.01)  # This leaves the cores to the processes that are starting.
-    return worker.steps
-
-
-class Counting:
-    """A run in another thread. When the block ends, each of its steps must have counted exactly once."""
-
-    def __init__(self, cluster, folder):
-        self._cluster, self._stop = cluster, folder / "stop"
-
-    def __enter__(self):
-        threads = ThreadPoolExecutor(1)
-        self._run = threads.submit(self._cluster.run, count, self._stop)
-        threads.shutdown(wait=False)
-        self.await_steps()
-        return self
-
-    def await_steps(self):
-        first = self._cluster.status().round
-        until(lambda: (self._run.done() and self._run.result()) or self._cluster.status().round > first + 2)
-
-    def __exit__(self, kind, *_):
-        self._stop.touch()
-        if not kind:
-            steps = sum(self._run.result())
-            assert (self._cluster["counts"].pull(IDS) == steps).all()
-
-
-def disturb(cluster, job):
+def disturb(cluster):
     """Replaces a server and the coordinator of a cluster with two servers and two replicas, and resizes it twice."""
     before = cluster.status()
     os.kill(before.servers[0].pid, signal.SIGKILL)
     os.kill(before.coordinator.pid, signal.SIGKILL)
     until(lambda: (now := cluster.status()).servers[0].pid != before.servers[0].pid and now.copies == 2)
     assert cluster.status().coordinator.pid != before.coordinator.pid
-    job.await_steps()
 
     cluster.resize(servers=3)
     grown = cluster.status()
     assert [server.alive for server in grown.servers] == [True] * 3
-    job.await_steps()
     cluster.resize(servers=2)
     assert (cluster.status().servers, cluster.status().copies) == (grown.servers[:2], 2)
     until(lambda: not psutil.pid_exists(grown.servers[2].pid))
@@ -84,10 +49,19 @@ def train(worker):
     print(f"rank {worker.rank} has trained")
     parent = psutil.Process().parent()
     shown = Path("/proc/self/cmdline").read_text() + " ".join(parent.cmdline()) + str(os.environ)
-    return table.pull(range(50)).tobytes() + head.pull().tobytes(), shown
+    return bits_of(table, head), shown
 
 
-def die_twice(worker):
+def bits_of(table, head):
+    return table.pull(range(50)).tobytes() + head.pull().tobytes()
+
+
+def train_in_this_process(worker):
+    with worker:
+        return train(worker)[0]
+
+
+def die_twice_then_fail(worker):
     total = worker.tensor("total", 0, rule=ph.rules.Add())
     for step in range(worker.steps, 4):
         total.push(1)
@@ -97,9 +71,6 @@ def die_twice(worker):
         if step == 1 and worker.rank == 1:
             os.kill(os.getppid(), signal.SIGKILL)  # the scheduler's own process, which takes this one along
             signal.pause()
-
-
-def fail_alone(worker):
     worker.barrier()
     if worker.rank == 1:
         raise KeyError("on purpose")
@@ -110,9 +81,9 @@ class Contract:
     engine: str
     scheduler: str  # in the command line of the scheduler's Python processes
 
-    def test_bits_restarts_resizing_failure_and_closing(self, capsys, monkeypatch, tmp_path):
-        with ph.Cluster(workers=2, servers=1) as cluster:
-            expected = [bits for bits, _ in cluster.run(train)]
+    def test_bits_restarts_resizing_failure_and_closing(self, capsys, monkeypatch):
+        with ph.Cluster(workers=2, servers=1) as cluster, ThreadPoolExecutor(2) as threads:
+            expected = list(threads.map(train_in_this_process, [cluster.connect(rank) for rank in range(2)]))
         capsys.readouterr()
         with ph.Cluster(workers=2, servers=2, replicas=2, engine=self.engine) as cluster:
             results = cluster.run(train)
@@ -124,16 +95,14 @@ class Contract:
             with pytest.raises(ValueError, match=r"need 5 .* has 5\b.* with [0-4]\b.*free"):
                 ph.Cluster(workers=4, servers=1, engine=self.engine, timeout=1)
 
-            with Counting(cluster, tmp_path) as job:
-                disturb(cluster, job)
+            disturb(cluster)
+            assert bits_of(cluster["rows"], cluster["head"]) == expected[0]
             with pytest.raises(ValueError, match=r"servers=4 need 6 .* has 5\b"):
                 cluster.resize(servers=4)
 
-            cluster.run(die_twice, restarts=1)
-            assert cluster["total"].pull() == 8
-
             with pytest.raises(ph.WorkerFailed, match="on purpose"):
-                cluster.run(fail_alone)
+                cluster.run(die_twice_then_fail, restarts=1)
+            assert cluster["total"].pull() == 8
             status = cluster.status()
             assert not any(psutil.pid_exists(worker.pid) for worker in status.workers)
         assert not psutil.pid_exists(status.servers[0].pid)

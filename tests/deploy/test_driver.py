@@ -5,17 +5,51 @@ import re
 import runpy
 import signal
 import socket
+import time
 import urllib.request
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
-from engine_contract import IDS, Counting, until
+from engine_contract import IDS, until
 
 import paramhub as ph
 from paramhub import _limits
 from paramhub._engines import NoRoom
+
+
+def count(worker, stop):
+    counts = worker.table("counts", dim=1, rule=ph.rules.Add())
+    while not stop.exists():
+        counts.push(IDS, np.ones((len(IDS), 1)))
+        worker.step()
+        time.sleep(0.01)  # This leaves the cores to the processes that are starting.
+    return worker.steps
+
+
+class Counting:
+    """A run in another thread. When the block ends, each of its steps must have counted exactly once."""
+
+    def __init__(self, cluster, folder):
+        self._cluster, self._stop = cluster, folder / "stop"
+
+    def __enter__(self):
+        threads = ThreadPoolExecutor(1)
+        self._run = threads.submit(self._cluster.run, count, self._stop)
+        threads.shutdown(wait=False)
+        self.await_steps()
+        return self
+
+    def await_steps(self):
+        first = self._cluster.status().round
+        until(lambda: (self._run.done() and self._run.result()) or self._cluster.status().round > first + 2)
+
+    def __exit__(self, kind, *_):
+        self._stop.touch()
+        if not kind:
+            steps = sum(self._run.result())
+            assert (self._cluster["counts"].pull(IDS) == steps).all()
 
 
 class EndedProcess:

@@ -47,7 +47,7 @@ def test_a_frame_trains_as_its_arrays_do_and_a_bad_one_is_refused(spark):
     rows = list(zip(map(Vectors.dense, x), y.tolist(), weight.tolist(), strict=True))
     with ph.Cluster(workers=2, servers=1, engine="spark") as cluster:
         frame = spark.createDataFrame(spark.sparkContext.parallelize(rows, 3), ["x.0", "y", "y"])
-        assert fit(cluster, frame).tobytes() == fit(cluster, (x, y, weight)).tobytes()
+        from_frame = fit(cluster, frame)
 
         for column, kind, message in [
             ("nullif(id, 3)", ValueError, "column 'bad' holds a null"),
@@ -56,8 +56,10 @@ def test_a_frame_trains_as_its_arrays_do_and_a_bad_one_is_refused(spark):
         ]:
             with pytest.raises(kind, match=message):
                 fit(cluster, spark.range(10, numPartitions=1).selectExpr(f"{column} AS bad"))
-    with ph.Cluster() as local, pytest.raises(ValueError, match='engine="spark"'):
-        fit(local, frame)
+    with ph.Cluster() as local:
+        assert fit(local, (x, y, weight)).tobytes() == from_frame.tobytes()
+        with pytest.raises(ValueError, match='engine="spark"'):
+            fit(local, frame)
 
 
 def test_the_pages_example(examples):
