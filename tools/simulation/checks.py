@@ -55,21 +55,21 @@ def check_replicas(map, states, reference):
         require_equal(first | model, model | first, "the shards of a parameter differ")
         model |= first
     for model in models:
-        require_equal(counters(model), reference.values, "the servers differ from the reference")
+        require_equal(counters(model), reference.now.values, "the servers differ from the reference")
     return models[-1]
 
 
 def check_save(model, files, position, reference):
     """A save holds the state at its snapshot's position, or the changes that lead there."""
     partial = {each.spec.name for each in model.parameters if each.partial}
-    before, _ = reference.at(model.lineage.since if partial else 0)
+    before = reference.at(model.lineage.since if partial else 0).values
     values = {key: value for key, value in before.items() if (TOTAL if key == TOTAL else "ledger") in partial}
     for name, part in files:
         if name == "ledger" and "deleted" in part:
             values = {key: value for key, value in values.items() if key not in part["deleted"].tolist()}
         elif name in ("ledger", TOTAL) and "waiting_deleted" not in part:
             values |= counters(_items(name, part))
-    expected, done = reference.at(position)
+    expected, done = reference.at(position).values, reference.at(position).done
     require_equal(values, expected, f"the save of position {position} is wrong")
     saved = {number for each in model.tasks.values() for start, stop in each.done for number in range(start, stop)}
     if saved != done:

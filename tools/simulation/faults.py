@@ -22,7 +22,7 @@ class Faults:
         if self._left and run.training:
             weights = {
                 **{self._kill_server: 5, self._kill_coordinator: 4, self._kill_worker: 3, self._resize: 4},
-                **{self._cut_connection: 3, self._freeze: 1, self._partition: 0.3, self._act: 3},
+                **{self._cut_connection: 3, self._freeze: 1, self._partition: 0.3, self._operate: 4},
             }
             fault = rng.choices(list(weights), list(weights.values()))[0]
             world.process = None
@@ -110,6 +110,6 @@ class Faults:
         run.in_driver(run.resize, servers)
         return "resizes"
 
-    def _act(self):
-        self._run.in_driver(self._run.act)
-        return "changes and saves by the driver"
+    def _operate(self):
+        self._run.in_driver(self._run.operate)
+        return "changes, saves and loads by the driver"

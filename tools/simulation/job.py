@@ -4,12 +4,16 @@ The table "ledger" and the tensor "total" add up whole numbers, which the refere
 and the tensor "dense" learn from what they pull, so one stale or lost value changes their bits for good.
 """
 
+import contextlib
 import random
 from dataclasses import dataclass
 
 import numpy as np
 
 import paramhub as ph
+from paramhub._client.models import handle
+from paramhub._client.session import ClusterSession
+from paramhub._messages import control
 from simulation.reference import TOTAL, Intent
 from simulation.scheduler import Violation, sleep, world
 
@@ -97,7 +101,7 @@ class Actor:
         self.reference.intents[world.process.pid] = intent
         world.note("begins", intent)
         result = action(*args, **kwargs)
-        if intent.kind != "declare" and bool(intent.position) != (result is not False):
+        if intent.kind != "other" and bool(intent.position) != (result is not False):
             raise Violation(f"{intent} returned {result}")
         self.seen = max(self.seen, intent.position)
         if intent.kind != "step":
@@ -124,13 +128,46 @@ class Actor:
             self.reference.check_read(keys, [value for array in arrays for value in array.ravel().tolist()], since)
 
 
+class Operator(Actor):
+    """The driver, which reads, changes, saves and loads the model while the workers train."""
+
+    def __init__(self, run):
+        super().__init__(run)
+        self._session, self._call = ClusterSession(run.member, None), run.member.call
+
+    def operate(self):
+        rng, names = world.rng, self._session.names()
+        ledger, total = (
+            name in names and handle(self._session, self._session.find(name)) for name in ("ledger", TOTAL)
+        )
+        if "scratch" in names:
+            self._call(control.DropParameter("scratch"), control.Reached)
+        kind = rng.choice(("change", "change", "limits", "save", "load")) if self.job.changes_counters else "save"
+        if kind == "change":
+            self.change(ledger, total)
+        elif kind == "limits" and self.run.config.server_groups == 1:
+            limits = {"min_count": rng.choice((1, 2)), "expire_after": rng.choice((None, 1, 3))}
+            self.attempt(Intent("limits", limits), ledger.set_limits, **limits)
+        else:
+            self._call(control.SaveModel("/model"), control.Reached)
+        if kind == "load" and bool(total) == self.job.has_total:
+            sleep(world.log_uniform(1e-3, 0.2))
+            intent = Intent("load", {"position": self.run.saved[1]})
+            self.attempt(intent, self._call, control.LoadModel("/model"), control.Reached)
+        since = self.reference.position
+        self.check(IDS, [ledger.pull(IDS)], since)
+
+
 class Trainer(Actor):
     def __init__(self, run, worker):
         super().__init__(run)
         self._worker, job = worker, run.job
         self._hinted = None  # The position that a stale prefetch must include.
         limits = {"min_count": job.min_count, "expire_after": job.expire_after}
-        self._ledger = self._declare(worker.table, "ledger", 1, ADD, **limits)
+        try:
+            self._ledger = self._declare(worker.table, "ledger", 1, ADD, **limits)
+        except ValueError:  # The driver has changed the limits.
+            self._ledger = worker.table("ledger")
         self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD)
         if job.learns:
             options = limits | {"max_rows": job.max_rows, "bits": job.table_bits}
@@ -145,8 +182,8 @@ class Trainer(Actor):
             for number in (work := worker.tasks("epoch", job.task_count)):
                 work.done(number)
                 self._step(number, hint=number + job.workers, tasks=(number,))
-            if len(self.reference.done) < job.task_count:
-                raise Violation(f"its loop ended with only the tasks {sorted(self.reference.done)} done")
+            if len(self.reference.now.done) < job.task_count:
+                raise Violation(f"its loop ended with only the tasks {sorted(self.reference.now.done)} done")
             return
         for step in range(worker.steps, job.steps):
             if job.barriers == "periodic" and step in (1, 2, 3):
@@ -157,7 +194,14 @@ class Trainer(Actor):
             self._step(batch, hint=batch + job.workers)
 
     def _declare(self, declare, *args, **options):
-        return self.attempt(Intent("declare"), declare, *args, **options)
+        return self.attempt(Intent("other"), declare, *args, **options)
+
+    def _use_scratch(self):
+        """The driver drops this table, so it comes back with another width."""
+        dim = world.rng.choice((1, 2))
+        with contextlib.suppress(KeyError, ValueError):
+            scratch = self._declare(self._worker.table, "scratch", dim, ADD)
+            self._declare(scratch.assign, world.rng.sample(IDS, 3), np.ones((3, dim)))
 
     def _barrier(self):
         position = self.reference.position
@@ -190,8 +234,8 @@ class Trainer(Actor):
             _, counters, learned = self._reads(hint)
             self._hinted = max(self.seen, self.run.last_action) if job.prefetch == "stale" else None
             worker.prefetch(*counters, *learned, stale=job.prefetch == "stale")
-        if job.changes_counters and world.rng.random() < 0.05:
-            self.change(self._ledger, self._total)
+        if job.changes_counters and (chance := world.rng.random()) < 0.07:
+            self.change(self._ledger, self._total) if chance < 0.05 else self._use_scratch()
         self.attempt(Intent("step", amounts, tasks), worker.step)
 
 

@@ -4,17 +4,19 @@ The log only says whose turn it is. What that process meant to do comes from the
 """
 
 import bisect
+import copy
 from dataclasses import dataclass, field
 
 from paramhub._messages import entries
 from simulation.scheduler import Violation
 
+DRIVER = 1  # As a member.
 TOTAL = "total"  # The tensor's name, and its key beside the ids of the table "ledger".
 
 
 @dataclass
 class Intent:
-    """A "step", "assign", "delete", "double" or "declare" that a process has begun."""
+    """What a process has begun: a "step", "assign", "delete", "double", "limits", "load", or any "other" change."""
 
     kind: str
     amounts: dict = field(default_factory=dict)
@@ -22,45 +24,22 @@ class Intent:
     position: int = 0  # In the log, once it has taken effect.
 
 
-class Reference:
-    def __init__(self, min_count, expire_after):
-        self.intents = {}  # The latest of each member.
-        self.values, self.done = {}, set()
-        self.position = 0
-        self._min_count, self._expire_after = min_count, expire_after
-        self._round, self._counts, self._written = 0, {}, {}
-        self._positions, self._history = [0], [({}, set())]
+@dataclass
+class Counters:
+    """The table "ledger", the tensor "total" and the tasks, at one position of the log."""
 
-    def follow(self, entry):
-        self.position += 1
-        if isinstance(entry, entries.Round):
-            self._apply_round([self._take(member) for (member, _), _, _ in entry.steps])
-        elif isinstance(entry, entries.Perform):
-            self._perform(self._take(entry.key[0]))
-        else:
-            return
-        self._positions.append(self.position)
-        self._history.append((dict(self.values), set(self.done)))
+    min_count: int
+    expire_after: int | None
+    values: dict = field(default_factory=dict)
+    done: set = field(default_factory=set)
+    round: int = 0
+    pushes: dict = field(default_factory=dict)  # For each id that is not stored yet, the rounds that have pushed it.
+    written: dict = field(default_factory=dict)  # For each id, the last round that has written it.
 
-    def at(self, position):
-        """The values, and the tasks that are done."""
-        return self._history[bisect.bisect_right(self._positions, position) - 1]
+    def copy(self):
+        return Counters(*map(copy.copy, vars(self).values()))
 
-    def check_read(self, keys, found, since):
-        """Each value must be one that its key has had at the position `since`, or later."""
-        states = self._history[bisect.bisect_right(self._positions, since) - 1 :]
-        for key, value in zip(keys, found, strict=True):
-            if value not in (allowed := [values.get(key, 0) for values, _ in states]):
-                raise Violation(f"a pull gave {value} for {key!r}, which has been {allowed} since position {since}")
-
-    def _take(self, member):
-        intent = self.intents[member]
-        if intent.position:
-            raise Violation(f"the log repeats {intent} at position {self.position}")
-        intent.position = self.position
-        return intent
-
-    def _apply_round(self, steps):
+    def apply_round(self, steps):
         sums = {}
         for step in steps:
             if self.done.intersection(step.tasks):
@@ -70,24 +49,75 @@ class Reference:
                 sums[key] = sums.get(key, 0) + amount
         if TOTAL in sums:
             self.values[TOTAL] = self.values.get(TOTAL, 0) + sums.pop(TOTAL)
-        self._round += bool(sums)
+        self.round += bool(sums)
         for key, amount in sums.items():
-            self._written[key], self._counts[key] = self._round, self._counts.get(key, 0) + 1
-            if key in self.values or self._counts[key] >= self._min_count:
+            self.written[key], self.pushes[key] = self.round, self.pushes.get(key, 0) + 1
+            if key in self.values or self.pushes[key] >= self.min_count:
                 self.values[key] = self.values.get(key, 0) + amount
-        if self._expire_after:
-            self._remove([key for key, round in self._written.items() if round + self._expire_after <= self._round])
+        self._expire()
 
-    def _perform(self, action):
+    def perform(self, action):
+        amounts = action.amounts
         if action.kind == "assign":
-            self.values |= action.amounts
-            self._written |= {key: self._round for key in action.amounts if key != TOTAL}
+            self.values |= amounts
+            self.written |= {key: self.round for key in amounts if key != TOTAL}
         elif action.kind == "delete":
-            self._remove(action.amounts)
+            self._remove(amounts)
         elif action.kind == "double":
             self.values |= {key: 2 * value for key, value in self.values.items() if key != TOTAL}
+        elif action.kind == "limits":
+            if not self.expire_after:
+                self.written = dict.fromkeys(self.written, self.round)
+            self.min_count, self.expire_after = amounts["min_count"], amounts["expire_after"]
+            if self.min_count == 1:
+                self._remove(self.written.keys() - self.values.keys())
+            self._expire()
+
+    def _expire(self):
+        if self.expire_after:
+            self._remove([key for key, round in self.written.items() if round + self.expire_after <= self.round])
 
     def _remove(self, keys):
         for key in keys:
-            for each in (self.values, self._counts, self._written):
+            for each in (self.values, self.pushes, self.written):
                 each.pop(key, None)
+
+
+class Reference:
+    def __init__(self, min_count, expire_after):
+        self.intents = {}  # The latest of each member.
+        self.position, self.now = 0, Counters(min_count, expire_after)
+        self._positions, self._history = [0], [self.now]
+
+    def follow(self, entry):
+        self.position += 1
+        if isinstance(entry, entries.Round):
+            self._next().apply_round([self._take(member) for (member, _), _, _ in entry.steps])
+        elif isinstance(entry, entries.Perform | entries.Alter):
+            self._next().perform(self._take(entry.key[0] if isinstance(entry, entries.Perform) else DRIVER))
+        elif isinstance(entry, entries.Install):
+            saved = self.at(self._take(DRIVER).amounts["position"]).copy()
+            vars(self._next()).update(vars(saved), done=self.now.done)
+
+    def at(self, position):
+        return self._history[bisect.bisect_right(self._positions, position) - 1]
+
+    def check_read(self, keys, found, since):
+        """Each value must be one that its key has had at the position `since`, or later."""
+        states = self._history[bisect.bisect_right(self._positions, since) - 1 :]
+        for key, value in zip(keys, found, strict=True):
+            if value not in (allowed := [each.values.get(key, 0) for each in states]):
+                raise Violation(f"a pull gave {value} for {key!r}, which has been {allowed} since position {since}")
+
+    def _take(self, member):
+        intent = self.intents[member]
+        if intent.position:
+            raise Violation(f"the log repeats {intent} at position {self.position}")
+        intent.position = self.position
+        return intent
+
+    def _next(self):
+        self.now = self.now.copy()
+        self._positions.append(self.position)
+        self._history.append(self.now)
+        return self.now

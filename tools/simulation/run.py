@@ -7,8 +7,6 @@ import os
 import msgspec
 
 import paramhub as ph
-from paramhub._client import models
-from paramhub._client.session import ClusterSession
 from paramhub._coordinator import service
 from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.saves import CheckpointPolicy
@@ -20,9 +18,9 @@ from paramhub._wire.credentials import Credentials
 from paramhub._wire.endpoint import Endpoint
 from paramhub._wire.membership import Membership
 from simulation import checks
-from simulation.job import IDS, Actor, Trainer
+from simulation.job import Operator, Trainer
 from simulation.network import Listener
-from simulation.reference import TOTAL, Reference
+from simulation.reference import Reference
 from simulation.scheduler import Violation, sleep, world
 
 TIMEOUT = 2.0
@@ -52,6 +50,7 @@ class Run:
         self.config = ClusterConfig(job.workers, job.servers, job.sync, job.seed, "tcp", TIMEOUT, None, job.replicas)
         self.reference, self.last_action = Reference(job.min_count, job.expire_after), 0
         self.coordinator = self.model = None
+        self.saved = None  # The driver's last save, with its position.
         self.files = collections.defaultdict(list)
         self.counts = collections.Counter()
         self.on_entry = lambda entry: None
@@ -59,7 +58,7 @@ class Run:
         self.servers = {}  # The state of each, by its process.
         self._workers, self._launched, self._ranks_left = {}, {}, job.workers
         self.quiet_from = 0.0  # Until then, a fault may still cost a process its membership.
-        self.member = self._actor = self._session = None
+        self.member, self._operator, self._operating = None, None, False
         policy = CheckpointPolicy("/saves", 3, 2, 0.05 if job.saves == "deltas" else None) if job.saves else None
         self._first = msgspec.msgpack.encode(State.first(self.config, policy, "seed", job.launches_servers))
         for file in _JOURNAL:
@@ -94,9 +93,10 @@ class Run:
 
     def check_save(self, model):
         for save in self.coordinator.state.saves.saves:
-            if save.model and save.model.parts == model.parts and self.config.server_groups == 1:
+            if save.model and save.model.parts == model.parts:
                 checks.check_save(model, self.files[model.parts], save.snapshot, self.reference)
                 self.counts["saves"] += 1
+                self.saved = (model, save.snapshot) if save.kind == "save" else self.saved
 
     def in_driver(self, function, *args, delay=0.0):
         def call():
@@ -120,21 +120,12 @@ class Run:
             if self.job.launches_servers and not any(each.struck for each in world.processes.values()):
                 raise Violation(f"a resize failed with no fault: {error}") from None
 
-    def act(self):
-        """The driver reads, changes or saves the model while the workers train."""
-        specs = self.coordinator.state.catalog.specs
-        if self._actor or "ledger" not in specs:
-            return
-        self._actor = actor = Actor(self)
-        session = self._session = self._session or ClusterSession(self.member, None)
-        ledger, total = (name in specs and models.handle(session, session.find(name)) for name in ("ledger", TOTAL))
-        if world.rng.random() < 0.3 or not self.job.changes_counters:
-            self.member.call(control.SaveModel("/model"), control.Reached)
-        else:
-            actor.change(ledger, total)
-        since = self.reference.position
-        actor.check(IDS, [ledger.pull(IDS)], since)
-        self._actor = None
+    def operate(self):
+        if not self._operating and "ledger" in self.coordinator.state.catalog.specs:
+            self._operating = True
+            self._operator = self._operator or Operator(self)
+            self._operator.operate()
+            self._operating = False
 
     def _is_lost(self):
         return self.coordinator and self.coordinator.members.lost
@@ -282,6 +273,9 @@ class Run:
         states = {index: self.servers[self.process_of(index)] for each in map.holders for index in each}
         if any(state.has_snapshots or state.filler for state in states.values()):
             raise Violation("a server keeps a snapshot for ever")
+        names = {frozenset(each.parameters.by_name) for state in states.values() for each in state.replicas.values()}
+        if names != {frozenset(self.coordinator.state.catalog.specs)}:
+            raise Violation(f"the servers have the parameters {names}")
         self.model = checks.check_replicas(map, states, self.reference)
 
 

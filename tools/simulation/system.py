@@ -13,15 +13,19 @@ import time
 from types import SimpleNamespace
 
 from greenlet import getcurrent
+from msgspec import structs
 
 from paramhub._checkpoint import parts
 from paramhub._client import models, worker  # noqa: F401
 from paramhub._coordinator import disk, loop, service
 from paramhub._messages import control
+from paramhub._messages.saved import Source
 from paramhub._server import service as server  # noqa: F401
 from paramhub._stats import Record, Recorder
+from paramhub._store.shards import new_shard
 from paramhub._wire import endpoint, heartbeat, sockets
 from simulation import network, scheduler
+from simulation.reference import TOTAL
 from simulation.scheduler import Violation, sleep, world
 
 _PACKAGES = ("paramhub._wire.", "paramhub._client.", "paramhub._server.", "paramhub._coordinator.")
@@ -53,10 +57,26 @@ def _write_parts(folder, shard, parameters, its_parts):
     return parameters
 
 
+def _read_parts(source, shard, shards):
+    run, loaded = world.run_under_way, {}
+    for saved in run.saved[0].parameters:
+        if saved.spec.name in ("ledger", TOTAL):
+            loaded[saved.spec.name] = new_shard(saved.spec, shard, shards)
+            loaded[saved.spec.name].t = saved.rounds
+    for name, part in run.files[source.parts]:
+        if name in loaded:
+            loaded[name].restore(part)
+    return list(loaded.values())
+
+
 def _perform_on_disk(number, job):
     sleep(world.log_uniform(1e-3, 0.05))
     if isinstance(job, disk.FinishSave):
         world.run_under_way.check_save(job.model)
+    if isinstance(job, control.LoadModel):  # Only the counters are loaded, so that the learned bits stay comparable.
+        model, _ = world.run_under_way.saved
+        wanted = [each for each in model.parameters if each.spec.name in ("ledger", TOTAL)]
+        return disk.DiskDone(number, found=(Source(job.path, model.parts), structs.replace(model, parameters=wanted)))
     return disk.DiskDone(number, parts_folder=job.parts if isinstance(job, disk.BeginSave) else "")
 
 
@@ -94,7 +114,7 @@ def substitute(coordinator):
     for name, module in list(sys.modules.items()):
         if name.startswith(_PACKAGES):
             vars(module).update({key: by_id[id(value)] for key, value in vars(module).items() if id(value) in by_id})
-    parts.write = _write_parts
+    parts.write, parts.read = _write_parts, _read_parts
     logging.getLogger("paramhub").addHandler(_Log())
     logging.getLogger("paramhub").propagate = False
 
