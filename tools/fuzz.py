@@ -9,6 +9,7 @@ manifest     a manifest whose checksum is right, and then the loading of what it
 
 import contextlib
 import json
+import logging
 import shutil
 import sys
 import tempfile
@@ -19,13 +20,14 @@ import msgspec
 import numpy as np
 
 with atheris.instrument_imports(include=["paramhub"], exclude=["paramhub._store", "paramhub.rules"]):
-    from paramhub._server.holdings import Holdings
-
     import paramhub as ph
     from paramhub._checkpoint import manifest
-    from paramhub._coordinator.loop import Loop
-    from paramhub._coordinator.service import _Coordinator
-    from paramhub._messages import control, queries, values
+    from paramhub._coordinator.coordinator import Coordinator
+    from paramhub._coordinator.service import _Service
+    from paramhub._coordinator.state import Started, State
+    from paramhub._messages import control, entries, queries, values
+    from paramhub._messages.shard_map import ServerAddress, ShardMap
+    from paramhub._server.state import ServerState
     from paramhub._settings import ClusterConfig
     from paramhub._spec import Change, TableSpec, TensorSpec
     from paramhub._stats import Recorder
@@ -34,10 +36,12 @@ with atheris.instrument_imports(include=["paramhub"], exclude=["paramhub._store"
 SAVED = Path(__file__).parents[1] / "tests" / "core" / "saved_v1"
 TABLE = TableSpec("t", 2, ph.rules.Adam()._spec, "mean", ph.init.Normal()._spec(), 0, min_count=2, max_rows=9)
 TENSOR = TensorSpec("w", (2, 3), ph.rules.SGD(momentum=0.5)._spec, "mean")
+MOST_VALUES = 1 << 20  # A token's holder may ask for a tensor that fills the memory, which is no finding.
 
 
 def requests(_):
     decoder, nothing = msgspec.msgpack.Decoder(queries.Request), np.empty(0, np.uint8)
+    config, attach = ClusterConfig(1, 1, ph.BSP(), 0, "tcp", 1.0, None, 1), queries.Attach(1, 0, 0)
 
     def arrays(blobs):
         return [np.arange(size % 256, dtype=np.uint8) for _, size in blobs]
@@ -47,24 +51,35 @@ def requests(_):
             request = parse(decoder, data)
         except ConnectionError:
             return
-        holdings = Holdings(0, 1, Recorder("server 0"))
-        for spec, initial in ((TABLE, nothing), (TENSOR, np.zeros(24, np.uint8))):
-            holdings.answer(1, queries.Stage(1, queries.Create(spec)), [nothing, initial], [])
-            holdings.perform((1, 1), 1)
+        action = getattr(request.query, "action", None)
+        if isinstance(action, queries.Create) and getattr(action.spec, "size", 0) > MOST_VALUES:
+            return
+        server = ServerState(control.Joined(config, map=ShardMap.first(config)), Recorder("server 0"), None, None)
+        for number, (spec, initial) in enumerate(((TABLE, nothing), (TENSOR, np.zeros(24, np.uint8))), 1):
+            create = queries.Request(0, 0, queries.Stage(number, queries.Create(spec)), [], [])
+            server.answer(attach, create, [nothing, initial], [])
+            server.apply(entries.Perform((1, number)))
         inputs = [values.encode([[2.0], {}])] if len(request.inputs) == 1 and request.need else arrays(request.inputs)
-        with contextlib.suppress(Exception):  # the server answers with the exception; only a crash is a finding
-            holdings.answer(1, request.query, inputs, arrays(request.outputs))
-        if isinstance(request.query, queries.Stage) and isinstance(request.query.action, queries.Step):
-            holdings.apply_round(control.Round(0, [((1, request.query.number), 1.0)], []), 2)
-        else:
-            holdings.perform((1, 1), 2)
+        frame(server.answer(attach, request, inputs, arrays(request.outputs))[0])
+        for key in list(server.replicas[0].staged):  # What a server has accepted, it must be able to apply.
+            is_step = isinstance(action, queries.Step)
+            server.apply(entries.Round(0, [(key, 1.0, True)], ("t", "w")) if is_step else entries.Perform(key))
 
-    pair, scale = [(-1, 24), (-1, 24)], queries.Compute("w", ph.functions.scale.key, 0)
-    actions = [queries.Step(["t"]), queries.Assign("w"), queries.Create(TABLE), queries.Create(TENSOR)]
-    seeds = [queries.Request(0, queries.Stage(1, action), pair, []) for action in actions]
-    seeds += [queries.Request(1, query, pair[:1], []) for query in (scale, queries.Stage(1, scale))]
-    reads = [queries.PullRows("t", False), queries.PullPieces([("w", 0, -1)]), queries.ReadChunk("t", 0)]
-    seeds += [queries.Request(0, query, pair[:1], pair[:1]) for query in reads]
+    ids, rows, code, counts = (-1, 24), (-1, 24), (-1, 18), np.array([3]).tobytes()
+    table, tensor = queries.Section(("t",), counts, (), (False,)), queries.Section(("w",), bytes(8))
+    rounded, scale = queries.Section(("t",), counts, (8,), (True,)), queries.Compute("w", ph.functions.scale.key, 0)
+    staged = [
+        (queries.Step([table, tensor]), [ids, rows, (-1, 0), rows]),
+        (queries.Step([rounded]), [ids, code]),
+        (queries.Step([queries.Section(("w",), bytes(8), (4,))]), [(-1, 0), (-1, 7)]),
+        *((action, [ids, rows]) for action in (queries.Assign(["t"]), queries.Create(TABLE), queries.Create(TENSOR))),
+        (queries.Delete("t"), [ids]),
+    ]
+    seeds = [queries.Request(0, 0, queries.Stage(3, action), inputs, []) for action, inputs in staged]
+    seeds += [queries.Request(1, 0, query, [ids], []) for query in (scale, queries.Stage(3, scale))]
+    reads = [queries.Read([table], [("w", -1, 32)]), queries.Read([rounded], [("w", -1, 8)]), queries.Contains("t")]
+    reads += [queries.ReadChunk("t", 0), queries.Feed(0, 0, 2), queries.Prepare("t", Change({"lr": 0.5}))]
+    seeds += [queries.Request(0, 0, query, [ids], [rows, rows]) for query in reads]
     return fuzz, [msgspec.msgpack.encode(seed) for seed in seeds]
 
 
@@ -85,8 +100,20 @@ class Peer:
     send_frame = stop_reading = has_beaten = ignore
 
 
+class Journal:
+    """A new coordinator must be able to read whatever state the messages lead to."""
+
+    def record(self, now, input, state):
+        self.state = state
+
+    def check(self):
+        msgspec.msgpack.decode(msgspec.msgpack.encode(self.state), type=State)
+
+
 def coordinator(_):
-    decoder, loop = msgspec.msgpack.Decoder(list[tuple[int, control.ToCoordinator | None]]), Loop()
+    decoder = msgspec.msgpack.Decoder(list[tuple[int, control.ToCoordinator | None]])
+    process, changes = control.Process("host", 1), {"t": Change({"lr": 0.5})}
+    logging.disable()
 
     def fuzz(data):
         try:
@@ -94,8 +121,9 @@ def coordinator(_):
         except ConnectionError:
             return
         sync = (ph.BSP(), ph.SSP(1), ph.BSP(backups=1), ph.ASP())[len(data) % 4]
-        service = _Coordinator(loop, ClusterConfig(2, 1, sync, 0, "auto", 1.0, None, 1), 0, None, None)
-        peers = [Peer() for _ in range(8)]
+        state = State.first(ClusterConfig(2, 1, sync, 0, "auto", 1.0, None, 1), None, "seed", launched=False)
+        service, peers = _Service(None, Coordinator(state), journal := Journal()), [Peer() for _ in range(8)]
+        service.feed(Started(process))
         for number, message in messages:
             peer = peers[number % 8]
             if message is None:
@@ -103,17 +131,21 @@ def coordinator(_):
                 peers[number % 8] = Peer()
                 service.tick()
             else:
-                (peer.on_message or service.handle)(peer, message)
+                (peer.on_message or service.receive)(peer, message)
+        journal.check()
 
-    process, changes = control.Process("host", 1), {"t": Change({"lr": 0.5})}
-    commands = [control.Declare(TABLE, 1), control.Open("w", True), control.Begin(), control.Set(changes)]
-    commands += [control.Commit(2, 1.0, ["t"], changes), control.Barrier(changes), control.Leave(changes, False)]
-    commands += [control.Run(3), control.Abandon(3), control.GetStats(), control.GetStatus()]
-    start = [(0, control.JoinServer(process, None, control.ServerAddress("a:1", "b"))), (1, control.Follow(1))]
-    start += [(2, control.JoinWorker(process, None)), (3, control.JoinWorker(process, 1)), (4, control.Heartbeat(2))]
-    start += [(5, control.Call(2, commands[0]))]
-    end = [(2, control.Recorded(4, Recorder("worker 0").drain())), (1, control.Done(2, None, [])), (3, None)]
-    calls = [[(5, control.Call(2, first)), (6, control.Call(3, second))] for first in commands for second in commands]
+    commands = [control.Declare(TABLE, 1, 0), control.Open("w", True), control.Begin(), control.Set(changes)]
+    commands += [control.Commit(2, 0, 1.0, ["t"], changes, True, {"loss": 1.0}, {"e": [0]}), control.Barrier(changes)]
+    commands += [control.Leave(changes, False), control.Act(3, 0, "c"), control.Abandon(3), control.GetStats()]
+    commands += [control.TakeTask("e", 3), control.ReturnTasks({"e": [0]}), control.SetOptions("t", {"bits": 8})]
+    commands += [control.Resize(2), control.Unreachable(0, address := ServerAddress("a:1", "b"), "it is silent")]
+    start = [(0, control.Join(1, "server", process, 0, 0, address)), (1, control.Follow(1, 0))]
+    start += [(2, control.Join(2, "worker", process)), (3, control.Join(3, "worker", process, 1))]
+    start += [(7, control.Join(4, "server", process, None, 0, address)), (4, control.Follow(4, 0))]
+    start += [(5, control.Call((2, 0, number), commands[at])) for number, at in enumerate((0, 10))]
+    end = [(2, control.Pong(1, Recorder("worker 0").drain())), (6, control.Heartbeat(2))]
+    end += [*((peer, entries.Done(position)) for position in (1, 2, 3) for peer in (1, 4)), (3, None), (0, None)]
+    calls = [[(5, control.Call((2, 0, 2), a)), (6, control.Call((3, 0, 1), b))] for a in commands for b in commands]
     return fuzz, [msgspec.msgpack.encode(start + each + end) for each in calls]
 
 

@@ -136,10 +136,8 @@ class Operator(Actor):
         self._session, self._call = ClusterSession(run.member, None), run.member.call
 
     def operate(self):
-        rng, names = world.rng, self._session.names()
-        ledger, total = (
-            name in names and handle(self._session, self._session.find(name)) for name in ("ledger", TOTAL)
-        )
+        rng, session, names = world.rng, self._session, self._session.names()
+        ledger, total = (name in names and handle(session, session.find(name)) for name in ("ledger", TOTAL))
         if "scratch" in names:
             self._call(control.DropParameter("scratch"), control.Reached)
         kind = rng.choice(("change", "change", "limits", "save", "load")) if self.job.changes_counters else "save"
