@@ -8,8 +8,10 @@ manifest     a manifest whose checksum is right, and then the loading of what it
 """
 
 import contextlib
+import importlib
 import json
 import logging
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -19,7 +21,11 @@ import atheris
 import msgspec
 import numpy as np
 
-with atheris.instrument_imports(include=["paramhub"], exclude=["paramhub._store", "paramhub.rules"]):
+# Numba cannot compile instrumented code, so the rules and kernels are imported first.
+for module in pkgutil.iter_modules(importlib.import_module("paramhub._store").__path__, "paramhub._store."):
+    importlib.import_module(module.name)
+
+with atheris.instrument_imports(include=["paramhub"]):
     import paramhub as ph
     from paramhub._checkpoint import manifest
     from paramhub._coordinator.coordinator import Coordinator
