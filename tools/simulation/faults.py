@@ -7,7 +7,7 @@ from simulation.scheduler import world
 
 class Faults:
     def __init__(self, run):
-        self._run, self._left = run, world.rng.choice((1, 2, 3, 3, 4, 6))
+        self._run, self._left = run, world.rng.choice((1, 2, 3, 4, 6, 9))
         world.alarm, world.on_alarm = world.rng.randrange(1, 45 * run.job.workers * run.job.steps), self._strike
         run.on_entry = self._on_entry
 
@@ -22,7 +22,7 @@ class Faults:
         if self._left and run.training:
             weights = {
                 **{self._kill_server: 5, self._kill_coordinator: 4, self._kill_worker: 3, self._resize: 4},
-                **{self._cut_connection: 3, self._freeze: 1, self._partition: 0.3, self._operate: 4},
+                **{self._cut_connection: 3, self._freeze: 2, self._partition: 0.7, self._operate: 4},
             }
             fault = rng.choices(list(weights), list(weights.values()))[0]
             world.process = None
