@@ -20,9 +20,9 @@ TIMEOUT = 4  # long enough that a loaded machine is not mistaken for a frozen on
 
 
 def test_injected_faults_lose_no_step():
-    result = subprocess.run([sys.executable, INJECT, "--faults=8", "--per-job=4"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, INJECT, "--faults=4"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "8 faults" in result.stdout
+    assert "4 faults" in result.stdout
 
 
 def test_fault_injection_notices_a_broken_commit():

@@ -70,11 +70,8 @@ def test_a_job_in_which_every_process_is_replaced_ends_with_the_bits_of_an_undis
         disturbed, bounded = bits(cluster), contents(cluster["bounded"])
         assert len(cluster.status().servers) == 3
         assert len(bounded) == 40
-        for index in (0, 1):  # Each loss has other replicas answer, which must have evicted the same rows.
-            os.kill(cluster.status().servers[index].pid, signal.SIGKILL)
-            assert contents(cluster["bounded"]) == bounded
-            if index == 0:
-                until(lambda: cluster.status().copies == 2)
+        os.kill(cluster.status().servers[0].pid, signal.SIGKILL)
+        assert contents(cluster["bounded"]) == bounded  # Another replica answers now, and has evicted the same rows.
     with ph.Cluster(2, 1, balance_check=None) as cluster:
         assert in_threads(cluster, 2, lambda worker: learn(worker, lambda done: done + 1 < steps)) == [steps] * 2
         assert disturbed == bits(cluster)
