@@ -154,7 +154,8 @@ class Run:
 
     def _start_server(self, index, ticket=0):
         def serve():
-            with contextlib.suppress(ph.ClusterLost):
+            # Server groups have no place for a spare.
+            with contextlib.suppress(ph.ClusterLost, *[ValueError] * (self.config.server_groups > 1)):
                 server = Server(ENDPOINT, index, ticket=ticket)
                 self.servers[process] = server._running.state
                 try:
