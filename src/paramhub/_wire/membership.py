@@ -205,8 +205,11 @@ class Membership:
         """Handles events until the connection fails. Returns what became of the coordinator, for an error's text."""
         silent = 0
         events.socket.settimeout(self.config.tick)
-        if self._role in ("worker", "server") and not self._start_heartbeat():
-            return f"was silent for {self.config.timeout:g} s"
+        if self._role in ("worker", "server"):
+            try:
+                self._start_heartbeat()
+            except OSError:  # Without heartbeats this member would be declared dead, so it joins again.
+                return "does not answer"
         while self.lost is None:
             try:
                 event, silent = events.receive(_events), 0
@@ -220,19 +223,14 @@ class Membership:
                 break
         return "is gone"
 
-    def _start_heartbeat(self) -> bool:
-        """Returns False if the coordinator was silent. If it wakes, it must not find this member without heartbeats."""
+    def _start_heartbeat(self) -> None:
         from paramhub._wire import heartbeat
 
-        try:
-            beats = self._dial()
-            beats.socket.settimeout(self.config.timeout)
-            beats.send(control.Heartbeat(self.number))
-            beats.receive(answers)
-            heartbeat.start(beats, self.config.tick)
-        except OSError as error:  # The connection for events will show any other failure too.
-            return not isinstance(error, TimeoutError)
-        return True
+        beats = self._dial()
+        beats.socket.settimeout(self.config.timeout)
+        beats.send(control.Heartbeat(self.number))
+        beats.receive(answers)
+        heartbeat.start(beats, self.config.tick)
 
     def _rejoin(self, what: str) -> Channel | None:
         """Joins again, and returns the new connection for events, or None if the coordinator is gone for good.
