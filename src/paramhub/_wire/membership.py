@@ -206,7 +206,10 @@ class Membership:
         silent = 0
         events.socket.settimeout(self.config.tick)
         if self._role in ("worker", "server"):
-            self._start_heartbeat()
+            try:
+                self._start_heartbeat()
+            except OSError:  # Without heartbeats this member would be declared dead, so it joins again.
+                return "does not answer"
         while self.lost is None:
             try:
                 event, silent = events.receive(_events), 0
@@ -223,12 +226,11 @@ class Membership:
     def _start_heartbeat(self) -> None:
         from paramhub._wire import heartbeat
 
-        with contextlib.suppress(OSError):  # The connection for events will show the failure too.
-            beats = self._dial()
-            beats.socket.settimeout(self.config.timeout)
-            beats.send(control.Heartbeat(self.number))
-            beats.receive(answers)
-            heartbeat.start(beats, self.config.tick)
+        beats = self._dial()
+        beats.socket.settimeout(self.config.timeout)
+        beats.send(control.Heartbeat(self.number))
+        beats.receive(answers)
+        heartbeat.start(beats, self.config.tick)
 
     def _rejoin(self, what: str) -> Channel | None:
         """Joins again, and returns the new connection for events, or None if the coordinator is gone for good.
