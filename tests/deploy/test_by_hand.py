@@ -219,7 +219,7 @@ def test_run_gives_a_script_its_arguments_plugins_and_checkpoints(examples, comm
         ("serve --tls-key worker.py", "needs --tls-certificate"),
         ("serve --state worker.py", "worker.py: File exists"),
         ("serve --init-from absent", "absent is no saved model: it does not exist"),
-        ("run worker.py --delta-seconds 1", "--delta-seconds needs --checkpoints"),
+        ("run --delta-seconds 1 worker.py", "--delta-seconds needs --checkpoints"),
         ("resize {closed} --servers 2", "cannot reach a coordinator at {closed}"),
         ("serve --replicas 2", "replicas=2 needs as many servers"),
     ],
@@ -240,3 +240,9 @@ def test_a_mistake_is_one_message(command, monkeypatch, caplog, arguments, messa
 def test_serve_needs_a_token(command, caplog):
     caplog.set_level("WARNING", "paramhub")
     assert "set PARAMHUB_TOKEN" in command("serve", fails=True)
+
+
+def test_a_script_keeps_its_own_options_of_the_names_that_run_has_gained(command):
+    Path("echo.py").write_text("import pathlib, sys; pathlib.Path('argv').write_text(' '.join(sys.argv[1:]))")
+    command("run", "--sync=asp", "echo.py", "--metrics", "auc", "--workers", "1", "--init-from=old")
+    assert Path("argv").read_text() == "--metrics auc --init-from=old"

@@ -36,7 +36,7 @@ def _paramhub(
 app.command()(train.demo)
 app.command()(train.train)
 app.command()(predict.predict)
-app.command(context_settings={"ignore_unknown_options": True})(run.run)
+app.command(cls=run.RunCommand, context_settings={"ignore_unknown_options": True})(run.run)
 app.command()(serve.serve)
 app.command()(serve.resize)
 app.command()(show.status)

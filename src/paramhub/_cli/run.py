@@ -3,9 +3,10 @@
 import importlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import paramhub as ph
 from paramhub._cli.options import Engine, Servers, Sync, Workers, parse_sync
@@ -24,6 +25,19 @@ DeltaSeconds = Annotated[
 ]
 InitFrom = Annotated[str | None, typer.Option(metavar="MODEL", help="Start from this saved model, unless resuming.")]
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")]
+
+# Scripts may have had options of these names before `run` did, so after the script's name they stay the script's.
+_SCRIPTS_TOO = ("--delta-seconds", "--init-from", "--metrics")
+_HIDDEN = "\0"  # No argument can hold it, and what starts with it is no option.
+
+
+class RunCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        script = 0
+        while script < len(args) and args[script].startswith("--") and args[script] != "--":
+            script += 1 if "=" in args[script] else 2
+        following = [_HIDDEN * (each.partition("=")[0] in _SCRIPTS_TOO) + each for each in args[script:]]
+        return super().parse_args(ctx, args[:script] + following)
 
 
 def run(
@@ -49,6 +63,8 @@ def run(
     \b
     Example:
       paramhub run --workers 4 --sync ssp:2 --checkpoints saved train.py --lr 0.1
+
+    Give --delta-seconds, --init-from and --metrics before SCRIPT; after it, they go to the script.
     """
     from paramhub._cluster.adapter import ClusterAdapter
     from paramhub._cluster.jobs import run_script
@@ -62,8 +78,9 @@ def run(
     ) as cluster:
         if init_from is not None and not ClusterAdapter(cluster).resumed:
             cluster.load(init_from)
+        argv = [str(script), *(each.removeprefix(_HIDDEN) for each in args or ())]
         on_terminal = bool(sys.stderr and sys.stderr.isatty())
-        cluster.run(run_script, [str(script), *(args or ())], restarts=restarts, progress=on_terminal)
+        cluster.run(run_script, argv, restarts=restarts, progress=on_terminal)
 
 
 def parse_checkpoints(path: str | None, every: int, delta_seconds: float | None) -> ph.Checkpoints | None:
