@@ -66,9 +66,11 @@ class Pushes:
 
     def add_values(self, layout: TensorLayout, grad: Floats) -> None:
         name, finite = layout.name, True
-        if layout.spec.bits < 32:
-            total = self._rounded.setdefault(name, (layout, np.zeros(len(grad), np.float32)))[1]
-            finite = _add(grad, total)
+        if name in self._rounded:
+            finite = _add(grad, self._rounded[name][1])
+        elif layout.spec.bits < 32:
+            self._rounded[name] = layout, (total := np.empty_like(grad))
+            finite = moves.add_to_zero(grad, total)
         elif name in self._tensors:
             for part, (_, start, stop) in zip(self._parts_of(name), layout.ranges(self._shards), strict=True):
                 finite &= _add(grad[start:stop], part)

@@ -4,10 +4,13 @@
 evenly spaced levels. Blocks start at multiples of 256, which no shard splits, so codes do not depend on the servers.
 """
 
+import functools
+
 import numpy as np
 
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Bytes, Floats, Ids
+from paramhub._store.cores import in_parts
 from paramhub._store.descriptor import floats_at
 from paramhub._store.intrinsics import mix, pointer
 
@@ -64,11 +67,12 @@ def _encode_levels(values: Floats, start: int, count: int, bits: int, code: Byte
         squares += np.float64(source[i]) ** 2
     spacing = (1.596 if bits == 1 else 0.996 if bits == 2 else 0.335) * np.sqrt(squares / count)
     factor, levels, product, norm = 1 / spacing if spacing else 0.0, 1 << bits, 0.0, 0.0
-    for i in range((count * bits + 7) // 8):
-        target[i] = 0
+    byte = 0
     for i in range(count):
         level = min(max(int(source[i] * factor + levels // 2), 0), levels - 1)
-        target[(i * bits) >> 3] |= level << ((i * bits) & 7)
+        shift = (i * bits) & 7
+        byte = (byte if shift else 0) | level << shift
+        target[(i * bits) >> 3] = byte
         centred = level - (levels - 1) / 2
         product, norm = product + centred * source[i], norm + centred * centred
     # With the least-squares scale, the error is always smaller than the block, so a carried error cannot grow.
@@ -101,24 +105,33 @@ def block_bytes(count: int, bits: int) -> int:
     return count // _BLOCK * _run_bytes(_BLOCK, bits) + (_run_bytes(rest, bits) if rest else 0)
 
 
-@kernel
 def encode_blocks(values: Floats, bits: int) -> Bytes:
-    """Encodes consecutive values of a tensor, each rounded to the nearest level."""
-    code, size = np.empty(block_bytes(len(values), bits), np.uint8), _run_bytes(_BLOCK, bits)
-    for start in range(0, len(values), _BLOCK):
-        count = min(_BLOCK, len(values) - start)
-        _encode_run(values, start, count, bits, np.uint64(0), code, start // _BLOCK * size)
+    """A run of a tensor, rounded to the nearest."""
+    code = np.empty(block_bytes(len(values), bits), np.uint8)
+    in_parts(functools.partial(_encode_blocks, values, bits, code), -(-len(values) // _BLOCK), 4 * _BLOCK)
     return code
 
 
-@kernel
 def add_blocks(code: Bytes, bits: int, values: Floats) -> None:
     """Adds what `encode_blocks` encoded to `values`."""
     if len(code) != block_bytes(len(values), bits):
         raise ValueError("a tensor's code has the wrong length")
+    in_parts(functools.partial(_add_blocks, code, bits, values), -(-len(values) // _BLOCK), 2 * _BLOCK)
+
+
+@kernel
+def _encode_blocks(values: Floats, bits: int, code: Bytes, first: int, stop: int) -> None:
     size = _run_bytes(_BLOCK, bits)
-    for start in range(0, len(values), _BLOCK):
-        _add_run(code, start // _BLOCK * size, bits, values, start, min(_BLOCK, len(values) - start))
+    for block in range(first, stop):
+        count = min(_BLOCK, len(values) - block * _BLOCK)
+        _encode_run(values, block * _BLOCK, count, bits, np.uint64(0), code, block * size)
+
+
+@kernel
+def _add_blocks(code: Bytes, bits: int, values: Floats, first: int, stop: int) -> None:
+    size = _run_bytes(_BLOCK, bits)
+    for block in range(first, stop):
+        _add_run(code, block * size, bits, values, block * _BLOCK, min(_BLOCK, len(values) - block * _BLOCK))
 
 
 @kernel
