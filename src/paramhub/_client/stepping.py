@@ -45,6 +45,7 @@ class WorkerSession(PullingSession):
         self._balance = Balance(config.balance_check, self.shards)
         self._may_drop = self._must_begin = config.max_lag is not None
         self._left = False
+        self._hears_of_changes = False  # The coordinator reports others' assignments only to a worker that prefetches.
         self._pushes.clear(self.shards)
         self._returned_at = perf_counter()  # since when the user's own code has run
 
@@ -57,6 +58,16 @@ class WorkerSession(PullingSession):
             start = self._begin()
             super().pull(rows, tensors)
             self._end("worker.pull", start)
+
+    def pull_early(self, read: RowsRead) -> Callable[[], bool] | None:
+        """The rows count as long as an exact prefetch would."""
+        with self.lock:
+            if not self._hears_of_changes:
+                return None
+            invalid_before = self.membership.invalid_before
+            self.pull((read,), ())
+            then = self.steps, self._written, self._changed_at, invalid_before
+            return lambda: then == (self.steps, self._written, self._changed_at, self.membership.invalid_before)
 
     def prefetch(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], stale: bool) -> None:
         with self.lock:
@@ -180,7 +191,7 @@ class WorkerSession(PullingSession):
         )
         start, reached = self._returned_at, self._wait(commit, send_hints)
         self._note(reached)
-        self.steps += 1
+        self.steps, self._hears_of_changes = self.steps + 1, commit.prefetches
         self.metrics.clear()
         if reached.applied:  # A dropped step's settings go with the next.
             self._changes = {}

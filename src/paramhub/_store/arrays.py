@@ -16,6 +16,7 @@ Mask = NDArray[np.bool]
 
 _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
+_LARGE = _HUGE_PAGE // 2  # From here on, one huge page is quicker to fault in than the small ones would be.
 _WARM = 4 * _HUGE_PAGE
 _POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
@@ -23,12 +24,12 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _mapped_size(nbytes: int) -> int:
-    unit = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
+    unit = _HUGE_PAGE if nbytes >= _LARGE else mmap.PAGESIZE
     return max(-(-nbytes // unit), 1) * unit
 
 
 def _advise(memory: mmap.mmap) -> None:
-    if len(memory) > _HUGE_PAGE:  # Huge pages help, as TLB misses bound random access to a large table.
+    if len(memory) >= _HUGE_PAGE:  # Huge pages help, as TLB misses bound random access to a large table.
         with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
 
@@ -63,16 +64,15 @@ class Growing(Generic[_Item]):
     def reserve(self, count: int) -> None:
         if count <= len(self.array):
             return
-        nbytes = max(count * self.array.itemsize, len(self._memory) * 3 // 2)
+        size = _mapped_size(
+            max(count * self.array.itemsize, min(2 * len(self._memory), len(self._memory) * 3 // 2 + _HUGE_PAGE))
+        )
         del self.array
         try:
-            self._memory.resize(_mapped_size(nbytes))
-            _advise(self._memory)
-        except BufferError:
-            old, self._memory = self._memory, _map(nbytes)
-            self._memory.write(old)
-        except OSError as error:
-            raise MemoryError(f"no memory for {nbytes:,} bytes") from error
+            # Small pages never join into a huge one, so the first huge page is filled by a copy.
+            if len(self._memory) < _HUGE_PAGE <= size or not self._resize(size):
+                old, self._memory = self._memory, _map(size)
+                self._memory.write(old)
         finally:
             self.array = np.frombuffer(self._memory, self._dtype)
             self.address = self.array.ctypes.data
@@ -90,3 +90,14 @@ class Growing(Generic[_Item]):
                 with contextlib.suppress(RuntimeError):  # If no thread can be started, the pages fault in when used.
                     threading.Thread(target=_madvise, args=arguments, daemon=True).start()
         return max(self._warm - _WARM + _HUGE_PAGE, 2 * _WARM) // self.array.itemsize
+
+    def _resize(self, size: int) -> bool:
+        """Returns False if a view keeps the memory from moving."""
+        try:
+            self._memory.resize(size)
+        except BufferError:
+            return False
+        except OSError as error:
+            raise MemoryError(f"no memory for {size:,} bytes") from error
+        _advise(self._memory)
+        return True

@@ -21,6 +21,7 @@ _PLACES = 5
 _WORDS = 8  # A bucket has this many int64s.
 _ROWS_AT, _PASSED_AT = 10, 15  # These are offsets into a bucket, counted in uint32s.
 _BATCH, _AHEAD, _REFILL = 4096, 32, 2**15
+_SMALL = 2**15  # This many buckets fill one huge page.
 NOWHERE = -1
 
 
@@ -79,8 +80,7 @@ class Index:
         try:
             self._ids.reserve(count)
             if count > self._buckets * self._per_bucket and not self.vacancies:
-                # It grows in place, by steps of √2, and is filled again.
-                buckets = math.ceil(2 ** (math.ceil(2 * math.log2(count / self._per_bucket)) / 2))
+                buckets = _buckets_for(count / self._per_bucket)  # It grows in place, and is filled again.
                 self._memory.reserve(buckets * _WORDS)
                 self._buckets = buckets
                 spilled = np.concatenate(in_parts(self._refill, buckets, JUMP))
@@ -138,6 +138,12 @@ class Index:
             ids, rows = _at_home(self.ids[first : first + _REFILL], first, self._buckets, start, stop)
             spilled.append(insert(words, self._buckets, ids, rows, stop))
         return np.concatenate(spilled)
+
+
+def _buckets_for(needed: float) -> int:
+    """A small index doubles, to be filled less often. A large one grows by √2, to waste little memory."""
+    steps = 1 if needed <= _SMALL else 2
+    return math.ceil(math.pow(2, math.ceil(steps * math.log2(needed)) / steps))
 
 
 @inline

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import sum_repeats
 from paramhub.torch._host import to_host
 
+if TYPE_CHECKING:
+    from paramhub.torch._columns import Column
+
 
 @dataclass(eq=False, slots=True)
 class Sums:
@@ -23,6 +26,22 @@ class Sums:
 
     lookup: Lookup
     total: Floats
+
+
+class Gradients:
+    """Hands out the sums of one look-up. Its reads may be several autograd nodes, which then fill the same sums."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
+        self._sums: Sums | None = None
+        self._filled: set[int] = set()
+
+    def sums_for(self, number: int) -> Sums:
+        """The sums for the node that begins at this read. A second backward pass gets new ones."""
+        if not self._sums or number in self._filled:
+            self._sums, self._filled = Sums(self._lookup, self._lookup.new_total()), set()
+        self._filled.add(number)
+        return self._sums
 
 
 class Share(NamedTuple):
@@ -84,6 +103,7 @@ class TableConnection:
         self.anchor, self.declaration = Anchor.of(anchor), declaration
         self.table: Table | None = None
         self.last_batch: tuple[object, TableBatch] | None = None  # that began with this table, and its key
+        self.columns: list[Column] = []  # the calls on the last batch that began with this table
         self.next_step_commits = True  # A local step sends nothing, so it has no reply that could bring rows.
         self._origin: Share | Ids = np.empty(0, np.int64)  # of the gradient: one look-up, or else the ids of several
 
@@ -115,6 +135,12 @@ class TableConnection:
         if not isinstance(share := self._origin, Share):
             return None
         return share.sums if isinstance(grad, Share) or grad.data_ptr() == share.rows().ctypes.data else None
+
+
+def batch_of(first: TableConnection, tables: list[Table], zeros: list[bool]) -> TableBatch:
+    if not first.last_batch or first.last_batch[0] != (tables, zeros):
+        first.last_batch = (tables, zeros), TableBatch(tables, zeros)
+    return first.last_batch[1]
 
 
 def push_gradients(connections: Iterable[TableConnection]) -> None:

@@ -12,6 +12,7 @@ from paramhub._client import inputs
 from paramhub._client.table import Table
 from paramhub._rule import Rule
 from paramhub.init import Normal, _Initialiser
+from paramhub.torch import _columns
 from paramhub.torch._connection import Anchor, TableConnection
 from paramhub.torch._lookup import CANNOT_TRACE, look_up, outside_graph, prefetch, refuse_tracing
 from paramhub.torch._reads import BagMode, BagRead, Read
@@ -117,9 +118,12 @@ class TableModule(nn.Module):
     def _read(self, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
 
-    def _look_up(self, *args: Any) -> torch.Tensor:
+    def _look_up(self, input: torch.Tensor, *others: Any) -> torch.Tensor:
         refuse_tracing()
-        return look_up([self], [self._read(*args)])[0]
+        read = self._read(input, *others)
+        return look_up(
+            [self], [read], _columns.find(self._connection, self._reads_zeros, self.padding_id, input, read)
+        )[0]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """A move to another kind of device replaces a parameter, and all modules of the table must follow."""

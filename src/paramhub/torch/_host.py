@@ -13,6 +13,10 @@ def to_host(values: torch.Tensor) -> Floats:
     """The values as an array, which shares their memory where it can."""
     if values.layout != torch.strided:
         values = values.to_dense()
+    if (
+        values.dtype is torch.float32 and values.is_cpu and not values.is_neg()
+    ):  # This is several times as quick as `force`.
+        return (values.detach() if values.requires_grad else values).numpy()
     return values.float().numpy(force=True)
 
 
@@ -27,7 +31,7 @@ def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> Non
     landings = [
         each if _is_plain(each) else torch.empty(each.shape, dtype=torch.float32, device="cpu") for each in targets
     ]
-    adapter.pull_into(tensors, [landing.numpy(force=True).reshape(-1) for landing in landings])
+    adapter.pull_into(tensors, [to_host(landing).reshape(-1) for landing in landings])
     for target, landing in zip(targets, landings, strict=True):
         if landing is not target:
             target.detach().copy_(landing if target.is_floating_point() else landing.round())

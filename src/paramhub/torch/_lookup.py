@@ -9,7 +9,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from paramhub._client.batch import TableBatch
 from paramhub._store.arrays import Ids
-from paramhub.torch._connection import Share, Sums
+from paramhub.torch._columns import Found
+from paramhub.torch._connection import Gradients, Share, batch_of
 from paramhub.torch._reads import BagRead, Read
 
 if TYPE_CHECKING:
@@ -34,11 +35,15 @@ def refuse_tracing() -> None:
         raise RuntimeError(CANNOT_TRACE)
 
 
-def look_up(modules: Sequence["TableModule"], reads: Sequence[Read]) -> tuple[torch.Tensor, ...]:
-    """The output of each module for its read."""
-    anchors = [module._connection.anchor for module in modules]
-    weights = [read.weights for read in reads if read.weights is not None]
-    outputs: tuple[torch.Tensor, ...] = _LookUp.apply(modules, reads, *anchors, *weights)  # type: ignore[no-untyped-call]
+def look_up(
+    modules: Sequence["TableModule"], reads: Sequence[Read], found: Found | None = None
+) -> tuple[torch.Tensor, ...]:
+    """The output of each module for its read. It pulls the rows, unless they were `found` already."""
+    if not found:
+        lookup, rows = _batch_of(modules).pull(*_joined(reads))
+        found = Found(rows, Gradients(lookup), 0)
+    tensors = [module._connection.anchor for module in modules] + [r.weights for r in reads if r.weights is not None]
+    outputs: tuple[torch.Tensor, ...] = _LookUp.apply((modules, reads, found), *tensors)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -52,10 +57,10 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, modules: Sequence["TableModule"], reads: Sequence[Read], *tensors: torch.Tensor
+        ctx: Any, call: tuple[Sequence["TableModule"], Sequence[Read], Found], *tensors: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.lookup, rows = _batch_of(modules).pull(*_joined(reads))
-        ctx.modules, ctx.reads = modules, reads
+        ctx.modules, reads, (rows, ctx.gradients, ctx.first) = call
+        ctx.reads = reads
         ctx.set_materialize_grads(False)  # An unused output must not push zeros, which Adam would count as a step.
         if len(tensors) > len(reads):
             ctx.save_for_backward(*tensors[len(reads) :])
@@ -74,12 +79,12 @@ class _LookUp(torch.autograd.Function):
     @outside_graph
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         _ = ctx.saved_tensors  # This raises if weights were changed in place since the forward pass.
-        sums, needed = Sums(ctx.lookup, ctx.lookup.new_total()), ctx.needs_input_grad[2:]
+        sums, needed = ctx.gradients.sums_for(ctx.first), ctx.needs_input_grad[1:]
         # Autograd visits separate calls from the last to the first. The same order gives a shared table the same bits.
         for number in reversed(range(len(grads))):
             if (grad := grads[number]) is not None and needed[number]:
-                sums.lookup.add_up(number, ctx.reads[number].backward(grad), sums.total)
-                ctx.modules[number]._connection.add_gradient(Share(sums, number))
+                sums.lookup.add_up(ctx.first + number, ctx.reads[number].backward(grad), sums.total)
+                ctx.modules[number]._connection.add_gradient(Share(sums, ctx.first + number))
         weighted = [(read, grad) for read, grad in zip(ctx.reads, grads, strict=True) if read.weights is not None]
         of_weights = [
             cast(BagRead, read).weights_grad(grad) if need and grad is not None else None
@@ -88,15 +93,12 @@ class _LookUp(torch.autograd.Function):
         # `DistributedDataParallel` expects a gradient for each parameter that was used.
         for_ddp = torch.distributed.is_available() and torch.distributed.is_initialized()
         empty = [module._connection.anchor.detach() if for_ddp else None for module in ctx.modules]
-        return None, None, *empty, *of_weights
+        return None, *empty, *of_weights
 
 
 def _batch_of(modules: Sequence["TableModule"]) -> TableBatch:
     tables, zeros = [module.table for module in modules], [module._reads_zeros for module in modules]
-    first = modules[0]._connection
-    if not first.last_batch or first.last_batch[0] != (tables, zeros):
-        first.last_batch = (tables, zeros), TableBatch(tables, zeros)
-    return first.last_batch[1]
+    return batch_of(modules[0]._connection, tables, zeros)
 
 
 def _joined(reads: Sequence[Read]) -> tuple[Ids, list[int]]:

@@ -21,7 +21,7 @@ class Read:
     def __init__(self, input: torch.Tensor, dim: int, padding_id: int | None) -> None:
         ids = _integers(input, "ids")
         self.shape, self.dim = ids.shape, dim
-        self.ids: Ids = ids.reshape(-1)
+        self.ids: Ids = ids if ids.ndim == 1 else ids.reshape(-1)
         self._kept: NDArray[np.intp] | None = None  # the positions that are not padding, if any is
         if padding_id is not None and not (real := self.ids != padding_id).all():
             self._kept = np.flatnonzero(real)
@@ -112,7 +112,7 @@ def _integers(values: torch.Tensor, what: str) -> Ids:
     if not isinstance(values, torch.Tensor):
         raise TypeError(f"{what} must be a tensor of integers, not {type(values).__name__}")
     if values.dtype == torch.int64:
-        return values.numpy(force=True)
+        return values.numpy(force=not values.is_cpu)  # `force` costs four calls into torch.
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{what} must be a tensor of integers, not {values.dtype}")
     return values.numpy(force=True).astype(np.int64)
