@@ -25,6 +25,7 @@ class Links:
         self.map = member.wait_for_servers()
         self._member, self._memory, self._on_break, self._dial = member, memory, on_break, dial
         self._links: dict[Route, Link] = {}
+        self.shares_memory = False  # whether any server so far was on this host
         self._failing_since: dict[int, float] = {}
         self._seen = 0  # the position of the last deferred error that was raised
 
@@ -101,6 +102,7 @@ class Links:
         partition, server = route
         attach = Attach(self._member.number, self.map.epoch, partition)
         link = self._links[route] = self._dial(self._member, self.map.servers[server], attach, self._memory)
+        self.shares_memory |= link.shares
         return link
 
     def _break(self) -> None:

@@ -86,7 +86,7 @@ class ReaderSession(Session):
 
     def __init__(self, member: Membership, dial: Dial = Link) -> None:
         self.membership, self.lock = member, threading.RLock()
-        self._use(Memory(member.config.transport == "auto"))
+        self._use(Memory(share=True))
         self._links = Links(member, self._memory.descriptor, self._abandon_outputs, dial)
         self.position = member.joined.position
         self._adopt_map()
@@ -177,7 +177,7 @@ class ReaderSession(Session):
         region.used = 0
         for read in rows:
             merge = read.merge = read.tables.merge(read.ids, read.sizes, self.shards)
-            direct = merge.unchanged and self._memory.descriptor is None
+            direct = merge.unchanged and not links.shares_memory
             routed.append((read.tables, merge, Buffer(read.out) if direct else room_for(merge, region)))
         copies, outs = (self._copies_of(tensors), [out for _, out in tensors]) if tensors else ([], [])
         fetch = Fetch(routed, copies, self.shards, region, rounded, 0, outs)
