@@ -7,12 +7,13 @@ import numpy as np
 
 from paramhub._store.applying import RoundPlan
 from paramhub._store.arrays import Ids
-from paramhub._store.reading import TableReader
+from paramhub._store.reading import Located, TableReader
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 _Kind = TypeVar("_Kind", TableShard, TensorShard)
+Reads = dict[tuple[str, ...], Located]  # the last read of each list of tables
 _MOST_CACHED = 4096  # lists of names; a model with optional inputs may use ever new ones
 
 
@@ -36,6 +37,7 @@ class Parameters:
         self.by_name: Mapping[str, AnyShard] = self._by_name
         self._handles: dict[str, int] = {}
         self._handles_given = 0
+        self.reads: dict[int, Reads] = {}  # by member, since its last step; only those that step have an entry
         self.forget_lists()
 
     def forget_lists(self) -> None:
@@ -43,6 +45,8 @@ class Parameters:
         self._readers: dict[tuple[tuple[str, ...], tuple[bool, ...]], TableReader] = {}
         self._targets: dict[tuple[str, ...], Targets] = {}
         self._plans: dict[tuple[str, ...], RoundPlan] = {}
+        for reads in list(self.reads.values()):
+            reads.clear()
 
     def get(self, name: str) -> AnyShard:
         if name not in self._by_name:

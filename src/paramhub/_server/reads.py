@@ -11,6 +11,7 @@ from paramhub._server.compute import compute
 from paramhub._server.parameters import Parameters
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Bytes, Floats
+from paramhub._store.reading import Located
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
@@ -18,6 +19,7 @@ Arrays = list[np.ndarray]
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
 _ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
+_WORTH_KEEPING = range(64, 1 << 20)  # ids of a read, whose rows are then known to the next step
 _READY = np.zeros(1, np.uint8)
 
 
@@ -48,6 +50,7 @@ def read(
     inputs: list[Bytes],
     outputs: list[Any],
     position: int,
+    member: int,
 ) -> tuple[Reply, Arrays]:
     """Fills the outputs. In a large read, it puts iterators over their pieces in the place of the larger ones.
 
@@ -64,15 +67,18 @@ def read(
         rows = outputs[number].view(np.float32)
         if reader.values_for(counts, ids) != len(rows):
             raise ValueError(f"the rows of {', '.join(map(repr, section.names[:5]))} have another dim than this handle")
+        located = None
+        if len(ids) in _WORTH_KEEPING and (reads := parameters.reads.get(member)) is not None:
+            located = reads[section.names] = Located(reader, counts, ids)
         if section.bits:
-            reader.read(counts, ids, rows)
+            reader.read(counts, ids, rows, located)
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
         elif piece is not None and request.outputs[number][0] == INLINE and len(rows) > _FEW_VALUES:
-            outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE])
+            outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE], located)
             reply.streamed.append(number)
         else:
-            reader.read(counts, ids, rows)
+            reader.read(counts, ids, rows, located)
         number += 1
     for name, known, bits in query.tensors:
         tensor, out = parameters.find(name, TensorShard), outputs[number].view(np.float32)

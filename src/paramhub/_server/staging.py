@@ -12,7 +12,7 @@ from paramhub._server.parameters import Parameters, Targets
 from paramhub._server.reads import row_bits
 from paramhub._spec import TableSpec
 from paramhub._store import codec
-from paramhub._store.applying import segments_of
+from paramhub._store.applying import LOCATED, SEGMENT_FIELDS, segments_of
 from paramhub._store.arrays import Bytes, Floats, Ids
 from paramhub._store.reading import count_values
 from paramhub._store.shards import AnyShard, new_shard
@@ -22,13 +22,13 @@ from paramhub._store.tensor import TensorShard
 
 class StagedStep(NamedTuple):
     segments: Ids
-    arrays: list[np.ndarray]  # which the segments point into
+    owners: list[object]  # of the memory that the segments point into
 
 
 Performance = Callable[[int], Bytes | None]  # takes the log's position, and gives a writing function's results
 Staged = StagedStep | Performance
 
-NO_SEGMENTS = np.empty((0, 5), np.int64)
+NO_SEGMENTS = np.empty((0, SEGMENT_FIELDS), np.int64)
 
 
 def typed(arrays: list[Bytes]) -> list[tuple[Ids, Floats]]:
@@ -37,10 +37,10 @@ def typed(arrays: list[Bytes]) -> list[tuple[Ids, Floats]]:
     return [(ids.view(np.int64), values.view(np.float32)) for ids, values in pairs]
 
 
-def stage(parameters: Parameters, action: queries.Action, inputs: list[Bytes]) -> Staged:
+def stage(parameters: Parameters, action: queries.Action, inputs: list[Bytes], member: int) -> Staged:
     match action:
         case queries.Step():
-            return _stage_step(parameters, action, inputs)
+            return _stage_step(parameters, action, inputs, member)
         case queries.Assign():
             assignments = dict(zip(action.names, typed(inputs), strict=True))
             _check(parameters, assignments)
@@ -63,17 +63,21 @@ def stage(parameters: Parameters, action: queries.Action, inputs: list[Bytes]) -
             return functools.partial(_create, parameters, created)
 
 
-def _stage_step(parameters: Parameters, step: queries.Step, inputs: list[Bytes]) -> StagedStep:
+def _stage_step(parameters: Parameters, step: queries.Step, inputs: list[Bytes], member: int) -> StagedStep:
     if len(inputs) != 2 * len(step.sections):
         raise ValueError("a step must have ids and gradients for each section")
-    segments, arrays = [], list[np.ndarray]()
+    segments, owners, reads = [], list[object](), parameters.reads.get(member, {})
+    parameters.reads[member] = {}
     for number, section in enumerate(step.sections):
         targets, counts = parameters.targets(section.names), np.frombuffer(section.counts, np.int64)
         ids, sent = inputs[2 * number].view(np.int64), inputs[2 * number + 1]
         grads = _decoded(targets, section, counts, ids, sent) if section.bits else sent.view(np.float32)
         segments.append(segments_of(targets.handles, targets.descriptors, counts, ids, grads))
-        arrays += ids, grads
-    return StagedStep(segments[0] if len(segments) == 1 else np.concatenate([NO_SEGMENTS, *segments]), arrays)
+        owners += ids, grads
+        if (located := reads.get(section.names)) and located.describes(counts, ids):
+            segments[-1][:, LOCATED:] = located.marks
+            owners.append(located)
+    return StagedStep(segments[0] if len(segments) == 1 else np.concatenate([NO_SEGMENTS, *segments]), owners)
 
 
 def _decoded(targets: Targets, section: queries.Section, counts: Ids, ids: Ids, code: Bytes) -> Floats:

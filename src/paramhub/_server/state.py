@@ -102,14 +102,14 @@ class ServerState:
                 reply = Reply(outdated=True)
             elif type(query) is queries.Read:
                 start, size = time.perf_counter(), sum(map(len, outputs))
-                reply, extras = reads.read(replica.parameters, request, query, inputs, outputs, self.position)
+                reply, extras = reads.read(replica.parameters, request, query, inputs, outputs, self.position, member)
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0
                 self._recorder.count("bytes_out", size - skipped + sum(map(len, extras)))
                 self._recorder.span("server.pull", start, time.perf_counter())
             elif type(query) is queries.Stage:
                 # A late copy of a stage must not stay for ever. If the member is gone, its commit will say so.
                 if query.number > self._settled.get(member, 0):
-                    replica.staged[member, query.number] = stage(replica.parameters, query.action, inputs)
+                    replica.staged[member, query.number] = stage(replica.parameters, query.action, inputs, member)
                 self._recorder.count("bytes_in", sum(map(len, inputs)))
                 reply = Reply()
             elif isinstance(query, queries.Feed):
@@ -247,6 +247,7 @@ class ServerState:
         self._results.pop(entry.member, None)
         self._deferred.pop(entry.member, None)
         for replica in self.replicas.values():
+            replica.parameters.reads.pop(entry.member, None)
             for key in [key for key in replica.staged if key[0] == entry.member and key[1] not in entry.committed]:
                 del replica.staged[key]
 

@@ -31,7 +31,9 @@ from paramhub._store.update import Update
 
 # The columns of segments and of work. `_IDS`, `_GRADS` and `_ROWS` are addresses, and a tensor's `_COUNT` is its size.
 _IDS, _GRADS, _COUNT, _HANDLE, _STEP = range(5)
-_DESCRIPTOR, _FIRST, _STOP, _ROWS, _MISSING, _SCRATCH, _WORK_FIELDS = range(3, 10)
+LOCATED, _LOCATED_IN, _END, _MOVES, SEGMENT_FIELDS = range(5, 10)  # These are a segment's `Located.marks`, or zeros.
+_DESCRIPTOR, _FIRST, _STOP, _ROWS, _MISSING, _SCRATCH, _KNOWN, _WORK_FIELDS = range(3, 11)
+_NO_ROWS, _SOME_ROWS, _ALL_ROWS = range(3)  # These say what the steps' reads have `_KNOWN` of a table's rows.
 _PIECE = 2**12  # This many values of a tensor are summed at a time, so that the sum stays in the cache.
 _KEPT_SCRATCH = 2**23  # After a large round, up to this many int64s of scratch are kept for smaller ones.
 
@@ -42,7 +44,7 @@ def segments_of(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: Fl
 
     A handle is a parameter's number on its server. The caller keeps the arrays alive.
     """
-    segments, at_id, at_value = np.zeros((len(handles), _STEP + 1), np.int64), 0, 0
+    segments, at_id, at_value = np.zeros((len(handles), SEGMENT_FIELDS), np.int64), 0, 0
     if len(counts) != len(handles):
         raise ValueError("a push must have one count for each of its parameters")
     for k in range(len(handles)):
@@ -121,7 +123,10 @@ class RoundPlan:
             )
             in_parts(functools.partial(_sum_tensors, *arguments), SLICES, values * len(steps) / SLICES)
         applied = Applied(time.perf_counter(), list(self._unusable), [])
-        if missing := rows and sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * rows / SLICES)):
+        missing, unknown = _take_known_rows(work, segments, order, len(weights) > 1) if rows else (0, 0)
+        if unknown:
+            missing += sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES))
+        if missing:
             in_parts(functools.partial(_store_new, work), len(work), 3 * JUMP * missing / len(work))
         hooked = _hooked(work, before_update is not None).tolist()
         for k in hooked:
@@ -208,6 +213,12 @@ def _plan(descriptors: Ids, handles: Ids, segments: Ids, sums: bool, now: int) -
         if shard[d.SIZE] < 0:
             for at in range(first + 1, stop if sums else 0):
                 count += segments[order[at], _COUNT]
+            work[k, _KNOWN] = _ALL_ROWS
+            for at in order[first:stop]:
+                if segments[at, _LOCATED_IN] != descriptors[k] or segments[at, _MOVES] != shard[d.MOVES]:
+                    work[k, _KNOWN] = _NO_ROWS
+                elif segments[at, _END] != shard[d.END]:  # An id that was absent may have been stored since.
+                    work[k, _KNOWN] = min(work[k, _KNOWN], _SOME_ROWS)
             rows, words = rows + count, words + count * (2 if sums else 1)
         else:
             shard[d.VERSION], values = now, values + count
@@ -237,7 +248,7 @@ def _sum_tables(work: Ids, segments: Ids, order: Ids, weights: np.ndarray, start
         if shard[d.SIZE] >= 0 or not pushed:
             continue
         mine, dim = order[work[k, _FIRST] : work[k, _STOP]], shard[d.WIDTH]
-        ids, inverse, at = np.empty(pushed, np.int64), ids_at(work[k, _ROWS], pushed), 0
+        ids, inverse, at = np.empty(pushed, np.int64), np.empty(pushed, np.int64), 0
         for segment in mine:
             given = ids_at(segments[segment, _IDS], segments[segment, _COUNT])
             for i in range(len(given)):
@@ -254,6 +265,9 @@ def _sum_tables(work: Ids, segments: Ids, order: Ids, weights: np.ndarray, start
                 _factor(shard, weights, segments[segment, _STEP]),
             )
             moves.scatter_add(floats_at(segments[segment, _GRADS], 0), dim, rows, total, dim, factor)
+            located, merged = ids_at(segments[segment, LOCATED], len(rows)), ids_at(work[k, _ROWS], count)
+            for i in range(len(rows) if work[k, _KNOWN] else 0):
+                merged[rows[i]] = located[i]
             for i in range(len(rows) if len(divisors) else 0):
                 divisors[rows[i]] += factor
             at += len(rows)
@@ -291,14 +305,43 @@ def _divide(values: Floats, divisor: np.float32) -> None:
 
 
 @kernel
+def _take_known_rows(work: Ids, segments: Ids, order: Ids, summed: bool) -> tuple[int, int]:
+    """Returns how many ids are known to be absent, and how many need a look-up. Summing has copied the known rows."""
+    missing, unknown = 0, 0
+    for k in range(len(work)):
+        count = work[k, _COUNT] if ids_at(work[k, _DESCRIPTOR], d.FIELDS)[d.SIZE] < 0 else 0
+        if not work[k, _KNOWN]:
+            unknown += count
+            continue
+        rows, absent = ids_at(work[k, _ROWS], count), 0
+        located = ids_at(work[k, _ROWS] if summed else segments[order[work[k, _FIRST]], LOCATED], count)
+        for i in range(count):
+            rows[i] = located[i]
+            absent += rows[i] < 0
+        if work[k, _KNOWN] == _ALL_ROWS:
+            missing += absent
+        else:
+            unknown += absent
+    return missing, unknown
+
+
+@kernel
 def _find_rows(work: Ids, start: int, stop: int) -> int:
     missing = 0
     for k in range(len(work)):
         shard = ids_at(work[k, _DESCRIPTOR], d.FIELDS)
         low, high = work[k, _COUNT] * start // SLICES, work[k, _COUNT] * stop // SLICES
-        if shard[d.SIZE] < 0 and low < high:
-            ids, rows = ids_at(work[k, _IDS] + 8 * low, high - low), ids_at(work[k, _ROWS] + 8 * low, high - low)
-            missing += find(ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS]), shard[d.BUCKETS], ids, rows)
+        if shard[d.SIZE] >= 0 or low == high or work[k, _KNOWN] == _ALL_ROWS:
+            continue
+        ids, rows = ids_at(work[k, _IDS] + 8 * low, high - low), ids_at(work[k, _ROWS] + 8 * low, high - low)
+        wanted, places, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), 0
+        for i in range(len(ids)):
+            wanted[count], places[count] = ids[i], i
+            count += rows[i] < 0 or not work[k, _KNOWN]
+        found = np.empty(count, np.int64)
+        missing += find(ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS]), shard[d.BUCKETS], wanted[:count], found)
+        for i in range(count):
+            rows[places[i]] = found[i]
     return missing
 
 

@@ -19,6 +19,7 @@ from paramhub._store.arrays import Floats, Ids
     BUCKETS,
     IDS,  # This is the address of the rows' ids, or of a tensor's block numbers.
     END,  # This counts the rows in use, including those that deletions left vacant.
+    MOVES,  # This counts the changes to the index other than appending.
     ROOM,  # Kernels may append rows up to this number.
     VALUES,
     STRIDE,
@@ -34,7 +35,7 @@ from paramhub._store.arrays import Floats, Ids
     VERSION,  # This is the log position of a tensor's last write.
     HOOKED,  # This is 1 if a round must call the shard's Python methods.
     FIELDS,
-) = range(19)
+) = range(20)
 SUM, MEAN, MEAN_OF_PUSHERS = range(3)
 
 

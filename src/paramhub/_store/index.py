@@ -14,7 +14,7 @@ from paramhub import _limits
 from paramhub._jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.descriptor import BUCKETS, END, IDS, WORDS, new_descriptor
+from paramhub._store.descriptor import BUCKETS, END, IDS, MOVES, WORDS, new_descriptor
 from paramhub._store.intrinsics import mix, pointer, prefetch, scaled, words32
 
 _PLACES = 5
@@ -116,6 +116,7 @@ class Index:
         self._ids.array[rows], self._is_vacant.array[rows] = 0, True
         self._vacant_rows.array[self.vacancies : self.vacancies + len(rows)] = rows
         self.vacancies += len(rows)
+        self._descriptor[MOVES] += 1
 
     @property
     def _per_bucket(self) -> int:
@@ -124,6 +125,7 @@ class Index:
 
     def _enter(self, rows: Ids, ids: Ids) -> None:
         self._ids.array[rows] = ids
+        self._descriptor[MOVES] += 1
         insert(self._memory.array, self._buckets, ids, rows, NOWHERE)
 
     def _describe(self) -> None:

@@ -11,7 +11,7 @@ from paramhub._spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.descriptor import BUCKETS, FIELDS, STRIDE, VALUES, WIDTH, WORDS, floats_at, ids_at
+from paramhub._store.descriptor import BUCKETS, END, FIELDS, MOVES, STRIDE, VALUES, WIDTH, WORDS, floats_at, ids_at
 from paramhub._store.index import find
 from paramhub._store.initial import fill_initial
 from paramhub._store.rows import split
@@ -19,6 +19,25 @@ from paramhub._store.shard import Shard
 
 _MOST_IDS = _limits.IDS_PER_CALL
 _FEW_IDS = 1024  # Fewer ids than this are not worth sharing among cores.
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class Located:
+    """Where a read found its ids. A step mostly pushes to the ids that it has pulled, which then need no look-up.
+
+    `marks` has a row for each table: the address of its ids' row numbers, its descriptor, and that descriptor's `END`
+    and `MOVES` at the start of the read.
+    """
+
+    def __init__(self, reader: "TableReader", counts: Ids, ids: Ids) -> None:
+        self._reader = reader  # This keeps other tables from getting the addresses of its descriptors.
+        self._counts, self._ids = counts.tobytes(), ids.tobytes()
+        self.rows = np.empty(len(ids), np.int64)
+        self.marks = _marks(reader._descriptors, counts, self.rows)
+        self.complete = False
+
+    def describes(self, counts: Ids, ids: Ids) -> bool:
+        return self.complete and self._counts == counts.tobytes() and self._ids == ids.tobytes()
 
 
 class TableReader:
@@ -39,18 +58,39 @@ class TableReader:
             raise ValueError(f"the counts of a read do not add up to its {len(ids)} ids")
         return values
 
-    def read(self, counts: Ids, ids: Ids, out: Floats) -> None:
+    def read(self, counts: Ids, ids: Ids, out: Floats, located: Located | None = None) -> None:
+        arguments = self._descriptors, self._zeros, counts, ids, located.rows if located else _NO_ROWS, out, False
         if len(ids) < _FEW_IDS:
-            _read(self._descriptors, self._zeros, counts, ids, out, False, 0, len(ids))
+            _read(*arguments, 0, len(ids))
         else:
-            work = functools.partial(_read, self._descriptors, self._zeros, counts, ids, out, False)
-            in_parts(work, len(ids), 2 * JUMP + len(out) // len(ids))
+            in_parts(functools.partial(_read, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
+        if located:
+            located.complete = True
 
-    def pieces(self, counts: Ids, ids: Ids, buffer: Floats) -> Iterator[Floats]:
+    def pieces(self, counts: Ids, ids: Ids, buffer: Floats, located: Located | None = None) -> Iterator[Floats]:
         """Yields the values that `read` gives, piece by piece in `buffer`, which must hold the widest row."""
+        arguments = self._descriptors, self._zeros, counts, ids, located.rows if located else _NO_ROWS, buffer, True
         step = len(buffer) // int(self.dims.max())
         for start in range(0, len(ids), step):
-            yield buffer[: _read(self._descriptors, self._zeros, counts, ids, buffer, True, start, start + step)]
+            values = _read(*arguments, start, start + step)
+            if located:
+                located.complete = start + step >= len(ids)
+            yield buffer[:values]
+
+
+@kernel
+def _marks(descriptors: Ids, counts: Ids, rows: Ids) -> Ids:
+    marks, first = np.empty((len(descriptors), 4), np.int64), 0
+    for k in range(len(descriptors)):
+        table = ids_at(descriptors[k], FIELDS)
+        marks[k, 0], marks[k, 1], marks[k, 2], marks[k, 3] = (
+            rows.ctypes.data + 8 * first,
+            descriptors[k],
+            table[END],
+            table[MOVES],
+        )
+        first += counts[k]
+    return marks
 
 
 @kernel
@@ -66,26 +106,29 @@ def count_values(dims: Ids, counts: Ids, ids: int) -> int:
 
 @kernel
 def _read(
-    descriptors: Ids, zeros: Mask, counts: Ids, ids: Ids, out: Floats, packed: bool, start: int, stop: int
+    descriptors: Ids, zeros: Mask, counts: Ids, ids: Ids, found: Ids, out: Floats, packed: bool, start: int, stop: int
 ) -> int:
-    """Reads `ids[start:stop]`. Their rows go to their own places in `out` or, if `packed`, to its front."""
+    """Reads `ids[start:stop]`. Their rows go to their own places in `out` or, if `packed`, to its front.
+
+    Their row numbers go to `found`, unless it is empty.
+    """
     first, place, written = 0, 0, 0
     for k in range(len(descriptors)):
         table = ids_at(descriptors[k], FIELDS)
         dim, low, high = table[WIDTH], max(start, first), min(stop, first + counts[k])
         if low < high:
-            wanted, rows = ids[low:high], np.empty(high - low, np.int64)
+            wanted, rows = ids[low:high], found[low:high] if len(found) else np.empty(high - low, np.int64)
             target = out[written if packed else place + (low - first) * dim :]
             missing = find(ids_at(table[WORDS], 8 * table[BUCKETS]), table[BUCKETS], wanted, rows)
             moves.gather(floats_at(table[VALUES], 0), table[STRIDE], rows, target, dim)
             if missing:
-                absent = split(rows, missing)[1]
+                absent, absent_ids = split(rows, missing)[1], np.empty(missing, np.int64)
                 for i in range(missing):
-                    rows[i] = wanted[absent[i]]
+                    absent_ids[i] = wanted[absent[i]]
                     if zeros[k]:
                         moves.clear(target[absent[i] * dim : (absent[i] + 1) * dim])
                 if not zeros[k]:
-                    fill_initial(table, rows[:missing], absent, target, dim)
+                    fill_initial(table, absent_ids, absent, target, dim)
             written += (high - low) * dim
         first, place = first + counts[k], place + counts[k] * dim
     return written
