@@ -81,7 +81,7 @@ class Faults:
         if not sockets:
             return None
         sock = world.rng.choice(sockets)
-        if sock.carries_events or sock.carries_beats:
+        if sock.carries_events:
             if not self._may_lose(sock.process):
                 return None
             sock.process.struck = True

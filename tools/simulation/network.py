@@ -15,7 +15,7 @@ class Socket:
 
     def __init__(self, process):
         self.process, self.peer, self._serial = process, None, next(world.serials)
-        self.closed = self.ended = self.lossy = self.carries_events = self.carries_beats = False
+        self.closed = self.ended = self.lossy = self.carries_events = False
         self.on_readable = None
         self._data, self._readers, self._timeout, self._last_arrival = b"", [], None, 0.0
         self._world = world.events
@@ -139,14 +139,16 @@ def dial(address, credentials, timeout, privileged=False, watch=None):
 
 
 def start_heartbeat(channel, seconds):
-    channel.socket.carries_beats = True
+    def is_beating():
+        return not (channel.socket.closed or channel.socket.ended)
 
     def beat():
-        while not (channel.socket.closed or channel.socket.ended):
+        while is_beating():
             channel.socket.sendall(b"!")
             sleep(2 * seconds)
 
     world.process.start(beat, delay=seconds)
+    return is_beating
 
 
 class Loop:

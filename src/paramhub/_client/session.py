@@ -213,12 +213,16 @@ class ClusterSession(ReaderSession):
 
     def perform(self, staging: Staging, results: bool = False, contest: str = "") -> list[Bytes]:
         def act(number: int, epoch: int) -> int:
-            self._changed(self.membership.call(control.Act(number, epoch, contest), control.Reached))
+            self._changed(self.membership.call(control.Act(number, epoch, contest, results), control.Reached))
             return number
 
         with self.lock:
             number = self.stage_action(staging, act)
-            return self._collect(number) if results else []
+            if not results:
+                return []
+            found = self._collect(number)
+            self.membership.call(control.Abandon(number), control.Reached)
+            return found
 
     def stage_action(self, staging: Staging, commit: Callable[[int, int], _T]) -> _T:
         """`commit` gets the stage's number and epoch, and returns once the servers are done with the action."""

@@ -132,6 +132,8 @@ class Coordinator:
         state = self.state
         self._servers.tick()
         self._migration.tick()
+        for member in self.members.alive.values():
+            member.collecting = max(member.collecting - 1, 0)
         if self._run and state.servers.ready:
             self._run.tick()
         for number, (job, ticks) in state.disk.items():
@@ -284,9 +286,11 @@ class Coordinator:
                 return self._declare(call, member, command)
             case control.Act() if not command.contest or self._catalog.wins(command.contest, member.rank):
                 self._groups.level()
+                member.collecting = self.state.config.patience * command.results
                 self.log.ask(entries.Perform((member.number, command.stage)), "change", call)
                 return None
             case control.Act() | control.Abandon():
+                member.collecting = 0
                 self.log.append(entries.Discard((member.number, command.stage)))
             case control.Set():
                 self._catalog.require(command.changes)
@@ -399,7 +403,9 @@ class Coordinator:
         self.members.answer(call, answer or control.Pong(0, self.state.tally.record()))
 
     def _try_pause(self) -> bool:
-        if self._loads.busy or (withdrawn := self._run.withdraw() if self._run else []) is None:
+        if self._loads.busy or any(member.collecting for member in self.members.alive.values()):
+            return False
+        if (withdrawn := self._run.withdraw() if self._run else []) is None:
             return False
         self.state.held += withdrawn
         return True

@@ -20,6 +20,7 @@ class Member(Struct):
         int, tuple[int, Answer | None]
     ] = {}  # by lane: the latest call's number, and its answer once it has one
     prefetches: bool = False
+    collecting: int = 0  # the ticks that it has left to fetch the results of a writing function
     verdict: str = ""  # why it is gone
 
     @property

@@ -170,12 +170,14 @@ class Declare(Message, frozen=True):
 class Act(Message, frozen=True):
     """Has a staged assignment, deletion or writing function performed, and waits for that.
 
-    Of the workers that give the same `contest` within a round, the lowest rank wins.
+    Of the workers that give the same `contest` within a round, the lowest rank wins. With `results`, no shard moves
+    until the caller has fetched them and abandoned the stage.
     """
 
     stage: Count
     epoch: Count
     contest: str = ""
+    results: bool = False
 
 
 class Abandon(Message, frozen=True):

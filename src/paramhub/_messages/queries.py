@@ -150,6 +150,7 @@ class Fed(Struct, frozen=True, array_like=True):
     number: Count = 0
     arrays: list[tuple[str, Literal["int64", "float32"], list[Count]]] = []
     rows: list[Count] = []  # of each parameter
+    stamps: list[Count] = []  # the last of each parameter
 
 
 Query = Read | CountRows | Contains | ReadChunk | Compute | Prepare | Stage | Collect | Exchange | Feed

@@ -39,7 +39,8 @@ class Feeder:
             self.snapshot = snapshot = Snapshot(shards, self._tracker.advance(shards), self._share)
             described = list(zip(snapshot.specs, snapshot.rounds, snapshot.partial, snapshot.damage, strict=True))
             rows = [len(shard) if isinstance(shard, TableShard) else 0 for shard in shards.values()]
-            return Reply(fed=Fed(position, described, rows=rows)), []
+            stamps = [shard.last_stamp if isinstance(shard, TableShard) else 0 for shard in shards.values()]
+            return Reply(fed=Fed(position, described, rows=rows, stamps=stamps)), []
         if not (found := self.snapshot.next_part()):
             self.snapshot = None
             return Reply(fed=Fed(self._position)), []
@@ -69,9 +70,8 @@ class Filler:
             for partition, holders in enumerate(source.holders)
             if resized or partition == shard
         ]
-        self._fed: dict[
-            tuple[int, str], dict[int, str]
-        ] = {}  # by new shard and name: each source's damage, once it has fed
+        # By new shard and name: the damage and the last stamp of each source that has fed it.
+        self._fed: dict[tuple[int, str], dict[int, tuple[str, int]]] = {}
 
     def fill(self, fetch: Fetch) -> None:
         """Copies until the changes are few, or have stopped becoming fewer."""
@@ -93,7 +93,7 @@ class Filler:
                     raise reply.failure.exception() if reply.failure else ConnectionError("the move has ended")
                 self._need = max(self._need, fed.position)
                 if fed.parameters is not None:
-                    names = self._begin_pass(parameters, partition, fed.parameters, fed.rows)
+                    names = self._begin_pass(parameters, partition, fed)
                 elif fed.arrays:
                     arrays = zip(fed.arrays, extras, strict=True)
                     part = {key: data.view(kind).reshape(shape) for (key, kind, shape), data in arrays}
@@ -104,12 +104,11 @@ class Filler:
                     break
         return copied
 
-    def _begin_pass(
-        self, parameters: Parameters, partition: int, described: list[tuple[Spec, int, bool, str]], rows: list[int]
-    ) -> list[tuple[str, bool]]:
+    def _begin_pass(self, parameters: Parameters, partition: int, start: Fed) -> list[tuple[str, bool]]:
+        described = start.parameters or []
         for name in parameters.by_name.keys() - {spec.name for spec, *_ in described}:
             parameters.drop(name)
-        for (spec, rounds, partial, damage), count in zip(described, rows, strict=True):
+        for (spec, rounds, partial, damage), count, stamp in zip(described, start.rows, start.stamps, strict=True):
             shard, fed = parameters.by_name.get(spec.name), self._fed.setdefault((parameters.shard, spec.name), {})
             if shard is None or _layout(shard.spec) != _layout(spec):
                 parameters.install(shard := new_shard(spec, parameters.shard, parameters.shards))
@@ -121,8 +120,12 @@ class Filler:
                     ids = store.index.ids[np.flatnonzero(store.index.occupied(0, store.index.end))]
                     modulo = shard.spec.placement == "modulo"
                     store.delete(ids[positions_in_shard(ids, partition, self._source_shards, modulo)])
-            fed[partition] = damage
-            shard.t, shard.damage = rounds, max(fed.values())
+            fed[partition] = damage, stamp
+            shard.t, shard.damage = rounds, max(damage for damage, _ in fed.values())
+            if isinstance(
+                shard, TableShard
+            ):  # The rows do not tell it, as a load or a deletion may have taken it back.
+                shard.last_stamp = max(stamp for _, stamp in fed.values())
             if shard.spec != spec:
                 shard.respecify(spec)  # type: ignore[arg-type]
         return [(spec.name, partial) for spec, _, partial, _ in described]

@@ -30,7 +30,7 @@ class TableShard(Shard[TableSpec]):
         self.waiting = Rows(1)
         self.evictions = 0  # This counts the rows that `max_rows` or `expire_after` removed.
         self._shard, self._shards = shard, shards
-        self._last_stamp = 0
+        self.last_stamp = 0  # Each assignment within a round gets the next one.
         self._initial = Initial(spec)
         self._initial.describe(self.descriptor)
         self.descriptor[SIZE] = -1
@@ -77,7 +77,7 @@ class TableShard(Shard[TableSpec]):
         return values
 
     def before_round(self, ids: Ids, rows: Ids, missing: int) -> None:
-        stamp = self._last_stamp = self.t << ROUND_SHIFT
+        stamp = self.last_stamp = self.t << ROUND_SHIFT
         if self.rows.trim():
             rows[:], missing = self.rows.index.find(ids)
         if len(absent := self.rows.begin_write(rows, missing, stamp)):
@@ -92,7 +92,7 @@ class TableShard(Shard[TableSpec]):
 
     def assign(self, ids: Ids, values: Floats, now: int) -> None:
         first = self.t << ROUND_SHIFT
-        stamp = self._last_stamp = min(max(self._last_stamp, first) + 1, first + (1 << ROUND_SHIFT) - 1)
+        stamp = self.last_stamp = min(max(self.last_stamp, first) + 1, first + (1 << ROUND_SHIFT) - 1)
         rows, absent = self.rows.find_to_write(ids, stamp)
         if len(absent) and len(self.waiting):
             self.waiting.delete(ids[absent])
@@ -146,7 +146,7 @@ class TableShard(Shard[TableSpec]):
         if len(mine := self.own_positions(ids)) < len(ids):
             ids, values, ages = ids[mine], values[mine], ages[mine]
         store.restore(ids, values, stamps := (self.t << ROUND_SHIFT) - ages, fresh)
-        self._last_stamp = int(stamps.max(initial=self._last_stamp))
+        self.last_stamp = int(stamps.max(initial=self.last_stamp))
 
     def take_values(self, other: "TableShard") -> None:
         """Copies all rows of a table that has no rule, as if they were assigned."""

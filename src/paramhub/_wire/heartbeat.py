@@ -3,6 +3,7 @@
 import select
 import socket
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numba import types
@@ -28,10 +29,14 @@ def prepare() -> None:
     _beat(np.zeros(2, np.int32), 0)
 
 
-def start(channel: Channel, seconds: float) -> None:
-    """Sends a byte every `seconds` until the connection ends. The bytes bypass TLS, and carry no data."""
+def start(channel: Channel, seconds: float) -> Callable[[], bool]:
+    """Sends a byte every `seconds` until the connection ends, and returns a test of whether it still does.
+
+    The bytes bypass TLS, and carry no data.
+    """
 
     def run() -> None:
         _beat(np.array([channel.socket.fileno(), select.POLLIN], np.int32), max(int(seconds * 1000), 1))
 
-    threading.Thread(target=run, name="paramhub heartbeat", daemon=True).start()
+    (thread := threading.Thread(target=run, name="paramhub heartbeat", daemon=True)).start()
+    return thread.is_alive

@@ -203,17 +203,20 @@ class Membership:
 
     def _read_events(self, events: Channel) -> str:
         """Handles events until the connection fails. Returns what became of the coordinator, for an error's text."""
-        silent = 0
+        silent, is_beating = 0, None
         events.socket.settimeout(self.config.tick)
         if self._role in ("worker", "server"):
             try:
-                self._start_heartbeat()
+                is_beating = self._start_heartbeat()
             except OSError:  # Without heartbeats this member would be declared dead, so it joins again.
                 return "does not answer"
         while self.lost is None:
             try:
                 event, silent = events.receive(_events), 0
                 self._handle(event, events)
+                if is_beating and isinstance(event, control.Ping) and not is_beating():  # Only that connection broke.
+                    with contextlib.suppress(OSError):
+                        is_beating = self._start_heartbeat()
             except TimeoutError:
                 silent += 1
                 if silent > self.config.patience:
@@ -223,14 +226,14 @@ class Membership:
                 break
         return "is gone"
 
-    def _start_heartbeat(self) -> None:
+    def _start_heartbeat(self) -> Callable[[], bool]:
         from paramhub._wire import heartbeat
 
         beats = self._dial()
         beats.socket.settimeout(self.config.timeout)
         beats.send(control.Heartbeat(self.number))
         beats.receive(answers)
-        heartbeat.start(beats, self.config.tick)
+        return heartbeat.start(beats, self.config.tick)
 
     def _rejoin(self, what: str) -> Channel | None:
         """Joins again, and returns the new connection for events, or None if the coordinator is gone for good.
