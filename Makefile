@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Bytecode is written on first use: compiling all of torch, Ray and Spark at install takes a minute more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit bench
+.PHONY: demo test test-all lint unit bench
 
 demo: .venv/base.installed
 	$(BIN)/paramhub demo
@@ -13,13 +13,16 @@ demo: .venv/base.installed
 test: .venv/dev.installed
 	$(MAKE) --no-print-directory --jobs 2 --keep-going lint unit
 
+test-all: test
+	$(BIN)/pytest -n 3 -m slow
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
 unit: .venv/dev.installed
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/peers/compare.py

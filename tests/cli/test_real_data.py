@@ -25,12 +25,14 @@ def test_demo(command):
 
 
 @needs_data
+@pytest.mark.slow
 def test_a9a(command):
     train, test = DATA / "libsvm/a9a.train.gz", DATA / "libsvm/a9a.test.gz"
     assert command("train", train, "--test", test, "--out", "model", "--json").figures["auc"] >= 0.90
 
 
 @needs_data
+@pytest.mark.slow
 def test_movielens(command):
     header, *lines = gzip.decompress((DATA / "movielens/ratings.csv.gz").read_bytes()).decode().splitlines(True)
     split_fifth(lines, [header])

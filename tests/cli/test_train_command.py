@@ -99,6 +99,7 @@ def test_a_changed_file_is_learned_afresh_and_one_class_has_no_auc(command):
     assert "only one class" in trained.figures["auc_undefined_because"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_model(command, tmp_path, monkeypatch):
     write("rows.csv", "label,city,item,amount", *orders(6000, seed=0))
     train = ["train", "rows.csv", "--numeric", "amount", "--epochs", "4"]

@@ -25,6 +25,7 @@ def test_injected_faults_lose_no_step():
     assert "4 faults" in result.stdout
 
 
+@pytest.mark.slow
 def test_fault_injection_notices_a_broken_commit():
     command = [sys.executable, INJECT, "--faults=1", "--break-commit"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -243,6 +243,7 @@ def test_a_broken_redefinition_is_refused_and_a_fixed_one_takes_over(worker, nam
     assert tensor.pull() == 34
 
 
+@pytest.mark.slow
 def test_rules_of_one_factory_keep_apart_on_replicas_and_in_a_resume(tmp_path):
     def scaled(factor):
         @ph.rule()

@@ -73,6 +73,7 @@ print(isinstance(net, Net), net.size, same)
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_workers_own_processes_know_what_the_script_defines(method):
     script = """
 import dataclasses, multiprocessing, sys, threading, paramhub as ph

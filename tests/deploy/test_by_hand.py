@@ -168,6 +168,7 @@ def test_the_first_serve_is_killed_and_started_again_and_the_cluster_resized(ser
     assert (first.wait(), replacement.wait()) == (0, 0)
 
 
+@pytest.mark.slow
 def test_workers_find_the_cluster_in_the_environment(serve, monkeypatch):
     first = serve("--listen", "127.0.0.1:0", "--advertise", "localhost")
     assert first.address.startswith("localhost:")

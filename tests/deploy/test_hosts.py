@@ -53,6 +53,7 @@ def test_shared_memory_gives_way_to_tcp_under_a_limit_on_file_size(tmp_path):
     assert train(tmp_path, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**30, 2**30))") == ("sent", "")
 
 
+@pytest.mark.slow
 def test_with_no_folder_for_compiled_code_it_trains_and_names_the_cure(tmp_path):
     # Permissions do not bind root, so Numba gets one place to try, which cannot be made.
     settings = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": "/dev/null/cache"}

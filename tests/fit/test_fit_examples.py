@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -15,11 +17,13 @@ def output_of(script, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_mlp_reads_digits(tmp_path):
     (accuracy,) = re.findall(r"accuracy ([\d.]+)", output_of("digits_mlp.py", tmp_path))
     assert float(accuracy) >= 0.96
 
 
+@pytest.mark.slow
 def test_every_sync_mode_reaches_the_target_and_only_backups_drop_steps(tmp_path):
     lines = re.findall(r"(\S+) +loss ([\d.]+) .* (\d+) dropped", output_of("sync_modes.py", tmp_path))
     assert len(lines) == 4

@@ -36,6 +36,7 @@ def figure(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("command", ["deepfm.py", "dlrm.py --numeric hour"])
+@pytest.mark.slow
 def test_a_click_model_learns_an_interaction(figure, tmp_path, command):
     script, *options = command.split()
     for name, count in ("train.csv", 16_000), ("test.csv", 500):

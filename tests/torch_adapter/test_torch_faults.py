@@ -47,6 +47,7 @@ def descend(value, optimizer):
     return value.item()
 
 
+@pytest.mark.slow
 def test_a_forking_data_loader_neither_stops_training_nor_hides_the_workers_death():
     with ph.Cluster(workers=2, timeout=3600) as cluster, cluster.connect(0) as worker:
         environment = os.environ | {"PARAMHUB_ADDRESS": cluster.address, "PARAMHUB_TOKEN": cluster.token}
