@@ -207,3 +207,18 @@ def test_a_journal_that_is_torn_anywhere_gives_the_state_before_the_torn_record(
         assert recovered(files) == msgspec.msgpack.decode(expected, type=State)
     os.ftruncate(files[1], min(states) - 1)
     assert journal.Journal(files).recover() is None
+
+
+@pytest.mark.parametrize("fetches", [True, False])
+def test_no_shard_moves_while_a_functions_results_wait_but_not_for_ever(fetches):
+    cluster = Harness().start()
+    cluster.kill_server(0)
+    cluster.join_server(0)
+    cluster.call(DRIVER, control.Act(1, 0, results=True))
+    cluster.answer_questions()
+    assert entries.CatchUp() not in cluster.log
+    if fetches:
+        cluster.call(DRIVER, control.Abandon(1))
+    for _ in range(0 if fetches else cluster.state.config.patience):
+        cluster.feed(Tick())
+    assert entries.CatchUp() in cluster.log

@@ -14,6 +14,8 @@ import pytest
 from support import running, until
 
 import paramhub as ph
+from paramhub._wire import heartbeat
+from paramhub._wire.channel import shut_down
 
 INJECT = Path(__file__).parents[2] / "tools" / "inject_faults.py"
 TIMEOUT = 4  # long enough that a loaded machine is not mistaken for a frozen one
@@ -63,6 +65,15 @@ def test_a_worker_that_holds_the_gil_is_not_silent():
 
     with ph.Cluster(workers=1, timeout=TIMEOUT) as cluster:
         assert cluster.run(work) == [True]
+
+
+def test_a_broken_connection_for_heartbeats_is_opened_again(monkeypatch):
+    channels, start = [], heartbeat.start
+    monkeypatch.setattr(heartbeat, "start", lambda channel, tick: channels.append(channel) or start(channel, tick))
+    with ph.Cluster(workers=1, timeout=TIMEOUT) as cluster, cluster.connect() as worker:
+        shut_down(until(lambda: channels)[0].socket)
+        until(lambda: len(channels) == 2 or not cluster.status().workers[0].alive)
+        assert worker.step()
 
 
 SLEEPER = """

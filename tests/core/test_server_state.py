@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 import paramhub as ph
 from paramhub._messages import control, entries, queries, values
 from paramhub._messages.shard_map import ShardMap
+from paramhub._server.filling import Feeder, Filler
+from paramhub._server.parameters import Parameters
 from paramhub._server.state import ServerState
 from paramhub._settings import ClusterConfig
-from paramhub._spec import TensorSpec
+from paramhub._spec import InitSpec, TableSpec, TensorSpec
 from paramhub._stats import Recorder
+from paramhub._store.table import TableShard
 
 MEMBER = 7
 ATTACH = queries.Attach(MEMBER, epoch=0, partition=0)
@@ -118,3 +122,21 @@ def test_a_request_of_another_epoch_is_refused(server):
     reply, _ = ask(server, queries.Stage(2, STEP), attach=queries.Attach(MEMBER, epoch=1, partition=0))
     assert reply.outdated
     assert not server.replicas[0].staged
+
+
+def test_a_replica_that_is_filled_across_a_load_stamps_its_rows_as_its_source_does():
+    spec = TableSpec("t", 1, ph.rules.Add()._spec, "sum", InitSpec("uniform", 0.0, 0.0), 0, "hash", expire_after=5)
+    config = ClusterConfig(1, 1, ph.BSP(), 0, "tcp", 60.0, None, 1)
+    old = ShardMap.first(config)
+    filler = Filler(1, entries.Fill(old, structs.replace(old, holders=[[0, 1]])), 1)
+    feeder, row = Feeder(source := Parameters(0, 1), queries.Feed(1, 0, 1)), np.ones(1, np.float32)
+    for rounds in (3, 1):  # The second table is from an earlier round, as a loaded one may be.
+        source.install(table := TableShard(spec, 0, 1))
+        table.t = rounds
+        table.assign(np.array([7]), row, 0)
+        filler.cycle(lambda *_: feeder.feed(1))
+    copy = filler.replicas[0].parameters.get("t")
+    for each in (table, copy):
+        each.assign(np.array([7]), row, 0)
+    stamps = [each.rows.recency.stamps.array[each.rows.index.find(np.array([7]))[0]].item() for each in (table, copy)]
+    assert stamps[0] == stamps[1]

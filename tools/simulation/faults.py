@@ -70,6 +70,8 @@ class Faults:
             seconds = TIMEOUT * world.rng.choice((0.1, 0.1, world.rng.uniform(0.6, 1.5)))
             world.note("FAULT: freezes", process, "for", seconds)
             process.struck |= seconds > 0.1 * TIMEOUT
+            if process.role == "worker" and process.struck and not self._run.coordinator.members.find(process.pid):
+                self._run.counts["workers lost"] += 1  # The rounds stop waiting for a rank that is this late to join.
             process.freeze(seconds)
             self._run.quiet_from = max(self._run.quiet_from, world.now + seconds)
         return process and "processes frozen"
