@@ -21,8 +21,10 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# The first import writes torch's bytecode, which each of pytest's processes would otherwise compile.
 unit: .venv/dev.installed
-	$(BIN)/pytest -n 4 --dist worksteal -m "not slow"
+	$(BIN)/python -c "import paramhub.torch"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow"
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/peers/compare.py
@@ -32,7 +34,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/base.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/dev.installed: pyproject.toml | $(BIN)/pip

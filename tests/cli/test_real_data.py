@@ -41,6 +41,7 @@ def test_movielens(command):
 
 
 @needs_data
+@pytest.mark.slow
 def test_a_file_of_two_hundred_rows(command):
     split_fifth((DATA / "libsvm/heart_scale").read_text().splitlines(True))
     assert command("train", "train", "--test", "test", "--out", "model", "--json").figures["auc"] >= 0.86

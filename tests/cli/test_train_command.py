@@ -84,6 +84,7 @@ def test_regression_on_raw_scales_follows_the_documented_formula(command):
     np.testing.assert_allclose(command("predict", "model", "test").numbers, by_hand, atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_changed_file_is_learned_afresh_and_one_class_has_no_auc(command):
     write("test.csv", "label,colour", ["yes"], ["red"])
     options = ["--test", "test.csv", "--out", "model", "--checkpoints", "saves", "--epochs", 1, "--json"]

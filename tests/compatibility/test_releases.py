@@ -74,7 +74,11 @@ SCRIPTS = [script for release in RELEASES for script in sorted(release.glob("exa
 
 @pytest.mark.parametrize(
     "script",
-    [script for script in SCRIPTS if script.stem == "guide" or not documented_today(script, script.stem)],
+    [
+        pytest.param(script, marks=() if script.stem in ("README", "guide") else pytest.mark.slow)
+        for script in SCRIPTS
+        if script.stem == "guide" or not documented_today(script, script.stem)
+    ],
     ids=lambda script: f"{script.parents[1].name}-{script.stem}",
 )
 def test_documented_examples_run(script, tmp_path):

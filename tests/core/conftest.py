@@ -4,10 +4,17 @@ import paramhub as ph
 
 
 @pytest.fixture(scope="session")
-def shared_cluster():
-    """For tests that use names of their own, and leave no worker behind."""
+def running_cluster():
     with ph.Cluster(workers=1, servers=2, balance_check=None) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def shared_cluster(running_cluster):
+    """For tests that leave no worker behind. Their parameters are dropped, as a damaged one would fail later saves."""
+    yield running_cluster
+    for name in list(running_cluster):
+        running_cluster.drop(name)
 
 
 @pytest.fixture

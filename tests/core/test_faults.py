@@ -58,6 +58,7 @@ def test_a_restarted_worker_goes_on_from_its_steps_even_if_a_fork_lingers():
         assert cluster["total"].pull() == -51
 
 
+@pytest.mark.slow
 def test_a_worker_that_holds_the_gil_is_not_silent():
     def work(worker):
         ctypes.PyDLL(None).sleep(TIMEOUT + 2)
@@ -85,6 +86,7 @@ with ph.connect(rank=1) as worker:
 """
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_leaves_the_rounds_and_changes_nothing_when_it_wakes():
     with ph.Cluster(workers=2, timeout=TIMEOUT) as cluster, cluster.connect() as worker:
         total = worker.tensor("total", 0, ph.rules.Add())

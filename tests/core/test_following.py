@@ -132,7 +132,9 @@ def crashing(checkpoints, servers=1, workers=1, sync=ph.BSP()):  # noqa: B008
 
 
 @pytest.mark.parametrize(
-    ("sync", "workers", "servers"), [(ph.BSP(), 1, (2, 1)), (ph.ASP(), 2, (1, 2))], ids=["BSP", "ASP"]
+    ("sync", "workers", "servers"),
+    [(ph.BSP(), 1, (2, 1)), pytest.param(ph.ASP(), 2, (1, 2), marks=pytest.mark.slow)],
+    ids=["BSP", "ASP"],
 )
 def test_every_read_is_a_state_of_a_trainer_that_is_killed(tmp_path, loads, shared_cluster, sync, workers, servers):
     states, checkpoints = {}, with_deltas(tmp_path, every=15)
@@ -173,6 +175,7 @@ def finished_deltas(root):
     return [file.parent for file in sorted(root.glob("deltas/*/manifest.json"))]
 
 
+@pytest.mark.slow
 def test_damage_is_named_and_never_applied_and_a_follower_goes_back_with_a_resume(tmp_path, caplog):
     source, copy = tmp_path / "source", tmp_path / "copy"
     with ph.follow(source) as follower, crashing(with_deltas(source)) as (_, (worker,)):

@@ -37,6 +37,7 @@ def test_parameters_outlive_runs_and_exceptions():
         cluster.run(work, None)
 
 
+@pytest.mark.slow
 def test_how_a_worker_can_fail(shared_cluster):
     def unbalanced(worker):
         raise ph.UnbalancedError("as it is")

@@ -197,6 +197,7 @@ def test_format_version_1_still_opens(shared_cluster, tmp_path):
     assert len(shared_cluster["v1 rows"]) == 3
 
 
+@pytest.mark.slow
 def test_a_job_that_starts_from_a_saved_model_resumes_from_its_checkpoint(tmp_path):
     def train(cluster, steps):
         with cluster.connect() as worker:

@@ -251,6 +251,7 @@ def test_server_groups_meet_through_the_master():
         assert cluster["w"].pull() == 111
 
 
+@pytest.mark.slow
 def test_server_groups_lose_no_update(tmp_path):
     def work(worker):
         table, tensor = worker.table("t", 1, Add(), ph.init.Constant(1)), worker.tensor("w", np.zeros(WIDE), Add())

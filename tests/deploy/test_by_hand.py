@@ -125,6 +125,7 @@ def test_two_servers_over_tls_with_a_plugin_metrics_and_a_clean_stop(serve, comm
     assert ph.load("saved").round == 4
 
 
+@pytest.mark.slow
 def test_the_first_serve_is_killed_and_started_again_and_the_cluster_resized(serve, command, caplog):
     def status():
         return json.loads(command("status", first.address, "--token-file", "token", "--json"))
@@ -243,6 +244,7 @@ def test_serve_needs_a_token(command, caplog):
     assert "set PARAMHUB_TOKEN" in command("serve", fails=True)
 
 
+@pytest.mark.slow
 def test_a_script_keeps_its_own_options_of_the_names_that_run_has_gained(command):
     Path("echo.py").write_text("import pathlib, sys; pathlib.Path('argv').write_text(' '.join(sys.argv[1:]))")
     command("run", "--sync=asp", "echo.py", "--metrics", "auc", "--workers", "1", "--init-from=old")

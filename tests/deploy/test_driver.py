@@ -63,6 +63,7 @@ class EndedProcess:
         pass
 
 
+@pytest.mark.slow
 def test_lost_processes_are_replaced_when_there_is_room_and_restarts_are_bounded(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(_limits, "RESTARTS", 2)  # This reaches only the driver, which restarts the coordinator.
     with ph.Cluster(workers=1, servers=2, replicas=2, timeout=2) as cluster:

@@ -38,6 +38,7 @@ def train(folder, at_start, redirection=""):
     return result.stdout.strip(), result.stderr
 
 
+@pytest.mark.slow
 def test_a_python_like_condas_shares_memory(tmp_path):
     like_conda = """
 import fcntl, os
@@ -49,6 +50,7 @@ for module in (fcntl, os):
     assert train(tmp_path, like_conda) == ("shared", "")
 
 
+@pytest.mark.slow
 def test_shared_memory_gives_way_to_tcp_under_a_limit_on_file_size(tmp_path):
     assert train(tmp_path, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**30, 2**30))") == ("sent", "")
 
@@ -61,6 +63,7 @@ def test_with_no_folder_for_compiled_code_it_trains_and_names_the_cure(tmp_path)
     assert said.count("set NUMBA_CACHE_DIR") == 2  # the server, and the worker
 
 
+@pytest.mark.slow
 def test_a_daemon_with_closed_streams_trains(tmp_path):
     assert train(tmp_path, "", "<&- >&-") == ("", "")
 

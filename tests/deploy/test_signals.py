@@ -75,6 +75,7 @@ def test_run_saves_whole_rounds_when_all_its_processes_are_signalled(start):
 
 
 @pytest.mark.parametrize("folder_works", [True, False])
+@pytest.mark.slow
 def test_serve_exits_with_0_only_after_its_last_checkpoint(start, monkeypatch, folder_works):
     monkeypatch.setenv("PARAMHUB_TOKEN", "secret")
     first = start("serve", "--workers", "1", "--servers", "2", *RARELY)

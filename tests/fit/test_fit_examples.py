@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.slow
 
 
 def output_of(script, folder):
@@ -17,13 +18,11 @@ def output_of(script, folder):
     return done.stdout
 
 
-@pytest.mark.slow
 def test_the_mlp_reads_digits(tmp_path):
     (accuracy,) = re.findall(r"accuracy ([\d.]+)", output_of("digits_mlp.py", tmp_path))
     assert float(accuracy) >= 0.96
 
 
-@pytest.mark.slow
 def test_every_sync_mode_reaches_the_target_and_only_backups_drop_steps(tmp_path):
     lines = re.findall(r"(\S+) +loss ([\d.]+) .* (\d+) dropped", output_of("sync_modes.py", tmp_path))
     assert len(lines) == 4

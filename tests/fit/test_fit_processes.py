@@ -86,6 +86,7 @@ def test_aggregate_runs_on_a_server_and_load_on_the_workers(cluster):
     assert result.model["on_server"] == 1
 
 
+@pytest.mark.slow
 def test_a_users_rule_runs_compiled_on_the_workers_too(cluster):
     @ph.rule(slots=1)
     def Accumulate(w, g, slots, t, scale=1.0):
@@ -140,6 +141,7 @@ def test_a_worker_unpickles_only_what_its_driver_signed():
         rpc.Client(worker, Credentials("token", b"the driver's key")).call(GetData(0))
 
 
+@pytest.mark.slow
 def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):
     def fit(cluster, gradients):
         options = {"epochs": 4, "batch_size": 10, "local_steps": 2, "average": "state", "warmup": 2}
@@ -204,6 +206,7 @@ def test_a_wrong_argument_is_refused_before_any_run(cluster, wrong, error, text)
     assert cluster.stats()["driver.fit"].count == runs
 
 
+@pytest.mark.slow
 def test_averaging_needs_bsp_and_a_second_fit_the_same_kind_of_rule():
     with ThreadCluster(workers=1, sync=ph.ASP()) as cluster:
         with pytest.raises(ValueError, match=r"needs a cluster with sync=ph.BSP\(\), not ASP"):

@@ -110,7 +110,11 @@ def test_a_collection_gives_the_bits_of_its_modules(job, one_by_one, workload, h
 
 @pytest.mark.parametrize(
     "layout",
-    [{"transport": "tcp"}, {"servers": 3, "replicas": 2}, {"servers": 2, "replicas": 2, "transport": "tcp"}],
+    [
+        {"transport": "tcp"},
+        {"servers": 3, "replicas": 2},
+        pytest.param({"servers": 2, "replicas": 2, "transport": "tcp"}, marks=pytest.mark.slow),
+    ],
     ids=["1 by TCP", "3, failover", "2 by TCP, failover"],
 )
 def test_the_bits_are_the_same_on_other_servers(one_by_one, layout):

@@ -65,6 +65,7 @@ def test_fashion_mlp_learns_patterns(figure, tmp_path):
     assert figure("fashion_mlp.py", "test accuracy", tmp_path) > 0.95
 
 
+@pytest.mark.slow
 def test_diloco_learns_a_sentence(figure, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
     arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5", "--bits", "2"

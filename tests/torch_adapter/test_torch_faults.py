@@ -62,6 +62,7 @@ def test_a_forking_data_loader_neither_stops_training_nor_hides_the_workers_deat
 
 
 @pytest.mark.filterwarnings("ignore:.* keeps SGD")
+@pytest.mark.slow
 def test_a_resumed_worker_keeps_the_servers_values_and_settings(tmp_path):
     with ph.Cluster(1, checkpoints=ph.Checkpoints(tmp_path, every=100)) as cluster, cluster.connect() as worker:
         for name in "plain", "scheduled":
