@@ -6,4 +6,4 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that no core is idle at the end."""
-    items.sort(key=lambda item: item.name != "test_on_real_spark")
+    items.sort(key=lambda item: item.originalname != "test_on_real_spark")

@@ -1,4 +1,4 @@
-"""Ray and Spark each get one pytest of their own, so that they start once, in a network with no route out."""
+"""Ray and Spark each get a pytest of their own, in a network with no route out."""
 
 import importlib.util
 import logging
@@ -14,11 +14,16 @@ import pytest
 import paramhub as ph
 
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+CONTRACT = "test_bits_restarts_resizing"
+each_part = pytest.mark.parametrize(
+    "chosen", [CONTRACT, pytest.param(f"not {CONTRACT}", marks=pytest.mark.slow)], ids=["contract", "others"]
+)
 
 
-def run_apart(file):
+def run_apart(file, chosen):
     can_isolate = shutil.which("unshare") and not subprocess.run([*OFFLINE, "true"], capture_output=True).returncode
     command = [*(OFFLINE if can_isolate else []), sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file]
+    command += ["-k", chosen]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "RAY_"))}
     environment |= {"RAY_USAGE_STATS_ENABLED": "0", "SPARK_LOCAL_IP": "127.0.0.1"}
     ended = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
@@ -26,14 +31,16 @@ def run_apart(file):
 
 
 @pytest.mark.timeout(900)
-def test_on_real_ray():
-    run_apart("under_ray.py")
+@each_part
+def test_on_real_ray(chosen):
+    run_apart("under_ray.py", chosen)
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not (shutil.which("java") or os.environ.get("JAVA_HOME")), reason="Spark needs Java; none is found")
-def test_on_real_spark():
-    run_apart("under_spark.py")
+@each_part
+def test_on_real_spark(chosen):
+    run_apart("under_spark.py", chosen)
 
 
 @pytest.mark.parametrize("engine", ["ray", "spark"])
