@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import paramhub as ph
 from paramhub._cpus import usable_cores
 from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
@@ -61,11 +62,27 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
         return 1 // (failing - stop)
 
     done, failing = np.zeros(1001), -1
-    assert len(in_parts(work, len(done), 2**20)) == min(usable_cores(), 4)
+    assert len(in_parts(work, len(done), 2**20)) == 8
+    assert len(in_parts(work, len(done), 2**20, few=True)) == min(usable_cores(), 4)
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)
-    assert (done == 2).all()
+    assert (done == 3).all()
+
+
+def test_a_round_that_is_cut_into_parts_updates_each_row_and_value_once(worker, name):
+    rng, rule, sizes = np.random.default_rng(0), ph.rules.SGD(lr=1.0), {1: 9001, 7: 1, 16: 12345, 41: 7777}
+    tables = [worker.table(f"{name} {dim}", dim, rule, ph.init.Zeros()) for dim in sizes]
+    tensors = [worker.tensor(f"{name} of {size}", np.zeros(size), rule) for size in (3, 400_003)]
+    reads = [(table, np.arange(sizes[table.dim])) for table in tables]
+    grads = [rng.random(values.shape, np.float32) for values in worker.pull(*reads, *tensors)]
+    for (table, ids), grad in zip(reads, grads, strict=False):
+        table.push(ids, grad)
+    for tensor, grad in zip(tensors, grads[len(reads) :], strict=True):
+        tensor.push(grad)
+    worker.step()
+    for values, grad in zip(worker.pull(*reads, *tensors), grads, strict=True):
+        assert np.array_equal(values, -grad)
 
 
 def test_a_full_index_survives_long_churn():

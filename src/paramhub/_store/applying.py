@@ -314,9 +314,10 @@ def _take_known_rows(work: Ids, segments: Ids, order: Ids, summed: bool) -> tupl
             unknown += count
             continue
         rows, absent = ids_at(work[k, _ROWS], count), 0
-        located = ids_at(work[k, _ROWS] if summed else segments[order[work[k, _FIRST]], LOCATED], count)
-        for i in range(count):
+        located = ids_at(segments[order[work[k, _FIRST]], LOCATED], 0 if summed else count)
+        for i in range(len(located)):
             rows[i] = located[i]
+        for i in range(count):
             absent += rows[i] < 0
         if work[k, _KNOWN] == _ALL_ROWS:
             missing += absent
@@ -334,12 +335,16 @@ def _find_rows(work: Ids, start: int, stop: int) -> int:
         if shard[d.SIZE] >= 0 or low == high or work[k, _KNOWN] == _ALL_ROWS:
             continue
         ids, rows = ids_at(work[k, _IDS] + 8 * low, high - low), ids_at(work[k, _ROWS] + 8 * low, high - low)
+        words = ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS])
+        if work[k, _KNOWN] == _NO_ROWS:
+            missing += find(words, shard[d.BUCKETS], ids, rows)
+            continue
         wanted, places, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), 0
         for i in range(len(ids)):
             wanted[count], places[count] = ids[i], i
-            count += rows[i] < 0 or not work[k, _KNOWN]
+            count += rows[i] < 0
         found = np.empty(count, np.int64)
-        missing += find(ids_at(shard[d.WORDS], 8 * shard[d.BUCKETS]), shard[d.BUCKETS], wanted[:count], found)
+        missing += find(words, shard[d.BUCKETS], wanted[:count], found)
         for i in range(count):
             rows[places[i]] = found[i]
     return missing
@@ -391,7 +396,8 @@ def _jobs(work: Ids) -> tuple[Ids, Ids]:
         )
         width = first[job.WIDTH] = shard[d.WIDTH]
         first[job.VALUES], first[job.GRADS], first[job.T] = shard[d.VALUES], work[k, _GRADS], shard[d.T]
-        costs[k + 1] = costs[k] + count * (JUMP + shard[d.STRIDE] if shard[d.SIZE] < 0 else 1)
+        first[job.COST] = JUMP + shard[d.STRIDE] if shard[d.SIZE] < 0 else width
+        costs[k + 1] = costs[k] + count * (first[job.COST] if shard[d.SIZE] < 0 else 1)
         if shard[d.SIZE] < 0:
             first[job.STATE], first[job.ROWS], first[job.COUNT] = shard[d.VALUES] + 4 * width, work[k, _ROWS], count
             first[job.STRIDE] = first[job.STATE_STRIDE] = shard[d.STRIDE]
@@ -405,4 +411,5 @@ def _jobs(work: Ids) -> tuple[Ids, Ids]:
             )
             last[job.STATE], last[job.ROWS] = shard[d.STATE] + 4 * blocks * shard[d.STATE_STRIDE], shard[d.IDS]
             last[job.COUNT], last[job.WIDTH], last[job.T] = count % width > 0, count % width, shard[d.T]
+            last[job.COST] = count % width
     return jobs, costs

@@ -13,21 +13,26 @@ from paramhub._jit import inline, kernel
 from paramhub._rule import RuleKind
 from paramhub._store.arrays import Ids
 from paramhub._store.bounds import stays_in_its_row
-from paramhub._store.cores import SLICES
 from paramhub._store.descriptor import floats_at, ids_at
 from paramhub._store.intrinsics import AHEAD, copy_row, is_finite_row, pointer, prefetch_row
 
 # A job is a run of rows for the loop: one row of a matrix with these columns, of which the first four are addresses.
-VALUES, STATE, ROWS, GRADS, COUNT, WIDTH, STRIDE, STATE_STRIDE, T, OVERFLOWED, JOB_FIELDS = range(11)
+# `COST` is that of each of its rows.
+VALUES, STATE, ROWS, GRADS, COUNT, WIDTH, STRIDE, STATE_STRIDE, T, COST, OVERFLOWED, JOB_FIELDS = range(12)
 
 _rule: Callable[..., None]  # `compile_loop` gives each copy of `_loop` its own values of these two.
 _is_users: bool
 
 
 def _loop(jobs: Ids, slots: int, slot_width: int, settings: tuple[Any, ...], start: int, stop: int) -> None:
-    """Runs the rule on the slices from `start` to `stop` of each job's rows. It skips rows below 0."""
+    """Runs the rule on the rows that begin between `start` and `stop` of the total cost. It skips rows below 0."""
     for job in range(len(jobs)):
         count, width, stride, t = jobs[job, COUNT], jobs[job, WIDTH], jobs[job, STRIDE], jobs[job, T]
+        cost = max(jobs[job, COST], 1)
+        low, high = max(-(-start // cost), 0), min(-(-stop // cost), count)
+        start, stop = start - count * cost, stop - count * cost
+        if low >= high:
+            continue
         rows, state_stride = ids_at(jobs[job, ROWS], count), jobs[job, STATE_STRIDE]
         values, state, grads = (
             floats_at(jobs[job, VALUES], 0),
@@ -35,8 +40,8 @@ def _loop(jobs: Ids, slots: int, slot_width: int, settings: tuple[Any, ...], sta
             floats_at(jobs[job, GRADS], 0),
         )
         own, finite = np.empty(width if _is_users else 0, np.float32), True  # noqa: F821
-        for i in range(count * start // SLICES, count * stop // SLICES):
-            if i + AHEAD < count:
+        for i in range(low, high):
+            if i + AHEAD < high:
                 prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
             if rows[i] < 0:
                 continue

@@ -1,5 +1,6 @@
 """One core cannot use all of the memory's bandwidth, so large passes are shared among a few."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -11,27 +12,28 @@ from typing import Any, Generic, TypeVar
 from paramhub._cpus import usable_cores
 
 _T = TypeVar("_T")
-_GRAIN = 1 << 18  # A thread pays off from this many consecutive values on.
-_MOST_THREADS = 4
-SLICES = 64  # Each parameter is cut into this many slices, and a thread does the same range of them in all parameters.
+_GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
+_MOST_THREADS, _MOST_PARTS = 4, 8
+SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
 JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
 
 
-def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, *, fixed: bool = False) -> list[_T]:
+def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, *, few: bool = False) -> list[_T]:
     """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL.
 
-    With `fixed`, the parts are the same on every machine, whatever its number of cores.
+    The parts are the same on every machine. With `few`, there is one for each thread instead.
     """
     if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
     threads, offers = _helpers()
-    number = min(int(count * values_each) // _GRAIN, count, _MOST_THREADS if fixed else threads)
+    number = min(int(count * values_each) // _GRAIN, count, threads if few else _MOST_PARTS)
     parts = [_Part(work, count * part // number, count * (part + 1) // number) for part in range(number)]
-    for part in parts[1:] if threads > 1 else ():
-        offers.put(part)
+    waiting = collections.deque(parts)
     try:
-        for part in parts:
-            part.finish()
+        # Helpers take parts from the back and the caller from the front, so a core mostly gets the same data again.
+        for _ in range(min(threads, number) - 1):
+            offers.put(waiting)
+        _work_through(waiting.popleft)
     finally:
         for part in parts:  # No other thread may still be writing when this returns, even after Ctrl-C.
             part.finish()
@@ -62,13 +64,19 @@ class _Part(Generic[_T]):
         return self._value
 
 
+def _work_through(take: Callable[[], _Part[Any]]) -> None:
+    with contextlib.suppress(IndexError):  # No part is left.
+        while True:
+            take().finish()
+
+
 @functools.cache
-def _helpers() -> tuple[int, queue.SimpleQueue[_Part[Any]]]:
+def _helpers() -> tuple[int, queue.SimpleQueue[collections.deque[_Part[Any]]]]:
     def help_out() -> None:
         while True:
-            offers.get().finish()
+            _work_through(offers.get().pop)
 
-    offers: queue.SimpleQueue[_Part[Any]] = queue.SimpleQueue()
+    offers: queue.SimpleQueue[collections.deque[_Part[Any]]] = queue.SimpleQueue()
     threads = 1
     with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
         while threads < min(usable_cores(), _MOST_THREADS):

@@ -83,7 +83,7 @@ class Index:
                 buckets = _buckets_for(count / self._per_bucket)  # It grows in place, and is filled again.
                 self._memory.reserve(buckets * _WORDS)
                 self._buckets = buckets
-                spilled = np.concatenate(in_parts(self._refill, buckets, JUMP))
+                spilled = np.concatenate(in_parts(self._refill, buckets, JUMP, few=True))
                 insert(self._memory.array, buckets, self.ids[spilled], spilled, NOWHERE)
         finally:
             self._describe()

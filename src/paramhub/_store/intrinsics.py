@@ -1,5 +1,7 @@
 """Machine instructions that Numba does not offer. They work inside kernels only, and check no bounds."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ from paramhub._jit import inline
 from paramhub._store.arrays import Floats
 
 AHEAD = 16  # Loops prefetch this many rows ahead.
-LINE = 16  # A cache line holds this many floats.
 
+_LINE = 16  # A cache line holds this many floats.
 _LANES = 8
 _VECTOR = ir.VectorType(ir.FloatType(), _LANES)
 _I32 = ir.IntType(32)
@@ -23,17 +25,54 @@ def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
 
 
+@contextlib.contextmanager
+def _loop(builder: Any, stop: Any, step: int) -> Iterator[Any]:
+    """A loop over `range(0, stop, step)` that LLVM leaves as it is. Unrolled, its set-up takes longer than a row."""
+    before, zero = builder.block, stop.type(0)
+    body, after = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed(">", stop, zero), body, after)
+    builder.position_at_end(body)
+    (at := builder.phi(stop.type)).add_incoming(zero, before)
+    yield at
+    at.add_incoming(following := builder.add(at, stop.type(step)), builder.block)
+    branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+    options = builder.module.add_metadata([builder.module.get_unique_name("loop")])
+    options.operands = options, builder.module.add_metadata(["llvm.loop.disable_nonforced"])  # It must name itself.
+    branch.set_metadata("llvm.loop", options)
+    builder.position_at_end(after)
+
+
+def _vector_at(builder: Any, address: Any, offset: Any) -> Any:
+    return builder.bitcast(builder.gep(address, [offset]), _VECTOR.as_pointer())
+
+
+def _start_loading(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, ir.IntType(8).as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+
+
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
     """Starts to load the cache line of `array[index]`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(_element(context, builder, array, *args), ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+        _start_loading(builder, _element(context, builder, array, *args))
         return context.get_dummy_value()
 
     return types.void(array, types.int64), generate
+
+
+def _prefetch_lines(_: Any, values: Any, start: Any, count: Any) -> Any:
+    """Prefetches every sixteenth of `values[start:start + count]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = _element(context, builder, values, *args[:2])
+        with _loop(builder, args[2], _LINE) as offset:
+            _start_loading(builder, builder.gep(first, [offset]))
+        return context.get_dummy_value()
+
+    return types.void(values, types.int64, types.int64), generate
 
 
 def _pointer(_: Any, array: Any, index: Any) -> Any:
@@ -55,65 +94,65 @@ def _words32(_: Any, array: Any, index: Any) -> Any:
     return result(array, types.int64), generate
 
 
-def _scale_lanes(_: Any, target: Any, at: Any, source: Any, start: Any, factor: Any, add: Any) -> Any:
-    """Sets `target[at:at + 8]` to `factor * source[start:start + 8]`, plus its old values if `add`."""
+def _scale_vectors(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any, factor: Any, add: Any) -> Any:
+    """Sets `count` values of `target`, a multiple of 8, to `factor` times those of `source`, plus its own if `add`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        into = builder.bitcast(_element(context, builder, target, *args[0:2]), _VECTOR.as_pointer())
-        read = builder.bitcast(_element(context, builder, source, *args[2:4]), _VECTOR.as_pointer())
+        targets, sources = _element(context, builder, target, *args[:2]), _element(context, builder, source, *args[2:4])
         factors = ir.Constant(_VECTOR, None)
         for lane in range(_LANES):
-            factors = builder.insert_element(factors, args[4], _I32(lane))
-        scaled = builder.fmul(factors, builder.load(read, align=4))
-        builder.store(builder.select(args[5], builder.fadd(builder.load(into, align=4), scaled), scaled), into, align=4)
+            factors = builder.insert_element(factors, args[5], _I32(lane))
+        with _loop(builder, args[4], _LANES) as offset:
+            into = _vector_at(builder, targets, offset)
+            scaled = builder.fmul(factors, builder.load(_vector_at(builder, sources, offset), align=4))
+            summed = builder.fadd(builder.load(into, align=4), scaled)
+            builder.store(builder.select(args[6], summed, scaled), into, align=4)
         return context.get_dummy_value()
 
-    return types.void(target, types.int64, source, types.int64, types.float32, types.boolean), generate
+    return types.void(target, types.int64, source, types.int64, types.int64, types.float32, types.boolean), generate
 
 
-def _finite_lanes(_: Any, values: Any, start: Any) -> Any:
-    """Whether all of `values[start:start + 8]` are finite."""
+def _finite_vectors(_: Any, values: Any, start: Any, count: Any) -> Any:
+    """Whether all of `values[start:start + count]` are finite. The count is a multiple of 8."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = builder.load(builder.bitcast(_element(context, builder, values, *args), _VECTOR.as_pointer()), align=4)
-        difference = builder.fsub(lanes, lanes)  # This is NaN unless the lane is finite.
-        bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(_LANES))
+        first, zeros = _element(context, builder, values, *args[:2]), ir.Constant(_VECTOR, None)
+        product = cgutils.alloca_once_value(builder, zeros)  # It stays zero, unless a factor is not finite.
+        with _loop(builder, args[2], _LANES) as offset:
+            lanes = builder.load(_vector_at(builder, first, offset), align=4)
+            builder.store(builder.fmul(builder.load(product), lanes), product)
+        bad = builder.bitcast(builder.fcmp_unordered("uno", builder.load(product), zeros), ir.IntType(_LANES))
         return builder.icmp_unsigned("==", bad, ir.IntType(_LANES)(0))
 
-    return types.boolean(values, types.int64), generate
+    return types.boolean(values, types.int64, types.int64), generate
 
 
-prefetch, pointer, scale_lanes = intrinsic(_prefetch), intrinsic(_pointer), intrinsic(_scale_lanes)
-finite_lanes, words32 = intrinsic(_finite_lanes), intrinsic(_words32)
+prefetch, pointer, words32 = intrinsic(_prefetch), intrinsic(_pointer), intrinsic(_words32)
+prefetch_lines, scale_vectors, finite_vectors = map(intrinsic, (_prefetch_lines, _scale_vectors, _finite_vectors))
 
 
 @inline
 def is_finite_row(values: Floats, start: int, width: int) -> bool:
-    done, finite = 0, True
-    while done + _LANES <= width:
-        finite &= finite_lanes(values, start + done)
-        done += _LANES
-    read = pointer(values, start)
+    done = width & -_LANES
+    finite: bool = finite_vectors(values, start, done)
+    read = pointer(values, start + done)
     for lane in range(_LANES - 1):
         if done + lane >= width:
             break
-        finite &= read[done + lane] - read[done + lane] == 0
+        finite &= read[lane] - read[lane] == 0
     return finite
 
 
 @inline
 def _scale_row(target: Floats, at: int, source: Floats, start: int, width: int, factor: np.float32, add: bool) -> None:
-    # LLVM's own vector loops spend longer on their set-up than on a row of 16.
-    done = 0
-    while done + _LANES <= width:
-        scale_lanes(target, at + done, source, start + done, factor, add)
-        done += _LANES
-    into, read = pointer(target, at), pointer(source, start)
+    done = width & -_LANES
+    scale_vectors(target, at, source, start, done, factor, add)
+    into, read = pointer(target, at + done), pointer(source, start + done)
     for lane in range(_LANES - 1):
         if done + lane >= width:
             break
-        scaled = factor * read[done + lane]
-        into[done + lane] = into[done + lane] + scaled if add else scaled
+        scaled = factor * read[lane]
+        into[lane] = into[lane] + scaled if add else scaled
 
 
 @inline
@@ -128,9 +167,8 @@ def add_row(target: Floats, at: int, source: Floats, start: int, width: int, fac
 
 @inline
 def prefetch_row(values: Floats, start: int, width: int) -> None:
-    for offset in range(0, min(width, 16 * LINE), LINE):  # The processor prefetches the rest of a longer row itself.
-        prefetch(values, start + offset)
-    if start % LINE:
+    prefetch_lines(values, start, min(width, 16 * _LINE))  # The processor prefetches the rest of a longer row itself.
+    if start % _LINE:
         prefetch(values, start + width - 1)
 
 

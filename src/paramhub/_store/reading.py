@@ -31,13 +31,13 @@ class Located:
 
     def __init__(self, reader: "TableReader", counts: Ids, ids: Ids) -> None:
         self._reader = reader  # This keeps other tables from getting the addresses of its descriptors.
-        self._counts, self._ids = counts.tobytes(), ids.tobytes()
+        self._counts, self._ids = counts.copy(), ids.copy()
         self.rows = np.empty(len(ids), np.int64)
         self.marks = _marks(reader._descriptors, counts, self.rows)
         self.complete = False
 
     def describes(self, counts: Ids, ids: Ids) -> bool:
-        return self.complete and self._counts == counts.tobytes() and self._ids == ids.tobytes()
+        return self.complete and _equal(self._counts, counts) and _equal(self._ids, ids)
 
 
 class TableReader:
@@ -76,6 +76,14 @@ class TableReader:
             if located:
                 located.complete = start + step >= len(ids)
             yield buffer[:values]
+
+
+@kernel
+def _equal(these: Ids, those: Ids) -> bool:
+    differences = len(these) ^ len(those)
+    for i in range(0 if differences else len(these)):
+        differences |= these[i] ^ those[i]
+    return differences == 0
 
 
 @kernel

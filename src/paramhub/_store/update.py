@@ -16,7 +16,7 @@ from paramhub._rule import RuleKind
 from paramhub._spec import RuleSpec
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.compiling import JOB_FIELDS, compile_loop
-from paramhub._store.cores import SLICES, in_parts
+from paramhub._store.cores import in_parts
 
 _loops: "weakref.WeakKeyDictionary[RuleKind[...], Callable[..., None]]" = weakref.WeakKeyDictionary()
 _tried: "weakref.WeakKeyDictionary[RuleKind[...], set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
@@ -96,8 +96,8 @@ class Update:
         """Runs the rule on the rows of some jobs, which take as long as `cost` consecutive values."""
         work = functools.partial(self._loop, jobs, self._spec.slots, self._spec.slot_width or 0, self._arguments)
         try:
-            # If a rule raises, each part stops at its first bad row. Fixed parts keep replicas equal even then.
-            in_parts(work, SLICES, cost / SLICES, fixed=self.may_raise)
+            # If a rule raises, each part stops at its first bad row. Replicas have equal parts, so they stay equal.
+            in_parts(work, cost)
         except Exception as error:
             raise blame(f"the rule {self._spec.name}", error) from None
 
