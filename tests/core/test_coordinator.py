@@ -1,5 +1,6 @@
 """The coordinator's state machine and its journal, in memory."""
 
+import contextlib
 import os
 
 import msgspec
@@ -7,6 +8,7 @@ import pytest
 
 import paramhub as ph
 from paramhub import _limits
+from paramhub._cluster.state import file_in_memory
 from paramhub._coordinator import journal
 from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.state import Gone, Reported, Started, State, Tick
@@ -152,10 +154,8 @@ def test_a_restarted_worker_waits_only_at_a_barrier_that_it_has_not_passed(steps
 
 @pytest.fixture
 def files():
-    descriptors = os.memfd_create("journal"), os.memfd_create("journal")
-    yield descriptors
-    for descriptor in descriptors:
-        os.close(descriptor)
+    with contextlib.ExitStack() as opened:
+        yield file_in_memory(opened), file_in_memory(opened)
 
 
 def recovered(files):

@@ -43,8 +43,7 @@ class PullingSession(ClusterSession):
         if not (prefetched := self._prefetched):
             self._recorder.count("bytes_pulled", self._pull(rows, tensors, rounded=True))
             return
-        changed = max(self.membership.invalid_before, self._changed_at)
-        since = max(changed, self._written), changed
+        since = self._earliest_positions()
         tensors = [(layout, out) for layout, out in tensors if not prefetched.take_tensor(layout, out, since)]
         missed = [(read, prefetched.parts_of(read, since)) for read in rows if not prefetched.take_rows(read, since)]
         if (rows := [read for read, parts in missed if len(parts) < len(read.sizes)]) or tensors:
@@ -59,6 +58,11 @@ class PullingSession(ClusterSession):
         self._prefetches = True
         if stale:
             self._send_stale(hints, self._coming)
+
+    def _earliest_positions(self) -> tuple[int, int]:
+        """What was read ahead counts only if it is from this position of the log on: if exact, and if stale."""
+        changed = max(self.membership.invalid_before, self._changed_at)
+        return max(changed, self._written), changed
 
     def _use(self, memory: Memory) -> None:
         super()._use(memory)

@@ -64,10 +64,10 @@ class WorkerSession(PullingSession):
         with self.lock:
             if not self._hears_of_changes:
                 return None
-            invalid_before = self.membership.invalid_before
+            self._begin()
+            then = self.steps, self._earliest_positions()
             self.pull((read,), ())
-            then = self.steps, self._written, self._changed_at, invalid_before
-            return lambda: then == (self.steps, self._written, self._changed_at, self.membership.invalid_before)
+            return lambda: then == (self.steps, self._earliest_positions())
 
     def prefetch(self, rows: Sequence[RowsRead], tensors: Sequence[TensorRead], stale: bool) -> None:
         with self.lock:
@@ -177,9 +177,8 @@ class WorkerSession(PullingSession):
             warnings.warn(text, RuntimeWarning, stacklevel=4)
         failed = True
         try:
-            self._tell_all(
-                queries.Collect(), self._partitions
-            )  # A rule's exception in the last round must not pass unseen.
+            # A rule's exception in the last round must not pass unseen.
+            self._tell_all(queries.Collect(), self._partitions)
             failed = False
         finally:
             self.membership.call(control.Leave(self._changes, failed, self.metrics.values()), control.Reached)

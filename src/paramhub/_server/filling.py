@@ -122,9 +122,8 @@ class Filler:
                     store.delete(ids[positions_in_shard(ids, partition, self._source_shards, modulo)])
             fed[partition] = damage, stamp
             shard.t, shard.damage = rounds, max(damage for damage, _ in fed.values())
-            if isinstance(
-                shard, TableShard
-            ):  # The rows do not tell it, as a load or a deletion may have taken it back.
+            if isinstance(shard, TableShard):
+                # The rows do not tell the last stamp, as a load or a deletion may have taken it back.
                 shard.last_stamp = max(stamp for _, stamp in fed.values())
             if shard.spec != spec:
                 shard.respecify(spec)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from paramhub._client import adapter
@@ -13,9 +14,7 @@ def to_host(values: torch.Tensor) -> Floats:
     """The values as an array, which shares their memory where it can."""
     if values.layout != torch.strided:
         values = values.to_dense()
-    if (
-        values.dtype is torch.float32 and values.is_cpu and not values.is_neg()
-    ):  # This is several times as quick as `force`.
+    if _is_float32_on_host(values) and not values.is_neg():  # This is several times as quick as `force`.
         return (values.detach() if values.requires_grad else values).numpy()
     return values.float().numpy(force=True)
 
@@ -23,13 +22,16 @@ def to_host(values: torch.Tensor) -> Floats:
 def from_host(array: Floats, like: torch.Tensor) -> torch.Tensor:
     """A tensor of the type and device of `like`, which shares the array's memory where it can."""
     values = torch.from_numpy(array)
-    return values if like.dtype == torch.float32 and like.is_cpu else values.to(like)
+    return values if _is_float32_on_host(like) else values.to(like)
 
 
 def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> None:
     """Overwrites each target with its tensor's values, in a few messages for them all."""
     landings = [
-        each if _is_plain(each) else torch.empty(each.shape, dtype=torch.float32, device="cpu") for each in targets
+        each
+        if _is_float32_on_host(each) and each.is_contiguous()
+        else torch.from_numpy(np.empty(each.shape, np.float32))
+        for each in targets
     ]
     adapter.pull_into(tensors, [to_host(landing).reshape(-1) for landing in landings])
     for target, landing in zip(targets, landings, strict=True):
@@ -46,5 +48,5 @@ def fits_float32(values: torch.Tensor) -> bool:
     return bool(single.isfinite().all() if values.is_floating_point() else (single.abs() < 2**24).all())
 
 
-def _is_plain(values: torch.Tensor) -> bool:
-    return values.dtype == torch.float32 and values.is_cpu and values.is_contiguous()
+def _is_float32_on_host(values: torch.Tensor) -> bool:
+    return values.dtype is torch.float32 and values.is_cpu

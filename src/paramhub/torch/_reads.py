@@ -21,7 +21,7 @@ class Read:
     def __init__(self, input: torch.Tensor, dim: int, padding_id: int | None) -> None:
         ids = _integers(input, "ids")
         self.shape, self.dim = ids.shape, dim
-        self.ids: Ids = ids if ids.ndim == 1 else ids.reshape(-1)
+        self.ids: Ids = ids.reshape(-1)
         self._kept: NDArray[np.intp] | None = None  # the positions that are not padding, if any is
         if padding_id is not None and not (real := self.ids != padding_id).all():
             self._kept = np.flatnonzero(real)
