@@ -7,7 +7,7 @@ from simulation.scheduler import world
 
 class Faults:
     def __init__(self, run):
-        self._run, self._left = run, world.rng.choice((1, 2, 3, 4, 6, 9))
+        self._run, self._left = run, world.rng.choice((1, 2, 3, 4, 6, 9) if run.job.long else (1, 2, 2, 3))
         world.alarm, world.on_alarm = world.rng.randrange(1, 45 * run.job.workers * run.job.steps), self._strike
         run.on_entry = self._on_entry
 

@@ -29,6 +29,7 @@ ADD, ADAM, INITIAL = ph.rules.Add(), ph.rules.Adam(0.1), ph.init.Normal(1.0)
 class Job:
     seed: int
     sync: object
+    long: bool  # Most jobs are short and have few faults, as more of those fit into a given time.
     workers: int
     servers: int
     replicas: int
@@ -52,14 +53,16 @@ class Job:
     def draw(cls, seed):
         choice = random.Random(f"job {seed}").choice
         sync = SYNC_MODES[seed % len(SYNC_MODES)]
-        grouped, servers = getattr(sync, "server_groups", 1) > 1, choice((1, 2, 2, 2, 2, 3, 3))
+        grouped, long = getattr(sync, "server_groups", 1) > 1, choice((False,) * 4 + (True,))
+        servers = choice((1, 2, 2, 2, 2, 3, 3) if long else (1, 1, 2, 2, 2, 2))
         return cls(
             seed,
             sync,
-            workers=3 if sync == ph.Groups(2) else choice((2, 2, 2, 3)),
-            servers=choice((2, 2, 4)) if grouped else servers,
+            long,
+            workers=3 if sync == ph.Groups(2) else choice((2, 2, 2, 2 + long)),
+            servers=choice((2, 2, 2 + 2 * long)) if grouped else servers,
             replicas=1 if grouped else min(servers, choice((1, 2, 2, 2, 2, 2, 2, 3))),
-            steps=choice((3, 4, 5)),
+            steps=choice((3, 4, 5) if long else (2, 2, 3)),
             tasks=choice((False, True)),
             launches_workers=choice((False, True)),
             launches_servers=choice((False, True, True)),

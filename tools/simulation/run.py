@@ -7,6 +7,7 @@ import os
 import msgspec
 
 import paramhub as ph
+from paramhub._cluster.state import file_in_memory
 from paramhub._coordinator import service
 from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.saves import CheckpointPolicy
@@ -25,7 +26,8 @@ from simulation.scheduler import Violation, sleep, world
 
 TIMEOUT = 2.0
 ENDPOINT = Endpoint("coordinator:1", Credentials("a simulated cluster's token"), 60.0)
-_JOURNAL = os.memfd_create("journal"), os.memfd_create("journal")
+_OPENED = contextlib.ExitStack()
+_JOURNAL = file_in_memory(_OPENED), file_in_memory(_OPENED)
 _entries = msgspec.msgpack.Decoder(entries.Entry)
 
 
