@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ from paramhub import _limits
 from paramhub._cluster.state import file_in_memory
 from paramhub._coordinator import journal
 from paramhub._coordinator.coordinator import Coordinator
+from paramhub._coordinator.service import _Service
 from paramhub._coordinator.state import Gone, Reported, Started, State, Tick
 from paramhub._errors import Failure
 from paramhub._messages import control, entries
@@ -222,3 +224,14 @@ def test_no_shard_moves_while_a_functions_results_wait_but_not_for_ever(fetches)
     for _ in range(0 if fetches else cluster.state.config.patience):
         cluster.feed(Tick())
     assert entries.CatchUp() in cluster.log
+
+
+def test_a_call_is_answered_though_its_first_sending_arrives_after_its_second():
+    harness, broken, new = Harness().start(), mock.Mock(privileged=False), mock.Mock(privileged=False)
+    service = _Service(None, harness.coordinator, mock.Mock())
+    barrier = control.Barrier({}, "here")
+    for peer in (new, broken):
+        service.receive(peer, control.Call((2, 0, 100), barrier))
+    new.send.assert_not_called()
+    service.receive(mock.Mock(privileged=False), control.Call((3, 0, 100), barrier))
+    assert isinstance(new.send.call_args.args[0], control.Reached)

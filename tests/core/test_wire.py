@@ -4,6 +4,7 @@ import contextlib
 import resource
 import socket
 import threading
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -15,7 +16,10 @@ from hypothesis.extra import numpy as arrays
 
 import paramhub as ph
 from paramhub import _limits
+from paramhub._client import links
 from paramhub._messages import control, entries, queries, values
+from paramhub._messages.shard_map import ServerAddress, ShardMap
+from paramhub._settings import ClusterConfig
 from paramhub._spec import InitSpec, TableSpec
 from paramhub._wire.channel import Channel, FileRange, frame, parse
 from paramhub._wire.credentials import Credentials
@@ -202,3 +206,17 @@ def test_requests_past_a_limit_are_refused_under_a_memory_cap():
         table.push([1], [[1, 2, 3, 4]])
         worker.step()
         assert table.pull(1).tolist() == [1, 2, 3, 4]
+
+
+def test_a_client_that_was_frozen_after_a_broken_link_tries_again_before_it_reports_the_server(monkeypatch):
+    config, now = ClusterConfig(1, 2, ph.BSP(), 0, "tcp", 10.0, None, 2), [0.0]
+    addresses = {index: ServerAddress(f"host:{index}", "") for index in (0, 1)}
+    member = mock.Mock(config=config)
+    member.wait_for_servers.return_value = msgspec.structs.replace(ShardMap.first(config), servers=addresses)
+    member.wait_for.side_effect = lambda *_: now.append(now[-1] + 7)  # The process sleeps through most of the timeout.
+    monkeypatch.setattr(links, "time", mock.Mock(monotonic=lambda: now[-1]))
+    client = links.Links(member, None, lambda: None, mock.Mock(side_effect=ConnectionResetError))
+    for reports in (0, 1):
+        with pytest.raises(links.Again):
+            client.send([((0, 0), None)], 0)
+        assert member.call.call_count == reports

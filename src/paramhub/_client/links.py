@@ -114,11 +114,13 @@ class Links:
         self._break()
         member, address, timeout = self._member, self.map.servers[server], self._member.config.timeout
         silent = silence_limit(timeout) if isinstance(error, TimeoutError) else 0
-        since = self._failing_since.setdefault(server, time.monotonic() - silent)
+        # The clock is read before the wait, so that a freeze of this process is not held against the server.
+        now = time.monotonic()
+        failing_for = now - self._failing_since.setdefault(server, now - silent) + member.config.tick
         if member.wait_for(lambda: not member.is_live(address), member.config.tick):
             self._failing_since.pop(server, None)
         # A replica can take over, so a server that has one is given up sooner than one that ends this process's work.
-        elif time.monotonic() - since > (1.0 if [server] in self.map.holders else 0.6) * timeout:
+        elif failing_for > (1.0 if [server] in self.map.holders else 0.6) * timeout:
             try:
                 member.call(control.Unreachable(server, address, str(error)), control.Reached)
             except ClusterLost as lost:

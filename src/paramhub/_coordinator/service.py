@@ -48,8 +48,9 @@ class _Service:
         self._events: dict[int, Peer] = {}
         self._heartbeats: dict[int, Peer] = {}
         self._followers: dict[int, Peer] = {}
-        self._callers: dict[control.CallId, Peer] = {}
         self._silent: dict[int, int] = {}  # ticks
+        # A call that was sent again may overtake its first sending, so every connection that has asked gets the answer.
+        self._callers: dict[control.CallId, list[Peer]] = {}
 
     def feed(self, input: Input, peer: Peer | None = None) -> None:
         """Nothing leaves before the input is in the journal, so a new coordinator contradicts nothing that was said."""
@@ -111,7 +112,7 @@ class _Service:
             return
         if not peer.privileged and (member := self._coordinator.members.find(call.id[0])) and member.role == "driver":
             raise AuthenticationError(f"only the driver may ask for {type(call.command).__name__}")
-        self._callers[call.id] = peer
+        self._callers.setdefault(call.id, []).append(peer)
         self.feed(call)
 
     def _follow(self, peer: Peer, follow: control.Follow) -> None:
@@ -151,13 +152,13 @@ class _Service:
             if peer := self._events.get(member):
                 peer.send(event)
         for call, answer in outbox.answers:
-            if peer := self._callers.pop(call, None):
+            for peer in self._callers.pop(call, ()):
                 peer.send(answer)
         for member in outbox.expelled:
             for peers in (self._events, self._heartbeats, self._followers):
                 if peer := peers.pop(member, None):
                     peer.close()
-            self._callers = {call: peer for call, peer in self._callers.items() if call[0] != member}
+            self._callers = {call: asked for call, asked in self._callers.items() if call[0] != member}
         for number, job in outbox.disk:
             self._start_on_disk(number, job)
         for text in outbox.warnings:
