@@ -353,8 +353,9 @@ def test_compiling_leaves_the_span_that_it_interrupted():
     assert pushing == pytest.approx([0.5, 1 + whole.duration - compiling, 0.5], abs=0.05)
 
 
-def test_statistics_that_the_release_pickled_still_open(tmp_path):
-    stats = pickle.loads((Path(__file__).parent / "compatibility/releases/ba73684/stats.pickle").read_bytes())
+@pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("compatibility/releases/*/stats.pickle")))
+def test_statistics_that_a_release_pickled_still_open(file, tmp_path):
+    stats = pickle.loads(file.read_bytes())
     assert (stats["worker.pull"].count, stats["worker.pull"].total, stats.counters["steps"]) == (3, 1.5, 3)
     assert (stats["worker.compile"].count, stats.metrics) == (0, {})
     both = stats + Stats(logged("loss", [1.0]))

@@ -30,7 +30,7 @@ def save_job(out):
         with ph.Cluster(workers=1, servers=2, seed=7, checkpoints=checkpoints) as cluster:
             with cluster.connect() as worker:
                 train(worker, range(HALFWAY))
-            shutil.copytree(folder, out / "checkpoints")
+            shutil.copytree(folder, out / "checkpoints", ignore=shutil.ignore_patterns(".lease"))
             cluster.save(out / "model")
             halfway = contents(cluster)
             with cluster.connect() as worker:
