@@ -136,7 +136,8 @@ def train(
     folder = Folder(scratch.path / "model" if scratch else out or "")
 
     outcome = training.train(training.Job(parts, tests, validations, folder, columns, learning, running, earlier))
-    kept = f"the model of epoch {outcome.kept_epoch}" if outcome.kept_epoch else "the linear start (no epoch beat it)"
+    start = "the linear start (no epoch beat it by more than chance)"
+    kept = f"the model of epoch {outcome.kept_epoch}" if outcome.kept_epoch else start
     note(f"Kept {kept}" if scratch else f"Saved {kept} in {folder}, and the report in {folder}/{REPORT}")
     trained = Model(folder, scratch)
     trained.results, trained.stats = outcome.results, outcome.stats
