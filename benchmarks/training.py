@@ -6,7 +6,8 @@
 The rows are a synthetic click log: ten columns of ids, from 7 to a million values each, with power-law frequencies
 and labels from a logistic model. Each program gets them in its own format, runs as a new process on the same cores,
 and takes its turn after the other. Times are medians. Memory is the peak sum of all its processes' proportional set
-sizes. The exit status is 1 if a target is missed.
+sizes. It is read in a run of its own, as reading it takes CPU from a program that uses every core. The exit status is
+1 if a target is missed.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -57,27 +59,28 @@ def cpu_of_children() -> float:
     return times.children_user + times.children_system
 
 
-def measure(command: list) -> Cost:
+def measure(command: list, memory: bool) -> Cost:
     started, cpu_before, peak = time.perf_counter(), cpu_of_children(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        while process.poll() is None:
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while memory and process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(0.25)
+            time.sleep(0.25)
+        errors = process.communicate()[1]
         if process.returncode:
-            sys.exit(process.stderr.read().decode())
+            sys.exit(errors)
     return Cost(time.perf_counter() - started, cpu_of_children() - cpu_before, peak / 1e6)
 
 
-def train_paramhub(stem: Path) -> Cost:
-    return measure([*PARAMHUB, "train", f"{stem}.csv", "--model", "linear", "--epochs", "1", "--out", f"{stem}-model"])
+def train_paramhub(stem: Path, memory: bool = False) -> Cost:
+    options = ["--model", "linear", "--epochs", "1", "--out", f"{stem}-model"]
+    return measure([*PARAMHUB, "train", f"{stem}.csv", *options], memory)
 
 
-def train_vw(stem: Path) -> Cost:
+def train_vw(stem: Path, memory: bool = False) -> Cost:
     # 24 bits, as the default 18 would make these features collide.
     options = ["--loss_function", "logistic", "-b", "24", "--quiet"]
-    return measure([*VW, "-d", f"{stem}.vw", "-f", f"{stem}.vw-model", *options])
+    return measure([*VW, "-d", f"{stem}.vw", "-f", f"{stem}.vw-model", *options], memory)
 
 
 def predictions(stem: Path, test: Path) -> dict[str, np.ndarray]:
@@ -92,8 +95,11 @@ def compare(folder: Path, rows: int, repeats: int) -> bool:
     write_rows(tenth, rows // 10, seed=2)
     labels = write_rows(test, TEST_ROWS, seed=3)
     train_paramhub(test)  # compiles the kernels, if this is the first run
-    turns = [(train_paramhub(full), train_vw(full), train_paramhub(tenth)) for _ in range(repeats)]
-    ours, vw, small = (Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*turns, strict=True))
+    runs = [partial(train_paramhub, full), partial(train_vw, full), partial(train_paramhub, tenth)]
+    peaks = [run(memory=True).megabytes for run in runs]
+    turns = [[run() for run in runs] for _ in range(repeats)]
+    medians = (Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*turns, strict=True))
+    ours, vw, small = (cost._replace(megabytes=peak) for cost, peak in zip(medians, peaks, strict=True))
     auc = {name: roc_auc_score(labels, scores) for name, scores in predictions(full, test).items()}
 
     print(f"{'':24}{'rows':>12}{'seconds':>9}{'CPU s':>7}{'MB':>7}{'AUC':>8}")
