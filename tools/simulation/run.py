@@ -83,7 +83,10 @@ class Run:
             if isinstance(entry, entries.Switch):
                 self.counts["switches of the map" if entry.map else "moves given up"] += 1
             self.on_entry(entry)
-        for number in outbox.expelled:
+        # A killed server 0 may join after its successor, and take that one's place. That cannot happen for real,
+        # as the kill of its `serve` also ends the coordinator.
+        late_join = isinstance(input, control.Join) and input.rank == 0 and not world.processes[input.member].alive
+        for number in () if late_join and input.role == "server" else outbox.expelled:
             process, verdict = world.processes[number], self.coordinator.members.find(number).verdict
             if (
                 process.alive
