@@ -4,6 +4,7 @@ A filler's passes never go back in the log, even from one source to the next. So
 layout in their order, and the sources that it asks later send that parameter whole.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -113,6 +114,9 @@ class Filler:
             if shard is None or _layout(shard.spec) != _layout(spec):
                 parameters.install(shard := new_shard(spec, parameters.shard, parameters.shards))
                 fed.clear()
+                # Compiling the rule would hold up the first step here. If it fails, that step says why.
+                with contextlib.suppress(Exception):
+                    shard.prepare()
                 if isinstance(shard, TableShard):
                     shard.expect(count * self._source_shards // parameters.shards)
             elif isinstance(shard, TableShard) and not partial and partition in fed:

@@ -43,6 +43,12 @@ def _map(nbytes: int) -> mmap.mmap:
     return memory
 
 
+def _prefault(start: int, stop: int) -> None:
+    """Takes one huge page at a time, as no thread of this process can map or free memory during a call."""
+    for address in range(start, stop, _HUGE_PAGE):
+        _madvise(address, _HUGE_PAGE, _POPULATE_WRITE)
+
+
 def zeros(count: int, dtype: type[_Item]) -> NDArray[_Item]:
     """Zeros that start on a page, cost nothing until they are touched, and go back to the system when freed."""
     return np.frombuffer(_map(count * np.dtype(dtype).itemsize), dtype, count)
@@ -86,9 +92,9 @@ class Growing(Generic[_Item]):
         if used >= 2 * _WARM and self._warm < used + _WARM:
             start, self._warm = max(self._warm, used), min(used + 2 * _WARM, len(self._memory))
             if start < self._warm:
-                arguments = (self.address + start, self._warm - start, _POPULATE_WRITE)
+                arguments = (self.address + start, self.address + self._warm)
                 with contextlib.suppress(RuntimeError):  # If no thread can be started, the pages fault in when used.
-                    threading.Thread(target=_madvise, args=arguments, daemon=True).start()
+                    threading.Thread(target=_prefault, args=arguments, daemon=True).start()
         return max(self._warm - _WARM + _HUGE_PAGE, 2 * _WARM) // self.array.itemsize
 
     def _resize(self, size: int) -> bool:

@@ -136,7 +136,9 @@ class _RowSnapshot:
             _keep_share(self._pending, self._store.index.ids, *share, table.spec.placement == "modulo")
         self._deleted = np.unique(np.concatenate([np.empty(0, np.int64), *(changes.deleted if changes else ())]))
         self._recency, self._now = self._store.recency, table.t << ROUND_SHIFT
-        self._part_rows = max(PART // (self._store.width + 4), 1)
+        # Rounds wait while a part is taken. A server may feed many new replicas at once, so their parts are smaller.
+        self._part = PART // 4 if share else PART
+        self._part_rows = max(self._part // (self._store.width + 4), 1)
         self._cursor = 0
         self._aside: list[Part] = []
         self.set_aside = 0  # bytes
@@ -162,7 +164,7 @@ class _RowSnapshot:
             return {f"{self._prefix}deleted": ids}
         if self._aside and (self.set_aside >= 2 * PART or self._cursor >= len(self._pending)):
             taken = [self._aside.pop()]
-            while self._aside and sum(map(_nbytes, [*taken, self._aside[-1]])) <= 4 * PART and len(taken) < 256:
+            while self._aside and sum(map(_nbytes, [*taken, self._aside[-1]])) <= 4 * self._part and len(taken) < 256:
                 taken.append(self._aside.pop())
             self.set_aside -= sum(map(_nbytes, taken))
             return {key: np.concatenate([part[key] for part in taken]) for key in taken[0]}
