@@ -127,22 +127,22 @@ class Reader(NamedTuple):
                     ~np.isfinite(weights) | (weights < 0), schema.weight, "is no weight, which is a number from 0 up"
                 )
 
-        ids, values = np.empty((len(single), count), np.int64), np.empty((len(single), count), np.float32)
+        ids, values = np.empty((count, len(single)), np.int64), np.empty((count, len(single)), np.float32)
         for column, name in enumerate(single):
             kind, (seed, origin) = schema.columns[name], constants[name]
             if cells[name].are_lists:
                 raise ValueError(f"{rows.where(0)} or below: column {name!r} holds lists; train with it in --multi")
             if kind == "ids":
-                ids[column], values[column] = cells[name].ids(seed), np.nan
+                ids[:, column], values[:, column] = cells[name].ids(seed), np.nan
                 continue
             if kind == "both":
-                ids[column], numbers = cells[name].ids_and_numbers(seed)
+                ids[:, column], numbers = cells[name].ids_and_numbers(seed)
             else:
-                ids[column], numbers = NO_ID, cells[name].numbers()
+                ids[:, column], numbers = NO_ID, cells[name].numbers()
                 advice = "Correct it, name a decimal comma with --decimal , or put that column in --ids or --ignore"
                 refuse(np.isinf(numbers), name, f"is not a finite number such as -1234.5. {advice}")
-            values[column] = numbers - origin if origin else numbers
-        batch = Batch(labels, np.arange(count + 1) * len(single), ids.T.ravel(), values.T.ravel(), weights)
+            values[:, column] = numbers - origin if origin else numbers
+        batch = Batch(labels, np.arange(count + 1) * len(single), ids.ravel(), values.ravel(), weights)
 
         separator = self.dialect.over(schema.dialect).multi_separator or "|"
         for name in (name for name, kind in schema.columns.items() if kind == "multi"):

@@ -70,13 +70,13 @@ class TableFeatures:
 
     def encode(self, batch: Batch, rows: NDArray[np.int64] | None = None) -> Batch:
         rows = np.arange(batch.rows) if rows is None else rows
-        starts, ends = batch.offsets[rows], batch.offsets[rows + 1]
+        starts, ends = batch.offsets.take(rows), batch.offsets[1:].take(rows)
         room = int((ends - starts).sum()) + len(rows) * self._most_added
         offsets, ids, values = np.zeros(len(rows) + 1, np.int64), np.empty(room, np.int64), np.empty(room, np.float32)
         columns = self._places, self._ids, self._scaling, self._parts, self._curves
         _encode(starts, ends, batch.ids, batch.values, *columns, offsets, ids, values)
         weights = None if batch.weights is None else batch.weights[rows]
-        return Batch(batch.labels[rows], offsets, ids[: offsets[-1]], values[: offsets[-1]], weights)
+        return Batch(batch.labels.take(rows), offsets, ids[: offsets[-1]], values[: offsets[-1]], weights)
 
 
 @kernel
