@@ -21,10 +21,9 @@ from paramhub._messages import control, entries, queries, values
 from paramhub._messages.shard_map import ServerAddress, ShardMap
 from paramhub._settings import ClusterConfig
 from paramhub._spec import InitSpec, TableSpec
-from paramhub._wire.channel import Channel, FileRange, frame, parse
+from paramhub._wire.channel import Channel, frame, parse
 from paramhub._wire.credentials import Credentials
 from paramhub._wire.endpoint import Endpoint, call_once
-from paramhub._wire.memory import Memory
 from paramhub._wire.sockets import dial, split_address
 
 requests, replies = msgspec.msgpack.Decoder(queries.Request), msgspec.msgpack.Decoder(queries.Reply)
@@ -103,20 +102,6 @@ def test_an_initialiser_that_overflows_is_refused(scale):
     spec = TableSpec("t", 2, ph.rules.Add()._spec, "sum", InitSpec("normal", 0.0, scale), 0)
     with pytest.raises(ConnectionError, match="scale"):
         parse(requests, frame(queries.Request(0, 0, queries.Stage(1, queries.Create(spec)), [], []))[4:])
-
-
-def test_a_range_of_shared_memory_is_sent_in_its_place_among_the_arrays():
-    memory, small = Memory(share=True), np.arange(5.0)
-    _, region = memory.region(), memory.region()
-    region.take(7, small.dtype)
-    large = region.take(1_000_001, small.dtype)  # This is more than the socket takes at once.
-    large.array[:] = np.arange(len(large.array))
-    sender, receiver = map(Channel, socket.socketpair())
-    arrays = [small, FileRange(memory.descriptor, large.address, large.array.nbytes), -small]
-    threading.Thread(target=sender.send, args=("header", arrays), daemon=True).start()
-    assert receiver.receive(msgspec.msgpack.Decoder(str)) == "header"
-    receiver.receive_into(received := np.empty(len(large.array) + 10))
-    assert np.array_equal(received, np.concatenate([small, large.array, -small]))
 
 
 def addresses(cluster):

@@ -86,7 +86,7 @@ class ReaderSession(Session):
 
     def __init__(self, member: Membership, dial: Dial = Link) -> None:
         self.membership, self.lock = member, threading.RLock()
-        self._use(Memory(share=True))
+        self._use(Memory(member.config.transport == "auto"))
         self._links = Links(member, self._memory.descriptor, self._abandon_outputs, dial)
         self.position = member.joined.position
         self._adopt_map()

@@ -6,7 +6,7 @@ import socket
 import ssl
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -65,14 +65,6 @@ def _close_all() -> None:
 os.register_at_fork(after_in_child=_close_all)
 
 
-class FileRange(NamedTuple):
-    """Bytes that the system sends with no copy, so they must not change until the receiver has them. Not for TLS."""
-
-    descriptor: int
-    start: int
-    nbytes: int
-
-
 class Channel:
     """A blocking connection, for one thread at a time. Whatever goes wrong is an `OSError`."""
 
@@ -87,22 +79,18 @@ class Channel:
     def local(self) -> bool:
         return self.socket.family == socket.AF_UNIX
 
-    @property
-    def encrypted(self) -> bool:
-        return isinstance(self.socket, ssl.SSLSocket)
-
-    def send(self, message: object, arrays: Sequence[np.ndarray | FileRange] = ()) -> None:
+    def send(self, message: object, arrays: Sequence[np.ndarray] = ()) -> None:
         """Sends a message and then the bytes of the arrays, which must be contiguous."""
         if not arrays:
             self.socket.sendall(frame(message))
             return
         gathered: list[Any] = [frame(message)]
         for array in arrays:
-            if array.nbytes <= _SMALL and isinstance(array, np.ndarray):
+            if array.nbytes <= _SMALL:
                 gathered.append(array)
                 continue
-            self.socket.sendall(b"".join(gathered), 0 if self.encrypted else socket.MSG_MORE)
-            self.send_array(array) if isinstance(array, np.ndarray) else self._send_range(*array)
+            self.socket.sendall(b"".join(gathered), 0 if isinstance(self.socket, ssl.SSLSocket) else socket.MSG_MORE)
+            self.socket.sendall(array.data)
             gathered.clear()
         if gathered:
             self.socket.sendall(b"".join(gathered))
@@ -138,11 +126,6 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-
-    def _send_range(self, descriptor: int, start: int, nbytes: int) -> None:
-        stop = start + nbytes
-        while start < stop:
-            start += os.sendfile(self.socket.fileno(), descriptor, start, stop - start)
 
     def _more(self, wanted: int) -> bytes:
         if data := self.socket.recv(max(wanted, _SMALL)):

@@ -11,13 +11,12 @@ import numpy as np
 from paramhub._messages.queries import INLINE, PIECE, Action, Attach, Query, Reply
 from paramhub._messages.shard_map import ServerAddress
 from paramhub._store.arrays import Bytes
-from paramhub._wire.channel import Channel, FileRange
+from paramhub._wire.channel import Channel
 from paramhub._wire.membership import Membership
 from paramhub._wire.memory import Buffer
 from paramhub._wire.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
-_WORTH_MAPPING = 1 << 19  # From this many bytes on, sending pages by reference is quicker than copying them.
 
 Answer = tuple[Reply, list[Bytes]]  # This is a reply with its extra arrays.
 
@@ -42,10 +41,9 @@ class Link:
     def __init__(self, member: Membership, server: ServerAddress, attach: Attach, memory: int | None) -> None:
         credentials, timeout = member.endpoint.credentials, member.config.timeout
         watch = functools.partial(member.watch, server=server)
-        may_share = memory is not None and member.config.transport == "auto"
-        local = dial_local(server.local, credentials, timeout, watch) if may_share else None
+        local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
         self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
-        self.shares, self._file = local is not None, None if self._channel.encrypted else memory
+        self.shares = local is not None
         if local and memory is not None:
             socket.send_fds(local.socket, [b"m"], [memory])
         else:
@@ -53,14 +51,11 @@ class Link:
         self._channel.send(attach)
 
     def send(self, ask: Ask, need: int, seen: int = 0) -> None:
-        shares, inputs, outputs, inline = self.shares, [], [], list[np.ndarray | FileRange]()
+        shares, inputs, outputs, inline = self.shares, [], [], []
         for array, address in ask.inputs:
             inputs.append((address if shares else INLINE, array.nbytes))
             if address == INLINE or not shares:
-                if address != INLINE and self._file is not None and array.nbytes >= _WORTH_MAPPING:
-                    inline.append(FileRange(self._file, address, array.nbytes))
-                else:
-                    inline.append(array)
+                inline.append(array)
         for array, address in ask.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
         self._channel.send((need, seen, ask.query, inputs, outputs), inline)  # The server decodes this as a `Request`.

@@ -2,8 +2,7 @@
 
 It is one nameless, sparse file, handed over a Unix socket. So only this user's processes see it, it is gone with the
 last of them, and the size of /dev/shm does not matter. The file is cut into regions that are far apart, so that each
-can grow in place. To other hosts, large arrays are sent straight from the file. Where there can be no such file, the
-same regions are private and their arrays go by socket.
+can grow in place. Where there can be no such file, the same regions are private and their arrays go by socket.
 """
 
 import contextlib
