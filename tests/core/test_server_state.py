@@ -140,3 +140,17 @@ def test_a_replica_that_is_filled_across_a_load_stamps_its_rows_as_its_source_do
         each.assign(np.array([7]), row, 0)
     stamps = [each.rows.recency.stamps.array[each.rows.index.find(np.array([7]))[0]].item() for each in (table, copy)]
     assert stamps[0] == stamps[1]
+
+
+def test_a_new_replica_has_its_rule_ready_before_the_first_step_and_takes_a_table_with_no_rule():
+    spec = TableSpec("t", 1, ph.rules.Add()._spec, "sum", InitSpec("uniform", 0.0, 0.0), 0, "hash")
+    old, source = ShardMap.first(ClusterConfig(1, 1, ph.BSP(), 0, "tcp", 60.0, None, 1)), Parameters(0, 1)
+    for each in (spec, structs.replace(spec, name="loaded", rule=structs.replace(spec.rule, code=""))):
+        source.install(table := TableShard(each, 0, 1))
+        table.assign(np.array([7]), np.ones(1, np.float32), 0)
+    filler = Filler(1, entries.Fill(old, structs.replace(old, holders=[[0, 1]])), 1)
+    feeder = Feeder(source, queries.Feed(1, 0, 1))
+    filler.cycle(lambda *_: feeder.feed(1))
+    copies = filler.replicas[0].parameters
+    assert copies.get("t")._update is not None
+    assert len(copies.get("loaded")) == 1
