@@ -90,7 +90,7 @@ class Channel:
                 gathered.append(array)
                 continue
             self.socket.sendall(b"".join(gathered), 0 if isinstance(self.socket, ssl.SSLSocket) else socket.MSG_MORE)
-            self.socket.sendall(array.data)
+            self.send_array(array)
             gathered.clear()
         if gathered:
             self.socket.sendall(b"".join(gathered))
