@@ -45,7 +45,7 @@ def line_blocks(file: io.BufferedReader, name: str, encoding: str | None) -> Ite
                 text += stream.readline(LINE_LIMIT)
                 if not text.endswith("\n"):
                     text += "\n"
-                # Encoding finds the surrogates, and NumPy counts ten times as fast as `str.count`.
+                # Encoding finds the surrogates, and NumPy counts several times as fast as `str.count`.
                 lines = int(np.count_nonzero(np.frombuffer(text.encode(), np.uint8) == ord("\n")))
                 if not text.isascii():
                     text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
