@@ -196,18 +196,20 @@ def test_a_journal_that_is_torn_anywhere_gives_the_state_before_the_torn_record(
     assert journal.Journal(files).recover() is None
 
 
-@pytest.mark.parametrize("fetches", [True, False])
-def test_no_shard_moves_while_a_functions_results_wait_but_not_for_ever(fetches):
+@pytest.mark.parametrize("ending", ["fetches", "dies", "was interrupted"])
+def test_no_shard_moves_while_a_live_caller_waits_for_a_functions_results(ending):
     cluster = Harness().start()
     cluster.kill_server(0)
     cluster.join_server(0)
-    cluster.call(DRIVER, control.Act(1, 0, results=True))
+    if ending == "was interrupted":
+        cluster.call(2, control.Collected(1))
+    cluster.call(2, control.Act(1, 0, results=True))
     cluster.acknowledge_entries()
-    assert entries.CatchUp() not in cluster.log
-    if fetches:
-        cluster.call(DRIVER, control.Abandon(1))
-    for _ in range(0 if fetches else cluster.state.config.timeout_ticks):
-        cluster.handle(Tick())
+    if ending != "was interrupted":
+        for _ in range(3 * cluster.state.config.timeout_ticks):
+            cluster.handle(Tick())
+        assert entries.CatchUp() not in cluster.log
+        cluster.call(2, control.Collected(1)) if ending == "fetches" else cluster.handle(Gone(2, "it was killed"))
     assert entries.CatchUp() in cluster.log
 
 

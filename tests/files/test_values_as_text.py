@@ -45,7 +45,13 @@ ARRAYS = [
     *(pa.array(DECIMALS, pa.decimal128(*size)) for size in ((12, 9), (9, 9), (38, 18))),
     pa.array([120, -7], pa.decimal128(20, 0)),
     pa.array([0, 20_000, -5, None], pa.date32()),
-    pa.array([0, 86_400_000], pa.date64()),
+    pa.array([-719_162, -719_163, -5_000_000, 2_932_897, 10**8, 2**31 - 1, 1 - 2**31, None], pa.date32()),
+    pa.array([0, 86_400_000, -800_000 * 86_400_000], pa.date64()),
+    *(
+        pa.array([2**63 - 1, 1 - 2**63, -62_135_596_800_000_010, 9 * 10**18, None], pa.timestamp(unit, zone))
+        for unit, zone in (("us", None), ("us", "UTC"), ("ns", None))
+    ),
+    pa.array([2**63 - 1, -62_135_596_800_001], pa.timestamp("ms")),
     *(pa.array(TICKS, pa.time32(unit)) for unit in ("s", "ms")),
     *(pa.array(TICKS, pa.time64(unit)) for unit in ("us", "ns")),
     *(

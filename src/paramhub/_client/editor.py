@@ -42,21 +42,24 @@ class Editor:
             Each shard's results if `results` is set, and otherwise an empty list. None means that the action was left
             out, because a lower rank gave the same `conflict_key`, or because the user's `call` repeats the set-up.
         """
-        router = self._router
+        router, stages = self._router, []
 
-        def act(stage: int, epoch: int) -> tuple[int, bool]:
-            return stage, router.position.edit(control.Act(stage, epoch, conflict_key, results, set_up)).applied
+        def act(stage: int, epoch: int) -> bool:
+            stages.append(stage)
+            return router.position.edit(control.Act(stage, epoch, conflict_key, results, set_up)).applied
 
         with router.lock:
             set_up = self.set_up.identify(call) if self.set_up and call else None
-            stage, performed = self._stage(staging, act)
-            if self.set_up and set_up:
-                self.set_up.settle(set_up, performed)
-            if not (performed and results):
-                return [] if performed else None
-            found = router.collect(stage)
-            router.member.call(control.Abandon(stage), control.Reached)
-            return found
+            try:
+                performed = self._stage(staging, act)
+                if self.set_up and set_up:
+                    self.set_up.settle(set_up, performed)
+                if not performed:
+                    return None
+                return router.collect(stages[-1]) if results else []
+            finally:
+                if results and stages and router.member.view.lost is None:
+                    router.member.call(control.Collected(stages[-1]), control.Reached)
 
     def create(self, spec: Spec, staging: Staging, replace: bool = False) -> control.Opened:
         """Creates a parameter, unless one of this name exists and `replace` is False."""

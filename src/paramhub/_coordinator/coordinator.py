@@ -351,13 +351,14 @@ class Coordinator:
                 return self._declare(call, member, command)
             case control.Act() if self._is_due(run, member, command):
                 self._groups.level()
-                member.collecting = self.state.config.timeout_ticks * command.results
+                member.results_stage = command.stage * command.results
                 self.log.append_pending(entries.Perform((member.number, command.stage)), "change", call)
                 return None
             case control.Act() | control.Abandon():
-                member.collecting = 0
                 self.log.append(entries.Discard((member.number, command.stage)))
                 return self.log.reached(applied=False)
+            case control.Collected():
+                member.collected = command.stage
             case control.Set():
                 self._catalog.require(command.changes)
                 self._catalog.configure(command.changes)
@@ -475,7 +476,7 @@ class Coordinator:
 
     def _try_pause(self) -> bool:
         """Holds back the commits that wait for their round, and returns False if another change is under way."""
-        if self._loads.busy or any(member.collecting for member in self.members.alive.values()):
+        if self._loads.busy or any(each.results_stage > each.collected for each in self.members.alive.values()):
             return False
         if (withdrawn := self._run.withdraw() if self._run else []) is None:
             return False

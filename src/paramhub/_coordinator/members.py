@@ -20,7 +20,8 @@ class Member(Struct):
     # By call stream: the latest call's number, and its answer once it has one.
     calls: dict[int, tuple[int, Answer | None]] = {}
     prefetches: bool = False
-    collecting: int = 0  # the ticks that it has left to fetch the results of a writing function
+    results_stage: int = 0  # the stage of its last writing function whose results it wants
+    collected: int = 0  # the last stage whose results it has fetched
     verdict: str = ""  # why it is gone
 
     @property
@@ -121,8 +122,6 @@ class Members:
         return member
 
     def tick(self) -> None:
-        for member in self.alive.values():
-            member.collecting = max(member.collecting - 1, 0)
         for number, ticks in list(self._state.leases.items()):
             self._state.leases[number] = ticks - 1
             if ticks == 1:

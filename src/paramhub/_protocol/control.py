@@ -219,8 +219,8 @@ class Act(Message, frozen=True):
     """Has a staged assignment, deletion or writing function performed, and waits for that.
 
     Of the workers that give the same `conflict_key` within a round, the lowest rank wins. With `results`, no shard
-    moves until the caller has fetched them and abandoned the stage. The answer is not `applied` if a lower rank has
-    won, or if a restarted worker repeats its `set_up`.
+    moves until the caller has sent `Collected`, or is gone. The answer is not `applied` if a lower rank has won, or
+    if a restarted worker repeats its `set_up`.
     """
 
     stage: Count
@@ -231,6 +231,12 @@ class Act(Message, frozen=True):
 
 
 class Abandon(Message, frozen=True):
+    stage: Count
+
+
+class Collected(Message, frozen=True):
+    """The caller no longer needs the results of this stage. After an interrupt, this may overtake the stage's `Act`."""
+
     stage: Count
 
 
@@ -325,7 +331,7 @@ class Shutdown(Message, frozen=True):
 
 
 WorkerCommand = Commit | Barrier | Meet | Leave | TakeTask | ReturnTasks
-ChangeCommand = Declare | Act | Abandon | Set | SetOptions
+ChangeCommand = Declare | Act | Abandon | Collected | Set | SetOptions
 MemberCommand = Begin | Renew | Open | ListNames | Unreachable | Checkpoint
 VisitorCommand = GetStatus | GetSummary | GetStats | Resize
 DriverCommand = (

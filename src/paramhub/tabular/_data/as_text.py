@@ -17,6 +17,8 @@ from pyarrow import types
 
 from paramhub.tabular._data.cells import LIST_SEPARATOR
 
+_TRAILING_ZEROS = r"\.0+$|(\.\d*[1-9])0+$"
+
 
 class Nested(Exception):
     """A column holds neither single values nor lists of them. The text says what it holds."""
@@ -63,7 +65,9 @@ def _texts(array: pa.Array, as_version_1: bool) -> pa.Array:
         texts = array.cast(pa.string())
         texts = _respelt(texts, pc.match_substring(texts, "E"), lambda text: f"{decimal.Decimal(text):f}")
         texts = pc.replace_substring_regex(texts, r"^(-?)0\.", r"\1.") if kind.precision == kind.scale else texts
-    elif types.is_timestamp(kind) or types.is_time(kind):
+    elif types.is_timestamp(kind) or types.is_date(kind):
+        texts = _dates(array)
+    elif types.is_time(kind):
         texts = _times(array)
     elif "binary" in str(kind):
         texts = _each(array.cast(pa.binary()), _escaped if as_version_1 else _decoded)
@@ -98,12 +102,31 @@ def _ties(array: pa.Array, texts: pa.Array) -> pa.Array:
     return pa.array(ties)
 
 
+def _dates(array: pa.Array) -> pa.Array:
+    """Spells dates and timestamps. One with a zone is written in UTC, and the largest of its type is "infinity"."""
+    zone = "+00" if getattr(array.type, "tz", None) else ""
+    ticks = array.cast(pa.int64() if array.type.bit_width == 64 else pa.int32()).cast(pa.int64())
+    array = array.cast(pa.timestamp(array.type.unit)) if zone else array
+    texts = _times(array)
+    years = array.to_numpy(zero_copy_only=False).astype("datetime64[Y]")
+    if (far := pa.array((years < np.datetime64("0001")) | (years > np.datetime64("9999")))).true_count:
+        values = array.filter(far).to_numpy(zero_copy_only=False)
+        spelt = map(_far_date, values.astype("datetime64[D]") if types.is_date(array.type) else values)
+        texts = pc.replace_with_mask(texts, far, pa.array(spelt, pa.string()))
+    texts, largest = pc.binary_join_element_wise(texts, zone, ""), 2 ** (array.type.bit_width - 1) - 1
+    texts = pc.if_else(pc.equal(ticks, largest), "infinity", texts)
+    return pc.if_else(pc.equal(ticks, -largest), "-infinity", texts)
+
+
+def _far_date(value: np.datetime64) -> str:
+    year, day, time = re.findall(r"(-?\d+)(-\d\d-\d\d)T?(.*)", str(value))[0]
+    date = f"{int(year):04}{day}" if int(year) > 0 else f"{1 - int(year):04}{day} (BC)"
+    return f"{date} {re.sub(_TRAILING_ZEROS, lambda found: found[1] or '', time)}".rstrip()
+
+
 def _times(array: pa.Array) -> pa.Array:
-    """Drops the zeros that end a fraction of a second. A time with a zone is written in UTC."""
-    if has_zone := bool(getattr(array.type, "tz", None)):
-        array = array.cast(pa.timestamp(array.type.unit))
-    texts = pc.replace_substring_regex(array.cast(pa.string()), r"\.0+$|(\.\d*[1-9])0+$", r"\1")
-    return pc.binary_join_element_wise(texts, "+00", "") if has_zone else texts
+    """Drops the zeros that end a fraction of a second."""
+    return pc.replace_substring_regex(array.cast(pa.string()), _TRAILING_ZEROS, r"\1")
 
 
 def _decoded(raw: bytes) -> str:
