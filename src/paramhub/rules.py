@@ -92,16 +92,20 @@ def Adagrad(
         w[i] -= step * grad / (np.sqrt(squares + _f32(initial_accumulator_value)) + _f32(eps))
 
 
+def _sum_of_squares(w: _Floats, g: _Floats, decay: np.float32, width: int) -> np.float32:
+    total = _f32(0)
+    for i in range(width):
+        total += (g[i] + decay * w[i]) ** 2
+    return total
+
+
 @rule_with(Traits(slots=1, slot_width=lambda _: 1, check=_check))
 def RowwiseAdagrad(
     w: _Floats, g: _Floats, slots: _Floats, t: int, lr: float = 1e-2, eps: float = 1e-10, weight_decay: float = 0.0
 ) -> None:
     """Adagrad with one float of state a row: `s += mean(g²)`, then `w -= lr·g / (√s + eps)`."""
-    decay, squares = _f32(weight_decay), _f32(0)
-    for i in range(len(w)):
-        grad = g[i] + decay * w[i]
-        squares += grad * grad
-    slots[0, 0] += squares / _f32(len(w))
+    decay = _f32(weight_decay)
+    slots[0, 0] += _sum_of_squares(w, g, decay, len(w)) / _f32(len(w))
     step = _f32(lr) / (np.sqrt(slots[0, 0]) + _f32(eps))
     for i in range(len(w)):
         w[i] -= step * (g[i] + decay * w[i])

@@ -62,8 +62,8 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
         return 1 // (failing - stop)
 
     done, failing = np.zeros(1001), -1
-    assert len(in_parts(work, len(done), 2**20)) == 8
-    assert len(in_parts(work, len(done), 2**20, few=True)) == min(usable_cores(), 4)
+    assert len(in_parts(work, len(done), 2**20)) == 64
+    assert len(in_parts(work, len(done), 2**20, few=True)) == min(usable_cores(), 64)
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)

@@ -63,7 +63,10 @@ def train(worker, name, keys, passes, together=True, hint=None, after_hint=lambd
             inputs = chosen_inputs(step, part)
             if together:
                 rows = tables(inputs)
-                assert len({each.grad_fn for each in rows.values() if each.requires_grad}) == 1
+                nodes = {key: each.grad_fn for key, each in rows.items() if each.requires_grad}
+                if "best" in nodes:  # Torch takes a bag's maximum, from the rows of that one node.
+                    nodes["best"] = nodes["best"].next_functions[0][0]
+                assert len(set(nodes.values())) == 1
             else:
                 rows = {
                     key: tables[key](*x) if isinstance(x, tuple | list) else tables[key](x) for key, x in inputs.items()

@@ -1,17 +1,20 @@
 """Several tables read and pushed to as one, with Python's cost paid once."""
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from paramhub._client import inputs
 from paramhub._client.plan import ReadPlan, TableList
 from paramhub._client.session import Session
-from paramhub._client.step_buffer import StepBuffer
+from paramhub._client.step_buffer import RoutedSums, StepBuffer
 from paramhub._client.table import Table
+from paramhub._store import pooling
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.merge import Merge, add_strided
+from paramhub._transport.memory import Buffer
+
+_IN_TURN = np.empty(0, np.int64)
 
 
 class TableBatch:
@@ -32,43 +35,70 @@ class TableBatch:
         inputs.check_total(len(ids), values := int(counts @ self._tables.dims))
         return ReadPlan(self._tables, ids, counts, np.empty(0 if hint else values, np.float32))
 
-    def pull(self, ids: Ids, sizes: Sequence[int]) -> tuple["Lookup", Floats]:
-        self.session.pull((plan := self.plan(ids, sizes),), ())
-        return Lookup(self.session, plan), plan.out
+    def pull(self, ids: Ids, sizes: Sequence[int], use: Callable[[Floats, Ids], None], merged: bool) -> ReadPlan:
+        """Calls `use(rows, positions)`, whose arguments are those of `pooling.pool` and valid only during that call.
+
+        Only with `merged` may the rows of repeated ids come once, in memory that `use` must not write to.
+        """
+        plan, used = self.plan(ids, sizes), []
+        if merged:
+            plan.use_routed = lambda rows, positions: used.append(use(rows, positions))
+        self.session.pull((plan,), ())
+        if not used:
+            use(plan.out, _IN_TURN)
+        return plan
 
     def prefetch(self, ids: Ids, sizes: Sequence[int], stale: bool = False) -> None:
         self.session.prefetch((self.plan(ids, sizes, hint=True),), stale)
 
 
 class Lookup:
-    """The ids of one pull, kept for summing their gradients and pushing those.
-
-    Sums lie in one flat array, table by table from `edges[k]`, with each table's `counts[k]` distinct ids in order of
-    first occurrence. That order does not depend on the servers, so neither does a norm of the sums.
-    """
+    """The ids of one pull, kept for summing their gradients and pushing those."""
 
     def __init__(self, session: Session, plan: ReadPlan) -> None:
-        self._session, self._tables = session, plan.tables
-        self._merge: Merge = plan.merge or plan.merged(1)
-        self.counts: list[int] = self._merge.counts.tolist()
-        self.edges = [0, *itertools.accumulate((self._merge.counts * plan.tables.dims).tolist())]
-        self._id_edges = [0, *itertools.accumulate(plan.sizes.tolist())]
-        self._distinct_edges = [0, *itertools.accumulate(self.counts)]
+        self._session, self.tables, self.merge = session, plan.tables, plan.merge or plan.merged(1)
 
-    def distinct(self, table: int) -> Ids:
-        return self._merge.distinct[self._distinct_edges[table] : self._distinct_edges[table + 1]]
+    def spread(self, jobs: list[tuple[int, ...]], parallel: bool) -> "Sums":
+        """Sums the gradients of each distinct id. The arguments are those of `pooling.spread`."""
+        merge, values = self.merge, self.merge.value_edges[-1]
 
-    def new_total(self) -> Floats:
-        return np.zeros(self.edges[-1], np.float32)
+        def fill(lent: RoutedSums | None) -> Sums:
+            sums = lent or RoutedSums(Buffer(np.empty(values, np.float32)))
+            sums.finite = pooling.spread(sums.buffer.array, merge.positions, merge.inverse, jobs, parallel)
+            return Sums(self, sums)
 
-    def add_up(self, table: int, grads: Floats, total: Floats) -> None:
-        """Adds one gradient for each of a table's ids to `total`. Rows with gaps between them need no copy."""
-        inverse = self._merge.inverse[self._id_edges[table] : self._id_edges[table + 1]]
-        if grads.shape != (len(inverse), self._tables.specs[table].dim) or grads.dtype != inputs.FLOAT32:
-            raise ValueError(f"{len(inverse)} ids cannot have {grads.dtype} gradients of shape {grads.shape}")
-        if grads.strides[1] != 4 or grads.strides[0] % 4:
-            grads = np.ascontiguousarray(grads)
-        add_strided(grads, inverse, total[self.edges[table] : self.edges[table + 1]])
+        return self._session.stepper.with_room(self.tables, values, fill) if self._session.steps else fill(None)
 
-    def push(self, total: Floats) -> None:
-        self._session.stepper.push(StepBuffer.add_rows, self._tables, self._merge, total, True)
+
+class Sums:
+    """The gradients of one look-up, summed for each distinct id.
+
+    They stay where the servers will read them, until someone asks for `rows`. Each table's rows are then in the order
+    in which its ids first occur. That order does not depend on the servers, so neither does a norm of the sums.
+    """
+
+    def __init__(self, lookup: Lookup, routed: RoutedSums) -> None:
+        self.lookup = lookup
+        self._values: RoutedSums | Floats = routed
+
+    def ids(self, table: int) -> Ids:
+        return self.lookup.merge.distinct[slice(*self._edges[0][table : table + 2])]
+
+    def rows(self, table: int) -> Floats:
+        """One table's flat sums. What is written into them is pushed."""
+        if isinstance(self._values, RoutedSums):
+            self._values = self.lookup.merge.unroute(self._values.buffer.array)
+        return self._values[slice(*self._edges[1][table : table + 2])]
+
+    def push(self) -> None:
+        lookup = self.lookup
+        if isinstance(self._values, RoutedSums):
+            lookup._session.stepper.push(StepBuffer.add_sums, lookup.tables, lookup.merge, self._values)
+        else:
+            lookup._session.stepper.push(StepBuffer.add_rows, lookup.tables, lookup.merge, self._values, True)
+
+    @functools.cached_property
+    def _edges(self) -> list[list[int]]:
+        """Where each table starts among the distinct ids, and among their values."""
+        counts = self.lookup.merge.counts
+        return [[0, *np.cumsum(each).tolist()] for each in (counts, counts * self.lookup.tables.dims)]

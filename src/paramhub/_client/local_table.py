@@ -10,7 +10,7 @@ from paramhub._client.table import Table
 from paramhub._client.whole import Replacement
 from paramhub._core.rule import Rule
 from paramhub._core.spec import Change, TableSpec
-from paramhub._store.applying import RoundPlan, Scratch
+from paramhub._store.applying import RoundPlan
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.pushes import NOT_LOCATED, Pushes, table_pushes
 from paramhub._store.table import TableShard
@@ -53,5 +53,5 @@ class LocalTable:
         flat = np.ascontiguousarray(grads).reshape(-1)
         handles, descriptors, counts = np.array([0]), np.array([shard.address]), np.array([len(ids)])
         step = Pushes(table_pushes(handles, descriptors, counts, ids, flat, NOT_LOCATED))
-        RoundPlan([shard], [0]).apply([step], [1.0], 0, Scratch())
+        RoundPlan([shard], [0]).prepare([step], [1.0]).apply(0)
         return shard.values_of(ids).reshape(rows.shape)

@@ -37,13 +37,11 @@ class Overlay:
             self._deleted.add(ids[self._deleted.find(ids)[0] < 0])
 
     def seal(self) -> None:
-        """Works out which ids leave the table, and which are new to it."""
+        """Works out which ids leave the table, and how many rows it will have."""
         deleted, written = self._deleted.ids, self._written.rows.index
         self._leaving = deleted[self._table.contains(deleted) & ~self._written.contains(deleted)]
-        rows = np.flatnonzero(written.occupied(0, written.end))
-        known = self._table.contains(written.ids[rows])
-        self._replacing_rows, self._new_rows = rows[known], rows[~known]
-        self.rows_after += len(self._new_rows) - len(self._leaving)
+        self._rows = np.flatnonzero(written.occupied(0, written.end))
+        self.rows_after += self._table.rows.index.find(written.ids[self._rows])[1] - len(self._leaving)
 
     def correct_rows(self, ids: Ids, zeros: bool, out: Floats) -> None:
         """`out` has what the main table gave for these ids."""
@@ -57,15 +55,10 @@ class Overlay:
 
     def merge(self, exclusively: Exclusively) -> None:
         """Makes the changes in the main table. It may be called again if it has run out of memory."""
-        index = self._table.rows.index
         for start in range(0, len(self._leaving), _PIECE_ROWS):
             with exclusively():
                 self._table.delete(self._leaving[start : start + _PIECE_ROWS])
-        self._store(self._replacing_rows, exclusively)
-        vacancies = index.vacancies  # The index can grow only when it has none.
-        self._store(self._new_rows[:vacancies], exclusively)
-        index.reserve_while_read(self.rows_after, exclusively)
-        self._store(self._new_rows[vacancies:], exclusively)
+        self._store(self._rows, exclusively)
 
     def _was_deleted(self, ids: Ids) -> Mask:
         return self._deleted.find(ids)[0] >= 0

@@ -1,6 +1,6 @@
 """Read plans: which rows and tensors a pull asks for, and which shard has each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -31,14 +31,29 @@ class ReadPlan:
     """A read of `sizes[k]` of the ids from each table k in turn, whose rows go to `out` in that order.
 
     Its merge has the distinct ids by shard, and the way back from their rows to `out`. The backward pass and the push
-    use that merge again.
+    use that merge again. With `use_routed`, rows that arrive merged go to that function instead, which must not keep
+    them.
     """
 
-    __slots__ = ("ids", "merge", "out", "sizes", "tables")
+    __slots__ = ("ids", "merge", "out", "sizes", "tables", "use_routed")
 
-    def __init__(self, tables: TableList, ids: Ids, sizes: Ids, out: Floats) -> None:
-        self.tables, self.ids, self.sizes, self.out = tables, ids, sizes, out
+    def __init__(
+        self,
+        tables: TableList,
+        ids: Ids,
+        sizes: Ids,
+        out: Floats,
+        use_routed: Callable[[Floats, Ids], None] | None = None,
+    ) -> None:
+        self.tables, self.ids, self.sizes, self.out, self.use_routed = tables, ids, sizes, out, use_routed
         self.merge: Merge | None = None
+
+    def deliver(self, merge: Merge, routed: Floats) -> None:
+        self.merge = merge
+        if self.use_routed:
+            self.use_routed(routed, merge.positions)
+        elif routed is not self.out:
+            merge.expand(routed, self.out)
 
     def merged(self, shards: int) -> Merge:
         """Returns the merge for this many shards. After the first call, the caller may overwrite `ids`."""

@@ -74,8 +74,7 @@ class Prefetch:
         for rows in reversed(self._rows.get(plan.tables.key, ())):
             if not rows.spent and rows.merge.describes(plan.ids, plan.sizes):
                 rows.spent.update(() if self._reusable else range(len(plan.sizes)))
-                rows.merge.expand(rows.routed, plan.out)
-                plan.merge = rows.merge
+                plan.deliver(rows.merge, rows.routed)
                 return True
         return False
 
@@ -153,6 +152,8 @@ class Prefetcher:
             tensors = [(layout, out) for layout, out in tensors if not prefetch.take_tensor(layout, out)]
             plans = [plan for plan in plans if not prefetch.take_rows(plan)]
         found = [(plan, _take_tables(plan, valid)) for plan in plans]
+        for plan, tables in found:
+            plan.use_routed = None if tables else plan.use_routed  # Its rows are put together in `out`.
         if (plans := [plan for plan, tables in found if len(tables) < len(plan.sizes)]) or tensors:
             self._member.recorder.count("bytes_pulled", self._reader.fetch(plans, tensors))
         for write, out in (table for _, tables in found for table in tables):

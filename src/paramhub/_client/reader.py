@@ -60,8 +60,7 @@ class ServerReader:
             return plans[0].out.nbytes
         received = fetch.finish(responses)
         for plan, (_, merge, (routed, _)) in zip(plans, fetch.rows, strict=True):
-            if routed is not plan.out:
-                merge.expand(routed, plan.out)
+            plan.deliver(merge, routed)
         if self.router.buffers.pulls.used > KEPT_BYTES:
             self.router.buffers.pulls.release()
         return received
@@ -71,7 +70,7 @@ class ServerReader:
         region.used = 0
         for plan in plans:
             merge = plan.merged(shards)
-            direct = merge.unchanged and not router.shares_memory
+            direct = merge.unchanged and not (router.shares_memory or plan.use_routed)
             rows.append((plan.tables, merge, Buffer(plan.out) if direct else room_for(merge, region)))
         if router.is_worker:
             copies = [router.buffers.copy_of(layout, shards) for layout, _ in tensors]

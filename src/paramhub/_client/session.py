@@ -64,6 +64,10 @@ class Session:
         if self._stepper:
             self._stepper.prefetch(plans, (), stale)
 
+    @property
+    def steps(self) -> bool:
+        return self._stepper is not None
+
     def publish(self, definition: Definition) -> None:
         if self._editor:
             self._editor.publish(definition)

@@ -1,6 +1,7 @@
 """What a worker has pushed in its current step, merged and laid out where the servers will read it."""
 
 import collections
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,6 +36,15 @@ class _Rows(NamedTuple):
             yield tables, np.concatenate(ids[k::count]), np.concatenate(grads[k::count])
 
 
+class RoutedSums:
+    """The summed gradients of a look-up, in the order in which they travel. They may lie in a step buffer's memory."""
+
+    __slots__ = ("__weakref__", "buffer", "finite")
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer, self.finite = buffer, True
+
+
 class StepBuffer:
     """One step's gradients, summed straight into the memory that is sent.
 
@@ -45,17 +55,30 @@ class StepBuffer:
         self._memory, self._region = memory, memory.region()
         self._tensor_regions: list[Region] = []
         self._trimmer = Trimmer()
+        self._lent: dict[tuple[str, ...], weakref.ref[RoutedSums]] = {}  # by the names of their tables
         self.clear(1)
 
     @property
     def nbytes(self) -> int:
         return self._region.used + sum(region.used for region in self._tensor_regions)
 
-    def trim(self, latest: int) -> None:
-        """Call it before `clear`. See `Trimmer`."""
-        self._trimmer.trim([self._region, *self._tensor_regions], latest)
+    def lend(self, tables: TableList, values: int) -> RoutedSums | None:
+        """Returns room for sums that are likely to be pushed in this step, so that pushing them needs no copy.
 
-    def clear(self, shards: int) -> None:
+        The same tables get room only once a step, so a loop of backward passes does not fill the memory.
+        """
+        if tables.names in self._lent:
+            return None
+        self._lent[tables.names] = weakref.ref(sums := RoutedSums(self._region.take(values, FLOAT32)))
+        return sums
+
+    def clear(self, shards: int, latest: int = 0) -> None:
+        """Empties the buffer. The worker's latest step took `latest` bytes; see `Trimmer`."""
+        for lent in self._lent.values():
+            if sums := lent():  # The user has kept this gradient.
+                sums.buffer = Buffer(sums.buffer.array.copy())
+        self._lent = {}
+        self._trimmer.trim([self._region, *self._tensor_regions], latest)
         self._region.used = 0
         self.names: dict[str, None] = {}
         self.not_finite: str | None = None  # the name of a parameter whose gradient is not
@@ -67,26 +90,27 @@ class StepBuffer:
 
     def add_rows(self, tables: TableList, merge: Merge, grads: Floats, summed: bool = False) -> None:
         """`grads` has a row for each of the merged ids or, if `summed`, for each distinct one."""
-        ids, routed = self._region.take(len(merge.routed), INT64), self._region.take(merge.value_edges[-1], FLOAT32)
-        ids.array[:] = merge.routed
-        finite = merge.route(grads, routed.array) if summed else merge.add_up(grads, routed.array)
-        self._rows.append(rows := _Rows(tables, merge, ids, routed))
-        before = len(self.names)
-        self.names.update(dict.fromkeys(tables.names))
-        self._has_repeats |= len(self.names) - before < len(tables.names)
-        if not finite:
-            self.not_finite = next(one.names[0] for one, _, values in rows.by_table() if not moves.all_finite(values))
+        routed = self._region.take(merge.value_edges[-1], FLOAT32)
+        self._append(tables, merge, routed, (merge.route if summed else merge.add_up)(grads, routed.array))
+
+    def add_sums(self, tables: TableList, merge: Merge, sums: RoutedSums) -> None:
+        """The caller may not write to `sums` afterwards, as servers read them until the next step."""
+        if (lent := self._lent.get(tables.names)) and lent() is sums:
+            routed = sums.buffer
+        else:
+            moves.copy(sums.buffer.array, (routed := self._region.take(len(sums.buffer.array), FLOAT32)).array)
+        self._append(tables, merge, routed, sums.finite)
 
     def add_values(self, layout: TensorLayout, grad: Floats) -> None:
         name, finite = layout.name, True
         if name in self._rounded:
-            finite = _add(grad, self._rounded[name][1])
+            finite = moves.add(grad, self._rounded[name][1], False)
         elif layout.spec.bits < 32:
             self._rounded[name] = layout, (total := np.empty_like(grad))
             finite = moves.add_to_zero(grad, total)
         elif name in self._tensors:
             for part, (_, start, stop) in zip(self._parts_of(name), layout.ranges(self._shards), strict=True):
-                finite &= _add(grad[start:stop], part)
+                finite &= moves.add(grad[start:stop], part, False)
         else:
             offsets = []
             for shard, start, stop in layout.ranges(self._shards):
@@ -133,6 +157,15 @@ class StepBuffer:
             for rows in self._rows
             for spec, counts in zip(rows.tables.specs, rows.merge.by_shard.T.tolist(), strict=True)
         }
+
+    def _append(self, tables: TableList, merge: Merge, routed: Buffer, finite: bool) -> None:
+        (ids := self._region.take(len(merge.routed), INT64)).array[:] = merge.routed
+        self._rows.append(rows := _Rows(tables, merge, ids, routed))
+        before = len(self.names)
+        self.names.update(dict.fromkeys(tables.names))
+        self._has_repeats |= len(self.names) - before < len(tables.names)
+        if not finite:
+            self.not_finite = next(one.names[0] for one, _, values in rows.by_table() if not moves.all_finite(values))
 
     def _encode(
         self, layout: TensorLayout, grad: Floats, residual: Floats | None, requests: list[ShardRequest]
@@ -191,8 +224,3 @@ class StepBuffer:
         layout, offsets = self._tensors[name]
         for offset, (shard, start, stop) in zip(offsets, layout.ranges(self._shards), strict=True):
             yield self._tensor_regions[shard].contents(FLOAT32).array[offset : offset + stop - start]
-
-
-def _add(grad: Floats, total: Floats) -> bool:
-    moves.add_scaled(grad, total, np.float32(1))
-    return moves.all_finite(total)

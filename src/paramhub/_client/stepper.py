@@ -3,17 +3,17 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import structs
 
 from paramhub._client.balance import Balance
 from paramhub._client.editor import Editor
 from paramhub._client.metrics import PendingMetrics
-from paramhub._client.plan import ReadPlan, TensorRead
+from paramhub._client.plan import ReadPlan, TableList, TensorRead
 from paramhub._client.prefetch import Prefetcher
 from paramhub._client.reader import ServerReader
-from paramhub._client.step_buffer import Residuals, StepBuffer
+from paramhub._client.step_buffer import Residuals, RoutedSums, StepBuffer
 from paramhub._client.tasks import TaskLoops
 from paramhub._client.timer import PhaseTimer
 from paramhub._core.errors import ClusterLost, JournalFull
@@ -22,6 +22,7 @@ from paramhub._protocol import control, queries
 from paramhub._transport.endpoint import Outdated
 from paramhub._transport.link import ShardRequest
 
+_T = TypeVar("_T")
 _REFUSALS = (Outdated, KeyError, ValueError, JournalFull)  # A call that raises one of these has had no effect.
 
 
@@ -67,6 +68,15 @@ class Stepper:
             add(self._buffer, *args)
             self.timer.end("worker.push")
 
+    def with_room(self, tables: TableList, values: int, fill: Callable[[RoutedSums | None], _T]) -> _T:
+        """Calls `fill` with room in the step buffer, or with None. It never waits for another thread's step."""
+        if self._member.view.lost is not None or not self._router.lock.acquire(blocking=False):
+            return fill(None)
+        try:
+            return fill(self._buffer.lend(tables, values))
+        finally:
+            self._router.lock.release()
+
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         with self._router.lock:
             self._member.view.check()
@@ -107,8 +117,7 @@ class Stepper:
                     self._member.call(control.ReturnTasks(done), control.Reached)
                 raise
             finally:
-                self._buffer.trim(buffer.nbytes)
-                self._buffer.clear(self._router.shards)
+                self._buffer.clear(self._router.shards, buffer.nbytes)
                 self.tasks.end_step()
                 self._prefetcher.end_step(committed=self.steps > steps)
                 self._must_begin = self._may_drop

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, compiler, compiler_lock, event, runtime
+from numba.core import caching, compiler, compiler_lock, event, registry
 
-from paramhub._core import compile_times
+from paramhub._core import compile_times, linking
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LOCK_SECONDS, _POLL_SECONDS = 15.0, 0.02
@@ -42,10 +42,27 @@ event.register("numba:compiler_lock", _CompileListener())
 def kernel(function: F, *, cache: bool = True) -> F:
     """Compiles a function on first use, releases the GIL while it runs, and keeps its machine code on disk."""
     compiled = _compiled(function, nogil=True)
-    if cache:
-        compiled._cache = _Cache(function)
-        compiled.compile = compiled._cache.releasing(compiled.compile)
+    compiled._cache = _Cache(function) if cache else compiled._cache
+    # Another kernel gets a twin to link in, which needs no machine code of its own.
+    compiled.__class__, compiled.twin = _Kernel, _compiled(function, no_cpython_wrapper=True)
     return cast(F, compiled)
+
+
+class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
+    twin: Any
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self.twin._numba_type_
+
+    def compile(self, signature: Any) -> Any:
+        """Releases the file lock that a cache miss takes, even if compiling fails."""
+        with (
+            compiler_lock.global_compiler_lock,
+            getattr(self._cache, "locks", contextlib.nullcontext()),
+            linking.lazily(),
+        ):
+            return super().compile(signature)
 
 
 def inline(function: F, *, check_bounds: bool = False) -> F:
@@ -74,16 +91,7 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         self._source = Path(inspect.getfile(function))
         name, python = re.sub("[<>]", "", function.__qualname__), sys.implementation.cache_tag
         self._name = f"{self._source.stem}.{name}-{function.__code__.co_firstlineno}.{python}{sys.abiflags}"
-        self._locks = contextlib.ExitStack()
-
-    def releasing(self, compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Makes `compile` release the file lock that a cache miss takes, even if compiling fails."""
-
-        def compile_and_release(signature: Any) -> Any:
-            with compiler_lock.global_compiler_lock, self._locks:
-                return compile(signature)
-
-        return compile_and_release
+        self.locks = contextlib.ExitStack()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         name, (read_only, writable) = self._file_name(signature, context.codegen()), _cache_folders(self._source)
@@ -92,7 +100,6 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
                 if folder == writable and not (folder / name).exists():
                     self._lock(folder / name)
                 payload = pickle.loads((folder / name).read_bytes())
-                runtime.rtsys.initialize(context)
                 return compiler.CompileResult._rebuild(context, *payload)
         return None
 
@@ -112,7 +119,7 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
     def _lock(self, file: Path) -> None:
         """Waits while another process compiles the same kernel. It may be frozen, so the wait is limited."""
         file.parent.mkdir(parents=True, exist_ok=True)
-        lock = self._locks.enter_context(file.with_name(f"{self._name}.lock").open("w"))
+        lock = self.locks.enter_context(file.with_name(f"{self._name}.lock").open("w"))
         for _ in range(round(_LOCK_SECONDS / _POLL_SECONDS)):
             with contextlib.suppress(BlockingIOError):
                 return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -155,5 +162,5 @@ def _warn_of_no_cache() -> None:
 
 @functools.cache
 def _source_stamp(folder: Path) -> str:
-    files = sorted({Path(__file__), *folder.glob("*.py")})
+    files = sorted({Path(__file__), Path(linking.__file__), *folder.glob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

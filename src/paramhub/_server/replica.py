@@ -1,7 +1,6 @@
 """One partition on one server: its parameters, what is staged for them, and the rounds that apply it."""
 
 import logging
-import time
 import weakref
 from collections.abc import Callable
 
@@ -13,9 +12,9 @@ from paramhub._protocol import entries
 from paramhub._protocol.base import StageKey
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.staging import Staged, StagedStep
-from paramhub._stats import Recorder
-from paramhub._store.applying import Scratch
+from paramhub._store.applying import Applied, Clip, PreparedRound
 from paramhub._store.arrays import Bytes, Ids
+from paramhub._store.pushes import Pushes
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Tracker
 
@@ -30,17 +29,17 @@ class Replica:
         self.before_update: Callable[[AnyShard, Ids], None] | None = None
         self._overflowed: weakref.WeakSet[AnyShard] = weakref.WeakSet()
 
-    def apply_round(self, round: entries.Round, now: int, scratch: Scratch, recorder: Recorder) -> Failure | None:
-        """Returns what a rule raised. A missing step or a lack of memory raises, as to go on would lose a step."""
-        start, (steps, weights) = time.perf_counter(), self._steps_of(round, now)
+    def prepare_round(self, round: entries.Round, now: int) -> PreparedRound | None:
+        """Changes nothing. It returns None if no step has pushed, and raises if a step is missing."""
+        steps, weights = self._steps_of(round, now)
+        clip = Clip(set(round.clipped), round.factor) if round.factor != 1 else None
+        return self.parameters.plan(round.names).prepare(steps, weights, clip) if steps else None
+
+    def apply_round(self, round: entries.Round, prepared: PreparedRound | None, now: int) -> Failure | None:
+        """Returns what a rule raised. A lack of memory raises, as to go on would lose a step."""
+        applied = prepared.apply(now, self.before_update) if prepared else Applied([], [])
         for key, _, _ in round.steps:
             self.staged.pop(key, None)
-        if not steps:
-            return None
-        plan, pushes = self.parameters.plan(round.names), [step.pushes for step in steps]
-        applied = plan.apply(pushes, weights, now, scratch, self.before_update, set(round.clipped), round.factor)
-        recorder.span("server.aggregate", start, applied.summed_at)
-        recorder.span("server.update", applied.summed_at, time.perf_counter())
         for shard in applied.overflowed:
             if shard not in self._overflowed:
                 self._overflowed.add(shard)
@@ -48,11 +47,10 @@ class Replica:
         failures = [_explained(shard, error, in_part) for shard, error, in_part in applied.failures]
         return failures[0] if failures else None
 
-    def measure(self, round: entries.Round, now: int, scratch: Scratch) -> dict[int, int]:
+    def measure(self, round: entries.Round, now: int) -> dict[int, int]:
         """This shard's part of the squared norm of the gradients that the round clips."""
-        steps, weights = self._steps_of(round, now)
-        pushes = [step.pushes for step in steps]
-        return self.parameters.plan(round.names).measure(pushes, weights, scratch, set(round.clipped))
+        prepared = self.prepare_round(round, now)
+        return prepared.measure(set(round.clipped)) if prepared else {}
 
     def perform(self, key: StageKey, now: int) -> tuple[Failure | None, Bytes | None]:
         """Returns what the action raised, and a writing function's results."""
@@ -77,13 +75,13 @@ class Replica:
             self.tracker.close()
         self.tracker = Tracker(self.parameters.by_name) if wanted else None
 
-    def _steps_of(self, round: entries.Round, now: int) -> tuple[list[StagedStep], list[float]]:
+    def _steps_of(self, round: entries.Round, now: int) -> tuple[list[Pushes], list[float]]:
         steps, weights = [], []
         for key, weight, is_staged in round.steps:
             if is_staged:
                 if not isinstance(step := self.staged.get(key), StagedStep):
                     raise LookupError(f"the round at {now} has a step that was never staged here")
-                steps.append(step)
+                steps.append(step.pushes)
                 weights.append(weight)
         # A step that pushed nothing still has its share in the mean.
         return steps, weights + [weight for _, weight, is_staged in round.steps if weight and not is_staged]

@@ -26,7 +26,7 @@ from paramhub._store.table import TableShard
 _SECONDS = 0.05  # A measurement of the free memory serves for this long.
 _LEAST_RESERVE, _FOR_SAVING = 16 << 20, 128 << 20  # A save holds a few of its files in memory at a time.
 _STACKS = 48 << 20  # A save's threads take these addresses, of which they touch little.
-_BY_ID = 64  # A round needs about this many bytes for each pushed id, besides the sum of its gradients.
+_BY_ID = 80  # A round needs about this many bytes for each pushed id.
 _CURES = (
     "Nothing of this step or call is applied. Delete rows, bound a table with max_rows, expire_after or min_count, "
     "or save the model and go on with more servers or more memory"
@@ -48,9 +48,9 @@ class _Need(NamedTuple):
 class Room:
     """Far from every limit, an action costs one comparison with an allowance. Near one, its new rows are counted."""
 
-    def __init__(self, server: int, sums_steps: bool, on_host: Callable[[], int], group: ServerGroup | None) -> None:
+    def __init__(self, server: int, on_host: Callable[[], int], group: ServerGroup | None) -> None:
         """`on_host` gives the number of servers that share this host's memory, and so grow at the same time."""
-        self._server, self._sums_steps, self._on_host, self._group = server, sums_steps, on_host, group
+        self._server, self._on_host, self._group = server, on_host, group
         self._claims: dict[Claim, float] = {}  # the bytes that each staged action may still take
         self._allowance = self._until = 0.0
         self._expansion = 1.0  # the most bytes that one byte of an action can take
@@ -72,9 +72,8 @@ class Room:
         inputs: list[Bytes],
         held: Mapping[int, ParameterStore],
         settled: Mapping[int, int],
-        scratch: int,
     ) -> None:
-        """Raises `OutOfMemory` unless the action fits. `scratch` is the memory that rounds have for their sums."""
+        """Raises `OutOfMemory` unless the action fits."""
         with self._lock:
             for each in [each for each in self._claims.copy() if each[1] <= settled.get(each[0], 0) or each == claim]:
                 del self._claims[each]
@@ -91,10 +90,9 @@ class Room:
                 return
             needs = list(self._needs(action, inputs, held[claim[2]], int(staged)))
             growth, sums = sum(need.lasting for need in needs), sum(need.passing for need in needs)
-            more_scratch = max(sums - scratch, 0)
-            if growth and growth + more_scratch + staged > lasting.bytes:
+            if growth and growth + sums + staged > lasting.bytes:
                 raise self._refusal([need for need in needs if need.lasting], lasting)
-            if more_scratch > max(passing.bytes, 0):
+            if sums > max(passing.bytes, 0):
                 raise self._refusal(needs, passing)
             self._claims[claim] = sum(need.lasting + need.passing for need in needs if not need.once)
 
@@ -119,11 +117,11 @@ class Room:
         stepping = isinstance(action, queries.Step)
         for name, ids in _written(action, inputs):
             if isinstance(shard := held.get(name), TableShard):
-                passing = len(ids) * (_BY_ID + 4 * shard.spec.dim * self._sums_steps) * stepping
+                passing = len(ids) * _BY_ID * stepping
                 yield _Need(name, shard.nbytes, shard.growth(ids, staged), passing)
             elif stepping:  # A tensor's state takes no memory until its first round writes to it.
                 untouched = 0 if shard.t else shard.state.nbytes
-                yield _Need(name, shard.nbytes, untouched, shard.values.nbytes * self._sums_steps, once=True)
+                yield _Need(name, shard.nbytes, untouched, shard.values.nbytes * shard.spec.rule.whole, once=True)
 
     def _refusal(self, needs: list[_Need], spare: memory.Spare) -> OutOfMemory:
         largest = sorted(needs, key=lambda need: -need.held - need.lasting)[:3]

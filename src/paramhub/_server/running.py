@@ -60,6 +60,8 @@ class RunningState:
 
     def apply(self, entry: entries.Entry) -> None:
         state = self.state
+        if type(entry) is entries.Round:
+            state.prepare(entry)
         self.lock.acquire_write(state.can_apply, entry)
         self.busy[thread := threading.get_ident()] = entry
         done = state.apply(entry)  # After an exception the lock stays taken, so nobody reads half an entry.

@@ -13,7 +13,7 @@ from paramhub._server.parameters import ParameterStore, Targets
 from paramhub._server.reads import row_bits
 from paramhub._store import codec
 from paramhub._store.arrays import Bytes, Floats, Ids
-from paramhub._store.pushes import NOT_LOCATED, TABLE_PUSH, TENSOR_PUSH, Pushes, joined, table_pushes, tensor_pushes
+from paramhub._store.pushes import NOT_LOCATED, Pushes, joined, table_pushes, tensor_pushes
 from paramhub._store.reading import count_values
 from paramhub._store.shards import AnyShard, new_shard
 from paramhub._store.table import TableShard
@@ -101,7 +101,7 @@ def _stage_step(parameters: ParameterStore, step: queries.Step, inputs: list[Byt
             locations = located.locations
             owners.append(located)
         tables.append(table_pushes(targets.handles, targets.descriptors, counts, ids, grads, locations))
-    return StagedStep(Pushes(joined(tables, TABLE_PUSH), joined(tensors, TENSOR_PUSH)), owners)
+    return StagedStep(Pushes(joined(tables), joined(tensors)), owners)
 
 
 def _decoded(targets: Targets, section: queries.Section, counts: Ids, ids: Ids, code: Bytes) -> Floats:

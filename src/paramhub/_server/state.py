@@ -21,7 +21,7 @@ from paramhub._server.replica import Replica
 from paramhub._server.room import Room
 from paramhub._server.staging import stage
 from paramhub._stats import Recorder
-from paramhub._store.applying import Scratch
+from paramhub._store.applying import PreparedRound
 from paramhub._store.arrays import Bytes
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Snapshot
@@ -43,13 +43,14 @@ class ServerState:
     ) -> None:
         """`accept_code` says whether the code is new, and signed by the driver. `Room` explains `on_host`."""
         self.index, self.position, self.map = joined.rank, joined.position, joined.map
-        self._recorder, self._accept_code, self._scratch = recorder, accept_code, Scratch()
+        self._recorder, self._accept_code = recorder, accept_code
+        self._prepared: dict[int, PreparedRound | None] | None = None  # the next round, by partition
         map = joined.map
         self.replicas = (
             {each: Replica(each % map.shards, map.shards) for each in map.held_by(self.index)} if map else {}
         )
         self._group = ServerGroup(map, self.replicas, query_master) if map and len(map.group_ends) > 1 else None
-        self.room = Room(self.index, joined.config.group_size > 1, on_host, self._group)
+        self.room = Room(self.index, on_host, self._group)
         self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
         self.copier: ReplicaCopier | None = None
         self._copy_started_at = 0  # the position of the `StartCopy` that is under way
@@ -130,6 +131,16 @@ class ServerState:
     def can_apply(self, entry: entries.Entry) -> bool:
         return type(entry) is not entries.Reconcile or not self._group or self._group.is_ready(entry, self.position + 1)
 
+    def prepare(self, round: entries.Round) -> dict[int, PreparedRound | None]:
+        """Does the part of the next entry's work that changes nothing, so requests may be answered meanwhile."""
+        prepared = {}
+        for partition, replica in self._replicas_for(round).items():
+            start, prepared[partition] = time.perf_counter(), replica.prepare_round(round, self.position + 1)
+            if prepared[partition]:
+                self._recorder.span("server.aggregate", start, time.perf_counter())
+        self._prepared = prepared
+        return prepared
+
     def apply(self, entry: entries.Entry) -> Done | None:
         """After an exception, the server must stop. Snapshots and copies get their `Done` later, from the caller."""
         now, done = self.position + 1, None
@@ -163,7 +174,7 @@ class ServerState:
         self._recorder.count("bytes_in", nbytes)
         if not self.room.admit_quickly(claim, action, nbytes):
             held = {partition: each.parameters for partition, each in self.replicas.items()}
-            self.room.admit(claim, action, inputs, held, self._settled, self._scratch.nbytes)
+            self.room.admit(claim, action, inputs, held, self._settled)
         try:
             replica.staged[attach.member, query.number] = stage(replica.parameters, action, inputs, attach.member)
         except MemoryError as error:
@@ -175,9 +186,13 @@ class ServerState:
         return {each: replica for each, replica in self.replicas.items() if each in self.map.of_rank(round.rank)}
 
     def _apply_round(self, round: entries.Round, now: int) -> None:
-        for replica in self._replicas_for(round).values():
-            if failure := replica.apply_round(round, now, self._scratch, self._recorder):
+        by_partition, self._prepared = self._prepared or self.prepare(round), None
+        for partition, prepared in by_partition.items():
+            start = time.perf_counter()
+            if failure := self.replicas[partition].apply_round(round, prepared, now):
                 self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
+            if prepared:
+                self._recorder.span("server.update", start, time.perf_counter())
         for (member, number), _, _ in round.steps:
             if number > self._settled.get(member, 0):
                 self._settled[member] = number
@@ -212,7 +227,7 @@ class ServerState:
                 return self._perform(entry, now)
             case entries.Measure():
                 replicas = self._replicas_for(entry.round).items()
-                return Done(now, squares={at: each.measure(entry.round, now, self._scratch) for at, each in replicas})
+                return Done(now, squares={at: each.measure(entry.round, now) for at, each in replicas})
             case entries.Alter():
                 for replica in self.replicas.values():
                     (shard := replica.parameters.get(entry.spec.name)).respecify(entry.spec)  # type: ignore[arg-type]

@@ -1,20 +1,20 @@
 """Applies a round to any number of tables and tensors, in a few kernel calls.
 
-`TableRound` and `TensorRound` each sum the steps for all parameters of their kind, and make jobs of them. The compiled
-loop of each rule then runs those jobs. Python sees a single shard only if that has hooks.
+`TableRound` and `TensorRound` each make jobs of the steps for all parameters of their kind. The compiled loop of each
+rule then runs those jobs. Python sees a single shard only if that has hooks.
 """
 
 import itertools
 import math
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramhub._core.spec import BLOCK
-from paramhub._store.arrays import Floats, Growing, Ids
+from paramhub._store.arrays import Floats, Ids
 from paramhub._store.clipping import sum_squares
+from paramhub._store.jobs import gradients
 from paramhub._store.pushes import Pushes, tensor_pushes
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
@@ -23,33 +23,21 @@ from paramhub._store.tensor import TensorShard
 from paramhub._store.tensor_round import TensorRound
 from paramhub._store.update import Update
 
-_KEPT_SCRATCH = 2**23  # After a large round, up to this many int64s of scratch are kept for smaller ones.
-
 _Round = TableRound | TensorRound
 BeforeUpdate = Callable[[AnyShard, Ids], None]
+_AS_IT_IS = np.empty(0)  # in place of the weights of a round whose one step needs no sum
+
+
+class Clip(NamedTuple):
+    """The summed gradients of these parameters are multiplied by `factor`."""
+
+    names: Collection[str]
+    factor: float
 
 
 class Applied(NamedTuple):
-    summed_at: float  # This is a reading of `time.perf_counter`.
     failures: list[tuple[AnyShard, Exception, bool]]  # The flag says whether the shard was changed in part.
     overflowed: list[AnyShard]
-
-
-class Scratch:
-    """Memory for a round's sums. Touching new pages costs more than filling them, so it is kept between rounds."""
-
-    def __init__(self) -> None:
-        self._memory = Growing(np.int64)
-
-    @property
-    def nbytes(self) -> int:
-        return self._memory.array.nbytes
-
-    def address(self, words: int) -> int:
-        if len(self._memory.array) > max(8 * words, _KEPT_SCRATCH):
-            self._memory = Growing(np.int64)
-        self._memory.reserve(words)
-        return self._memory.address
 
 
 class _KindPlan:
@@ -66,9 +54,11 @@ class _KindPlan:
         edges = itertools.pairwise(itertools.accumulate(map(len, groups.values()), initial=0))
         self._groups = [(self.shards[first].prepare(), first, stop) for first, stop in edges]
 
-    def run_rules(self, round: _Round, before_update: BeforeUpdate | None, applied: Applied) -> None:
-        round.find_rows()
-        (jobs, costs, any_hooked), each, hooked, overflowed = round.jobs(), round.JOBS_EACH, [], False
+    def run_rules(
+        self, round: _Round, now: int, clip: Clip | None, before_update: BeforeUpdate | None, applied: Applied
+    ) -> None:
+        round.store_new(self._make_room)
+        (jobs, costs, any_hooked), each, hooked, overflowed = round.jobs(now), round.JOBS_EACH, [], False
         if any_hooked or before_update:
             numbers = range(len(self.shards)) if before_update else (jobs["hooked"].nonzero()[0] // each).tolist()
             hooked = [(self.shards[k], round.rows_of(k)) for k in numbers]
@@ -78,13 +68,18 @@ class _KindPlan:
                         before_update(shard, rows[0])
                     shard.before_round(*rows)
             jobs, costs, _ = round.jobs()  # Storing rows may have moved a table.
+        if clip:
+            jobs["factor"] = np.repeat(
+                [clip.factor if shard.spec.name in clip.names else 1 for shard in self.shards], each
+            )
         for update, first, stop in self._groups:
             shard = self.shards[first]
             try:
                 if not (cost := costs.item(stop) - costs.item(first)):
                     continue
                 if isinstance(shard, TensorShard) and shard.spec.rule.whole:
-                    update.whole(shard.values, shard.state, round.gradient(first, 0), shard.spec.shape, shard.t)
+                    (grad,) = gradients(jobs[each * first : each * stop])
+                    update.whole(shard.values, shard.state, grad, shard.spec.shape, shard.t)
                 else:
                     overflowed |= update.run(jobs[each * first : each * stop], cost)
             except MemoryError:
@@ -95,6 +90,10 @@ class _KindPlan:
             shard.after_round(pushed=bool(rows))
         if overflowed:
             applied.overflowed.extend(self.shards[number // each] for number in jobs["overflowed"].nonzero()[0])
+
+    def _make_room(self, k: int, rows: int) -> None:
+        if isinstance(shard := self.shards[k], TableShard) and not shard.descriptor["hooked"]:
+            shard.rows.make_room(rows)
 
 
 class RoundPlan:
@@ -114,69 +113,53 @@ class RoundPlan:
                 by_kind.setdefault(TableRound if isinstance(shard, TableShard) else TensorRound, []).append(member)
         self._plans = [_KindPlan(kind, members) for kind, members in by_kind.items()]
 
-    def apply(
-        self,
-        steps: Sequence[Pushes],
-        weights: Sequence[float],
-        now: int,
-        scratch: Scratch,
-        before_update: BeforeUpdate | None = None,
-        clipped: Collection[str] = (),
-        factor: float = 1.0,
-    ) -> Applied:
-        """Sums the steps in their order, and runs each parameter's rule once.
+    def prepare(self, steps: Sequence[Pushes], weights: Sequence[float], clip: Clip | None = None) -> "PreparedRound":
+        """Groups the steps and finds their rows. It changes no parameter, and none may change until `apply`.
 
         Args:
             weights: One for each of `steps`, followed by those of the round's steps that pushed nothing.
-            now: The round's position in the log.
-            clipped: The parameters whose summed gradients are multiplied by `factor`.
+        """
+        scaled = _scaled(weights) if len(weights) > 1 or clip else _AS_IT_IS
+        rounds = [(plan, plan.kind(plan.descriptors, plan.handles, steps, scaled)) for plan in self._plans]
+        return PreparedRound(rounds, clip, self._unusable)
+
+
+class PreparedRound(NamedTuple):
+    """Whoever holds this must keep the steps alive."""
+
+    rounds: list[tuple[_KindPlan, _Round]]
+    clip: Clip | None
+    unusable: list[tuple[AnyShard, Exception, bool]]
+
+    def apply(self, now: int, before_update: BeforeUpdate | None = None) -> Applied:
+        """Sums the steps in their order, and runs each parameter's rule once. `now` is the round's log position.
 
         Raises:
             MemoryError: The round may then be applied in part.
         """
-        sums = len(weights) > 1 or factor != 1  # A staged step may not be changed, as replicas share its memory.
-        rounds = self._sum(steps, weights, now, scratch, sums)
-        for grads, _ in self._gradients(rounds, clipped) if factor != 1 else ():
-            grads *= np.float32(factor)
-        applied = Applied(time.perf_counter(), list(self._unusable), [])
-        for plan, round in rounds:
-            plan.run_rules(round, before_update, applied)
+        applied = Applied(list(self.unusable), [])
+        for plan, round in self.rounds:
+            plan.run_rules(round, now, self.clip, before_update, applied)
         return applied
 
-    def measure(
-        self, steps: Sequence[Pushes], weights: Sequence[float], scratch: Scratch, clipped: Collection[str]
-    ) -> dict[int, int]:
-        """Returns the sum of the squares of the gradients that `apply` would clip. It changes no parameter."""
-        return sum_squares(self._gradients(self._sum(steps, weights, None, scratch, len(weights) > 1), clipped))
+    def measure(self, names: Collection[str]) -> dict[int, int]:
+        """Returns the sum of the squares of these parameters' summed gradients. It changes no parameter."""
+        return sum_squares(self._gradients(names))
 
-    def _sum(
-        self, steps: Sequence[Pushes], weights: Sequence[float], now: int | None, scratch: Scratch, sums: bool
-    ) -> list[tuple[_KindPlan, _Round]]:
-        rounds, words = [], 0
-        for plan in self._plans:
-            rounds.append((plan, round := plan.kind(plan.descriptors, plan.handles, steps, sums, now)))
-            words += round.words
-        address, factors = scratch.address(words), _scaled(weights) if sums else None
-        for _, round in rounds:
-            round.add_up(address, factors)
-            address += 8 * round.words
-        return rounds
-
-    @staticmethod
-    def _gradients(rounds: list[tuple[_KindPlan, _Round]], names: Collection[str]) -> Iterator[tuple[Floats, int]]:
-        """Yields the summed gradient of each of these parameters, with the length of its rows or blocks."""
-        for plan, round in rounds:
+    def _gradients(self, names: Collection[str]) -> Iterator[tuple[Floats, int]]:
+        for plan, round in self.rounds:
+            jobs, each = round.jobs()[0], round.JOBS_EACH
             for k, shard in enumerate(plan.shards):
                 width = shard.spec.dim if isinstance(shard, TableShard) else BLOCK
-                if shard.spec.name in names and len(gradient := round.gradient(k, width)):
-                    yield gradient, width
+                if shard.spec.name in names:
+                    yield from ((piece, width) for piece in gradients(jobs[each * k : each * (k + 1)]))
 
 
 def apply_gradients(tensors: Sequence[TensorShard], grads: Sequence[Floats]) -> None:
     """Applies one round to tensors in this process, with the arithmetic of a server."""
     handles, flat = np.arange(len(tensors)), np.concatenate(grads)
     step = Pushes(tensors=tensor_pushes(handles, np.array([tensor.address for tensor in tensors]), flat))
-    for _, error, _ in RoundPlan(tensors, handles.tolist()).apply([step], [1.0], 0, Scratch()).failures:
+    for _, error, _ in RoundPlan(tensors, handles.tolist()).prepare([step], [1.0]).apply(0).failures:
         raise error
 
 

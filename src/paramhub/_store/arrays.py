@@ -19,7 +19,10 @@ Mask = NDArray[np.bool]
 _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
 _LARGE = _HUGE_PAGE // 2  # From here on, one huge page is quicker to fault in than the small ones would be.
-_WARM = 4 * _HUGE_PAGE
+_WARM, _SHARE_AHEAD = (
+    4 * _HUGE_PAGE,
+    64,
+)  # These bound the bytes that are faulted in ahead, and their share.
 _KEPT_ADDRESSES = 192 << 20  # Under `ulimit -v`, no array maps these ahead of their use, as a save needs them.
 _POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
@@ -31,18 +34,18 @@ def _mapped_size(nbytes: int) -> int:
     return max(-(-nbytes // unit), 1) * unit
 
 
-def _advise(mapping: mmap.mmap) -> None:
-    if len(mapping) >= _HUGE_PAGE:  # Huge pages help, as TLB misses bound random access to a large table.
+def _advise(mapping: mmap.mmap, huge_from: int) -> None:
+    if len(mapping) >= huge_from:  # Huge pages help, as TLB misses bound random access to a large table.
         with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _map(nbytes: int) -> mmap.mmap:
+def _map(nbytes: int, huge_from: int = _HUGE_PAGE) -> mmap.mmap:
     try:
         mapping = mmap.mmap(-1, _mapped_size(nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"no memory for {nbytes:,} bytes") from error
-    _advise(mapping)
+    _advise(mapping, huge_from)
     return mapping
 
 
@@ -63,8 +66,9 @@ class Growing(Generic[_Item]):
     Drop every view of `array` before `reserve`, or it must copy.
     """
 
-    def __init__(self, dtype: type[_Item]) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: type[_Item], scattered: bool = True) -> None:
+        """A huge page that is partly used wastes memory. So an array takes them early only if its use is `scattered`."""
+        self._dtype, self._huge_from = dtype, _HUGE_PAGE if scattered else 16 * _HUGE_PAGE
         self._memory = _map(0)
         self._warm = 0  # Pages are faulted in up to this byte.
         self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
@@ -81,7 +85,7 @@ class Growing(Generic[_Item]):
         try:
             # Small pages never join into a huge one, so the first huge page is filled by a copy.
             if len(self._memory) < _HUGE_PAGE <= size or not self._resize(size):
-                old, self._memory = self._memory, _map(size)
+                old, self._memory = self._memory, _map(size, self._huge_from)
                 self._memory.write(old)
         finally:
             self.array = np.frombuffer(self._memory, self._dtype)
@@ -93,14 +97,15 @@ class Growing(Generic[_Item]):
         Returns the count at which to call again. It changes no value, so it does no harm if the array moves meanwhile.
         """
         used = count * self.array.itemsize // _HUGE_PAGE * _HUGE_PAGE
-        if used >= 2 * _WARM and self._warm < used + _WARM:
-            start, self._warm = max(self._warm, used), min(used + 2 * _WARM, len(self._memory))
+        ahead = min(used // _SHARE_AHEAD // _HUGE_PAGE * _HUGE_PAGE, _WARM)
+        if ahead and self._warm < used + ahead:
+            start, self._warm = max(self._warm, used), min(used + 2 * ahead, len(self._memory))
             if start < self._warm:
                 arguments = (self.address + start, self.address + self._warm)
                 with contextlib.suppress(RuntimeError):  # If no thread can be started, the pages fault in when used.
                     memory.require_for_thread()
                     threading.Thread(target=_prefault, args=arguments, daemon=True).start()
-        return max(self._warm - _WARM + _HUGE_PAGE, 2 * _WARM) // self.array.itemsize
+        return max(self._warm - ahead + _HUGE_PAGE, _SHARE_AHEAD * _HUGE_PAGE) // self.array.itemsize
 
     def _resize(self, size: int) -> bool:
         """Returns False if a view keeps the memory from moving."""
@@ -110,5 +115,5 @@ class Growing(Generic[_Item]):
             return False
         except OSError as error:
             raise MemoryError(f"no memory for {size:,} bytes") from error
-        _advise(self._memory)
+        _advise(self._memory, self._huge_from)
         return True

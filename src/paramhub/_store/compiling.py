@@ -8,22 +8,14 @@ from typing import Any
 import numba
 import numpy as np
 
+from paramhub import rules
 from paramhub._core import code
 from paramhub._core.jit import inline, kernel
 from paramhub._core.rule import RuleKind
 from paramhub._store.bounds import stays_in_its_row
-from paramhub._store.descriptor import Records, floats_at, ids_at, record_type
-from paramhub._store.intrinsics import AHEAD, copy_row, is_finite_row, pointer, prefetch_row
-
-# A job is a run of rows, or of a tensor's blocks, for the loop.
-JOB = record_type(
-    *("values_at", "state_at", "stride", "state_stride"),  # Row r starts `r * stride` values into its array.
-    *("count", "rows_at", "grads_at"),  # the numbers of the rows to update, and a gradient for each
-    *("width", "t"),
-    "cost",  # of each row, in consecutive values
-    "hooked",  # 1 if the shard's Python methods must be called before and after the job
-    "overflowed",  # The loop sets this to 1 if a row is no longer finite.
-)
+from paramhub._store.descriptor import Records, floats_at, ids_at
+from paramhub._store.intrinsics import AHEAD, empty, is_finite_row, pointer, prefetch_row, sum_of_squares
+from paramhub._store.jobs import prefetch_terms, sum_terms
 
 _rule: Callable[..., None]  # `compile_loop` gives each copy of `_loop` its own values of these two.
 _is_users: bool
@@ -44,27 +36,25 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
             continue
         rows, state_stride = ids_at(job.rows_at, count), job.state_stride
         values, state, grads = floats_at(job.values_at, 0), floats_at(job.state_at, 0), floats_at(job.grads_at, 0)
-        own, finite = np.empty(width if _is_users else 0, np.float32), True  # noqa: F821
+        # A user's rule may write to `g`, which replicas share, so it gets a copy.
+        sums, shape = job.heads_at != 0, (slots, width if _is_users else slot_width or width)  # noqa: F821
+        copies = sums or _is_users  # noqa: F821
+        own, finite = empty(width if copies else 0, np.float32), True
         for i in range(low, high):
             if i + AHEAD < high:
                 prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
+                if sums:
+                    prefetch_terms(job, i + AHEAD)
             if rows[i] < 0:
                 continue
-            w, its_state = (
-                numba.carray(pointer(values, rows[i] * stride), width),
-                pointer(state, rows[i] * state_stride),
-            )
-            if _is_users:  # noqa: F821
-                # A user's rule may write to `g`, which replicas share, so it gets a copy.
-                copy_row(own, 0, grads, i * width, width)
-                g, shape = pointer(own, 0), (slots, width)
-            else:
-                g, shape = pointer(grads, i * width), (slots, slot_width or width)
-            _rule(w, numba.carray(g, width), numba.carray(its_state, shape), t, *settings)  # noqa: F821
+            if copies:
+                sum_terms(job, i, own, 0)
+            w = numba.carray(pointer(values, rows[i] * stride), width)
+            g = numba.carray(pointer(own, 0) if copies else pointer(grads, i * width), width)
+            _rule(w, g, numba.carray(pointer(state, rows[i] * state_stride), shape), t, *settings)  # noqa: F821
             finite &= is_finite_row(w, 0, width)
         if not finite:
             job.overflowed, overflowed = 1, True
-        own[:0] = 0  # This use keeps `own` alive until here, which a pointer into it does not.
     return overflowed
 
 
@@ -88,6 +78,8 @@ def _prepared(function: Any, fingerprint: str, checked: bool, callers: frozenset
         else value
         for name, value in code.captured(function).items()
     }
+    if used.get("_sum_of_squares") and function.__module__ == rules.__name__:
+        used["_sum_of_squares"] = sum_of_squares  # The compiler may not reorder a sum of floats to use vectors.
     closure = tuple(types.CellType(used[name]) for name in function.__code__.co_freevars)
     return _copy(function, fingerprint, function.__globals__ | used, closure)
 

@@ -1,8 +1,9 @@
-"""One core cannot use all of the memory's bandwidth, so large passes are shared among a few."""
+"""Shares large passes among the cores."""
 
 import collections
 import contextlib
 import functools
+import math
 import os
 import queue
 import threading
@@ -14,7 +15,7 @@ from paramhub._core.cpus import usable_cores
 
 _T = TypeVar("_T")
 _GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
-_MOST_THREADS, _MOST_PARTS = 4, 8
+_MOST_PARTS = 64
 SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
 JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
 
@@ -26,14 +27,13 @@ def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1,
     """
     if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
-    threads, offers = _helpers()
-    number = min(int(count * values_each) // _GRAIN, count, threads if few else _MOST_PARTS)
+    number = min(int(count * values_each) // _GRAIN, count, threads() if few else _MOST_PARTS)
+    helpers = _helpers()
     parts = [_Part(work, count * part // number, count * (part + 1) // number) for part in range(number)]
     waiting = collections.deque(parts)
     try:
         # Helpers take parts from the back and the caller from the front, so a core mostly gets the same data again.
-        for _ in range(min(threads, number) - 1):
-            offers.put(waiting)
+        helpers.offer(waiting, min(threads(), number) - 1)
         _work_through(waiting.popleft)
     finally:
         for part in parts:  # No other thread may still be writing when this returns, even after Ctrl-C.
@@ -71,20 +71,32 @@ def _work_through(take: Callable[[], _Part[Any]]) -> None:
             take().finish()
 
 
-@functools.cache
-def _helpers() -> tuple[int, queue.SimpleQueue[collections.deque[_Part[Any]]]]:
-    def help_out() -> None:
+class _Helpers:
+    """Threads that take parts. Each is started when there is first work for it."""
+
+    def __init__(self) -> None:
+        self._offers: queue.SimpleQueue[collections.deque[_Part[Any]]] = queue.SimpleQueue()
+        self._started = 0
+
+    def offer(self, parts: collections.deque[_Part[Any]], wanted: int) -> None:
+        with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
+            while self._started < wanted:
+                memory.require_for_thread()
+                threading.Thread(target=self._help, name="paramhub helper", daemon=True).start()
+                self._started += 1
+        for _ in range(min(wanted, self._started)):
+            self._offers.put(parts)
+
+    def _help(self) -> None:
         while True:
-            _work_through(offers.get().pop)
-
-    offers: queue.SimpleQueue[collections.deque[_Part[Any]]] = queue.SimpleQueue()
-    threads = 1
-    with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
-        while threads < min(usable_cores(), _MOST_THREADS):
-            memory.require_for_thread()
-            threading.Thread(target=help_out, name="paramhub helper", daemon=True).start()
-            threads += 1
-    return threads, offers
+            _work_through(self._offers.get().pop)
 
 
+@functools.cache
+def threads() -> int:
+    """The threads that share a pass, with the caller's. Under `ulimit -v` they are few, as each maps a stack."""
+    return min(usable_cores(), _MOST_PARTS if memory.addresses()[0].bytes == math.inf else 4)
+
+
+_helpers = functools.cache(_Helpers)
 os.register_at_fork(after_in_child=_helpers.cache_clear)

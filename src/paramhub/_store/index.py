@@ -4,28 +4,30 @@ A bucket is one cache line: five ids, their five row numbers plus one (zero mark
 and a count of the ids that found it full and went on to the next. A batch of ids is looked up in passes: each
 visits one bucket for each id and lists those that must go on. So every line is fetched ahead, and no branch depends on
 the data.
+
+The index grows in place and a little at a time, so no step waits for all of it. An id's home bucket rises with its
+hash. While the index grows, the hashes from `frontier` up are spread over all `buckets`, and the lower ones still over
+the `earlier_buckets`. Each new id moves the frontier down, with the ids that it passes.
 """
 
-import contextlib
-import copy
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from paramhub._core import limits
 from paramhub._core.jit import inline, kernel
 from paramhub._store.arrays import Growing, Ids, Mask
-from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.descriptor import TABLE, Records
-from paramhub._store.intrinsics import mix, pointer, prefetch, scaled, words32
+from paramhub._store.descriptor import TABLE, Record, Records, ids_at, table_at
+from paramhub._store.intrinsics import empty, mix, pointer, prefetch, scaled, words32, zeros
 
 _PLACES = 5
 _WORDS = 8  # A bucket has this many int64s.
 _ROWS_AT, _PASSED_AT = 10, 15  # These are offsets into a bucket, counted in uint32s.
-_BATCH, _AHEAD, _REFILL = 4096, 32, 2**15
-_SMALL = 2**15  # This many buckets fill one huge page.
-NOWHERE = -1
+_BATCH, _AHEAD = 4096, 32
+_SMALL = 2**12  # buckets
+_HASHES = 2**32
+_HASTE = 32  # While the index grows, this many ids move for each new one.
+_MOVED = 2**12  # The ids of this many buckets move at a time, so that they stay in the cache.
 
 
 class Index:
@@ -38,9 +40,10 @@ class Index:
         self.vacancies = 0
         self._descriptor = np.zeros(1, TABLE) if descriptor is None else descriptor
         self._end: Ids = self._descriptor["end"]
-        self._ids, self._memory = Growing(np.int64), Growing(np.int64)
+        self._address: int = self._descriptor.ctypes.data
+        self._ids, self._memory = Growing(np.int64, scattered=False), Growing(np.int64)
         self._vacant_rows, self._is_vacant = Growing(np.int64), Growing(np.bool)
-        self._buckets = 1
+        self._buckets, self._earlier_buckets, self._frontier = 1, 1, 0
         self._describe()
 
     def __len__(self) -> int:
@@ -54,7 +57,9 @@ class Index:
     @property
     def capacity(self) -> int:
         """The rows that fit before the index must grow."""
-        return min(len(self._ids.array), self._buckets * self._per_bucket, limits.ROWS_PER_SHARD)
+        return min(
+            len(self._ids.array), 0 if self._frontier else self._buckets * self._per_bucket, limits.ROWS_PER_SHARD
+        )
 
     @property
     def ids(self) -> Ids:
@@ -76,7 +81,7 @@ class Index:
     def find(self, ids: Ids) -> tuple[Ids, int]:
         """Returns the row of each id, or -1 for an absent one, and how many are absent."""
         rows = np.empty(len(ids), np.int64)
-        return rows, find(self._memory.array, self._buckets, ids, rows)
+        return rows, find(self._address, ids, rows)
 
     def growth(self, count: int) -> int:
         """The bytes that the buckets grow by if the index is to hold this many ids."""
@@ -87,29 +92,14 @@ class Index:
             raise MemoryError(f"a server holds at most {limits.ROWS_PER_SHARD:,} rows of a table")
         try:
             self._ids.reserve(count)
-            if count > self._buckets * self._per_bucket and not self.vacancies:
-                buckets = _buckets_for(count / self._per_bucket)  # It grows in place, and is filled again.
-                self._memory.reserve(buckets * _WORDS)
-                self._buckets = buckets
-                spilled = np.concatenate(in_parts(self._refill, buckets, JUMP, few=True))
-                insert(self._memory.array, buckets, self.ids[spilled], spilled, NOWHERE)
+            if count > self._buckets * self._per_bucket:
+                self._move_down_to(0)
+                self._grow(_buckets_for(count / self._per_bucket))
+            if self._frontier:
+                full = self._earlier_buckets * self._per_bucket
+                self._move_down_to(max(_HASHES - _HASHES * _HASTE * (count - full) // full, 0))
         finally:
             self._describe()
-
-    def reserve_while_read(self, count: int, alone: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        """Like `reserve`, but it fills the new buckets aside. Only the short `alone` blocks keep readers out."""
-        with alone():
-            try:
-                self._ids.reserve(count)
-            finally:
-                self._describe()
-        aside = copy.copy(self)
-        aside._descriptor, aside._memory = self._descriptor.copy(), Growing(np.int64)
-        aside.reserve(count)
-        if aside._buckets > self._buckets:
-            with alone():  # The old buckets are freed afterwards, with `aside`.
-                self._memory, aside._memory, self._buckets = aside._memory, self._memory, aside._buckets
-                self._describe()
 
     def add(self, ids: Ids) -> Ids:
         """Gives distinct, absent ids the vacant rows, and then the next ones."""
@@ -122,20 +112,20 @@ class Index:
         first = self.end
         self.reserve(first + len(ids))
         self._ids.array[first : first + len(ids)] = ids
-        insert(self._memory.array, self._buckets, ids, rows := np.arange(first, first + len(ids)), NOWHERE)
+        insert(self._address, ids, rows := np.arange(first, first + len(ids)))
         self._end[0] = first + len(ids)
         return rows
 
     def replace(self, rows: Ids, ids: Ids) -> None:
         """Gives distinct, absent ids these rows, whose former ids leave."""
-        _remove(self._memory.array, self._buckets, self._ids.array[rows])
+        _remove(self._address, self._ids.array[rows])
         self._enter(rows, ids)
 
     def remove(self, rows: Ids) -> None:
         """Vacates distinct, occupied rows."""
         self._vacant_rows.reserve(self.vacancies + len(rows))
         self._is_vacant.reserve(self.end)
-        _remove(self._memory.array, self._buckets, self._ids.array[rows])
+        _remove(self._address, self._ids.array[rows])
         self._ids.array[rows], self._is_vacant.array[rows] = 0, True
         self._vacant_rows.array[self.vacancies : self.vacancies + len(rows)] = rows
         self.vacancies += len(rows)
@@ -149,31 +139,48 @@ class Index:
     def _enter(self, rows: Ids, ids: Ids) -> None:
         self._ids.array[rows] = ids
         self._descriptor["moves"] += 1
-        insert(self._memory.array, self._buckets, ids, rows, NOWHERE)
+        insert(self._address, ids, rows)
 
     def _describe(self) -> None:
         self._descriptor["buckets_at"], self._descriptor["buckets"] = self._memory.address, self._buckets
+        self._descriptor["earlier_buckets"], self._descriptor["frontier"] = self._earlier_buckets, self._frontier
         self._descriptor["ids_at"] = self._ids.address
 
-    def _refill(self, start: int, stop: int) -> Ids:
-        """Fills a range of buckets anew with the ids that hash there. Returns the rows of those that overflow it."""
-        words, spilled = self._memory.array, [np.empty(0, np.int64)]
-        words[start * _WORDS : stop * _WORDS] = 0
-        for first in range(0, self.end, _REFILL):
-            ids, rows = _at_home(self.ids[first : first + _REFILL], first, self._buckets, start, stop)
-            spilled.append(insert(words, self._buckets, ids, rows, stop))
-        return np.concatenate(spilled)
+    def _grow(self, buckets: int) -> None:
+        """Adds the buckets. Ids that went on from the last one to the first must move at once, as the last changes."""
+        self._memory.reserve(buckets * _WORDS)
+        passed, first = self._memory.array.view(np.uint32)[_PASSED_AT :: 2 * _WORDS], self._buckets
+        while first and passed[first - 1]:
+            first -= 1
+        self._earlier_buckets, self._frontier = self._buckets, _HASHES
+        self._describe()
+        self._move(min(first * _HASHES // self._buckets, _HASHES - 1), buckets)
+
+    def _move_down_to(self, frontier: int) -> None:
+        while self._frontier > frontier:
+            self._move(max(self._frontier - _HASHES * _MOVED // self._earlier_buckets, frontier), self._buckets)
+
+    def _move(self, frontier: int, buckets: int) -> None:
+        ids, rows = _take_out(self._address, frontier)
+        self._frontier, self._buckets = frontier, buckets
+        self._describe()
+        insert(self._address, ids, rows)
 
 
 def _buckets_for(needed: float) -> int:
-    """A small index doubles, to be filled less often. A large one grows by √2, to waste little memory."""
+    """A small index doubles, to grow less often. A large one grows by √2, to waste little memory."""
     steps = 1 if needed <= _SMALL else 2
     return math.ceil(math.pow(2, math.ceil(steps * math.log2(needed)) / steps))
 
 
 @inline
-def _home(key: int, buckets: int) -> int:
-    return scaled(mix(np.uint64(key)), buckets)  # The choice of the shard uses the other half of the hash.
+def _hash(key: int) -> np.uint64:
+    return mix(np.uint64(key)) & np.uint64(_HASHES - 1)  # The choice of the shard uses the other half of the hash.
+
+
+@inline
+def _home(key: int, buckets: int, earlier_buckets: int, frontier: int) -> int:
+    return scaled(_hash(key), buckets if _hash(key) >= np.uint64(frontier) else earlier_buckets)
 
 
 @inline
@@ -182,18 +189,21 @@ def _next(bucket: int, buckets: int) -> int:
 
 
 @inline
-def _start_batch(ids: Ids, buckets: int, at: Ids, unsettled: Ids) -> None:
-    for i in range(len(ids)):
-        at[i], unsettled[i] = _home(ids[i], buckets), i
+def _start_batch(table: Record, ids: Ids, first: int, count: int, at: Ids, unsettled: Ids) -> None:
+    buckets, earlier_buckets, frontier, keys = table.buckets, table.earlier_buckets, table.frontier, pointer(ids, first)
+    for i in range(count):
+        at[i], unsettled[i] = _home(keys[i], buckets, earlier_buckets, frontier), i
 
 
 @kernel
-def find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
-    missing = 0
-    at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
+def find(address: int, ids: Ids, rows: Ids) -> int:
+    """`Index.find`, for the table with this descriptor."""
+    table, missing = table_at(address), 0
+    words, buckets = ids_at(table.buckets_at, 0), table.buckets
+    at, unsettled = zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
         count = min(len(ids) - first, _BATCH)
-        _start_batch(ids[first : first + count], buckets, at, unsettled)
+        _start_batch(table, ids, first, count, at, unsettled)
         wanted, results = pointer(ids, first), pointer(rows, first)
         for _ in range(buckets):
             for j in range(min(count, _AHEAD)):
@@ -217,16 +227,14 @@ def find(words: Ids, buckets: int, ids: Ids, rows: Ids) -> int:
 
 
 @kernel
-def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
-    """Enters `ids` with `rows`, and returns the rows of those that would have to go on to the bucket `border`.
-
-    Those stay in the overflow counts of the buckets that they passed, which only makes a few searches longer.
-    """
-    spilled, spills = np.empty(len(ids), np.int64), 0
-    at, unsettled = np.zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), np.empty(min(len(ids), _BATCH), np.int64)
+def insert(address: int, ids: Ids, rows: Ids) -> None:
+    """Enters `ids` with the first of `rows`."""
+    table = table_at(address)
+    words, buckets = ids_at(table.buckets_at, 0), table.buckets
+    at, unsettled = zeros(min(len(ids), _BATCH) + _AHEAD, np.int64), empty(min(len(ids), _BATCH), np.int64)
     for first in range(0, len(ids), _BATCH):
         count = min(len(ids) - first, _BATCH)
-        _start_batch(ids[first : first + count], buckets, at, unsettled)
+        _start_batch(table, ids, first, count, at, unsettled)
         new, given = pointer(ids, first), pointer(rows, first)
         while count:
             for j in range(min(count, _AHEAD)):
@@ -243,30 +251,51 @@ def insert(words: Ids, buckets: int, ids: Ids, rows: Ids, border: int) -> Ids:
                 full = -np.int64(taken == _PLACES)
                 keys[taken + full] = keys[_PLACES - 1] & full | new[i] & ~full
                 numbers[_ROWS_AT + taken] += 1 + (given[i] & ~full)
-                if bucket + 1 == border and full:
-                    spilled[spills], spills, full = given[i], spills + 1, np.int64(0)
                 at[left], unsettled[left] = _next(bucket, buckets), i
                 left += np.uint64(-full)
             count = int(left)
-    return spilled[:spills].copy()
 
 
 @kernel
-def _at_home(ids: Ids, first_row: int, buckets: int, start: int, stop: int) -> tuple[Ids, Ids]:
-    """Returns the ids that hash to the buckets from `start` to `stop`, and their rows."""
-    chosen, rows, count = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), np.uint64(0)
-    for i in range(len(ids)):
-        chosen[count], rows[count] = ids[i], first_row + i
-        count += np.uint64(np.uint64(_home(ids[i], buckets) - start) < np.uint64(stop - start))
-    return chosen[:count], rows[:count]
+def _take_out(address: int, low: int) -> tuple[Ids, Ids]:
+    """Removes the ids whose hashes are from `low` up to the frontier, and returns them with their rows."""
+    table = table_at(address)
+    words, buckets, earlier, high = ids_at(table.buckets_at, 0), table.buckets, table.earlier_buckets, table.frontier
+    first, last = scaled(np.uint64(low), earlier), scaled(np.uint64(high - 1), earlier)
+    visits = last - first + 1
+    while visits < buckets and words32(words, last * _WORDS)[_PASSED_AT]:
+        visits, last = visits + 1, _next(last, buckets)
+    ids, rows, count, bucket = empty(_PLACES * visits + 1, np.int64), empty(_PLACES * visits + 1, np.int64), 0, first
+    for _ in range(visits):
+        keys, numbers, kept = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS), 0
+        for place in range(_PLACES):
+            key, number = keys[place], numbers[_ROWS_AT + place]
+            leaves = (number != 0) & (_hash(key) - np.uint64(low) < np.uint64(high - low))
+            numbers[_ROWS_AT + place] = 0
+            keys[kept], numbers[_ROWS_AT + kept] = key, 0 if leaves else number
+            pointer(ids, 0)[count], pointer(rows, 0)[count] = key, np.int64(number) - 1
+            kept, count = kept + ((number != 0) & ~leaves), count + leaves
+            passed = scaled(_hash(key), earlier) if leaves else bucket
+            while passed != bucket:
+                words32(words, passed * _WORDS)[_PASSED_AT] -= 1
+                passed = _next(passed, buckets)
+        bucket = _next(bucket, buckets)
+    return ids[:count], rows[:count]
 
 
 @kernel
-def _remove(words: Ids, buckets: int, ids: Ids) -> None:
+def _remove(address: int, ids: Ids) -> None:
+    table = table_at(address)
+    words, buckets, earlier, frontier = (
+        ids_at(table.buckets_at, 0),
+        table.buckets,
+        table.earlier_buckets,
+        table.frontier,
+    )
     for i in range(len(ids)):
         if i + _AHEAD < len(ids):
-            prefetch(words, _home(ids[i + _AHEAD], buckets) * _WORDS)
-        bucket = _home(ids[i], buckets)
+            prefetch(words, _home(ids[i + _AHEAD], buckets, earlier, frontier) * _WORDS)
+        bucket = _home(ids[i], buckets, earlier, frontier)
         for _ in range(buckets):
             keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
             found, last = -1, 0

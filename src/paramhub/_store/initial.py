@@ -10,11 +10,11 @@ import statistics
 
 import numpy as np
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import kernel
 from paramhub._core.spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.descriptor import Record, Records, floats_at
-from paramhub._store.intrinsics import copy_row, mix, pointer, prefetch_row, words32
+from paramhub._store.descriptor import Records, floats_at, table_at
+from paramhub._store.intrinsics import clear_row, copy_row, empty, mix, pointer, prefetch_row, words32
 
 _PIECES = 4096
 _BATCH = 128  # This many hashes are computed at a time.
@@ -23,7 +23,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 class Initial:
     def __init__(self, spec: TableSpec) -> None:
-        self._dim, init = spec.dim, spec.init
+        init = spec.init
         self._key = np.frombuffer(hashlib.sha256(f"{spec.seed}:{spec.name}".encode()).digest(), "<u8")[0]
         quantiles = _quantiles(init.distribution) if init.scale else np.zeros(1)
         self._knots = (init.offset + init.scale * quantiles).astype(np.float32)
@@ -31,10 +31,6 @@ class Initial:
     def describe(self, descriptor: Records) -> None:
         descriptor["key"], descriptor["knots_at"] = self._key.view(np.int64), self._knots.ctypes.data
         descriptor["knots"] = len(self._knots)
-
-    def fill(self, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
-        """Writes the initial values of each id to the next of `rows`, and zeros to the rest of that row."""
-        _fill(ids, rows, target, stride, self._dim, self._key, self._knots)
 
 
 @functools.cache
@@ -46,20 +42,20 @@ def _quantiles(distribution: str) -> np.ndarray:
     return np.array(list(map(statistics.NormalDist().inv_cdf, levels.tolist()))).round(6)
 
 
-@inline
-def fill_initial(table: Record, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
-    """`Initial.fill`, for use inside kernels."""
-    knots = floats_at(table.knots_at, table.knots)
-    _fill(ids, rows, target, stride, table.width, np.uint64(table.key), knots)
-
-
 @kernel
-def _fill(ids: Ids, rows: Ids, target: Floats, stride: int, dim: int, key: np.uint64, knots: Floats) -> None:
+def fill_initial(address: int, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
+    """Writes the initial values of each id to the next of `rows`, and zeros to the rest of that row.
+
+    `address` is that of the table's descriptor.
+    """
+    table = table_at(address)
+    dim, key, knots = table.width, np.uint64(table.key), floats_at(table.knots_at, table.knots)
     knot, words = pointer(knots, 0), (dim + 1) // 2
     batch = max(_BATCH // words, 1)
-    hashes = np.empty(min(batch, len(ids)) * words, np.uint64)
-    bits, values = words32(hashes, 0), np.full(2 * len(hashes), knot[0], np.float32)
-    nothing = np.zeros(stride - dim, np.float32)
+    hashes = empty(min(batch, len(ids)) * words, np.uint64)
+    bits, values = words32(hashes, 0), empty(2 * len(hashes), np.float32)
+    for at in range(len(values)):
+        values[at] = knot[0]
     for first in range(0, len(ids), batch):
         count = min(batch, len(ids) - first)
         for i in range(count):
@@ -77,4 +73,4 @@ def _fill(ids: Ids, rows: Ids, target: Floats, stride: int, dim: int, key: np.ui
                 values[at] = knot[piece] + along * (knot[piece + 1] - knot[piece])
         for i in range(count):
             copy_row(target, rows[first + i] * stride, values, 2 * i * words, dim)
-            copy_row(target, rows[first + i] * stride + dim, nothing, 0, stride - dim)
+            clear_row(target, rows[first + i] * stride + dim, stride - dim)

@@ -1,7 +1,11 @@
-"""Machine instructions that Numba does not offer. They work inside kernels only, and check no bounds."""
+"""Operations that are written in LLVM's own language, because Numba lacks them or takes long to compile them.
+
+They work inside kernels only, and check no bounds. A row is given as an array and the position of its first value.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,30 +13,47 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np import arrayobj
 
 from paramhub._core.jit import inline
-from paramhub._store.arrays import Floats
 
 AHEAD = 16  # Loops prefetch this many rows ahead.
 
 _LINE = 16  # A cache line holds this many floats.
-_LANES = 8
-_VECTOR = ir.VectorType(ir.FloatType(), _LANES)
-_I32 = ir.IntType(32)
+_FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_ROW = None, types.int64  # the types of a row's two arguments; None stands for any array
 
 
-def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `generate(builder, *arguments)`, which gets an array as the address of its data."""
+
+    def decorate(generate: Callable[..., Any]) -> Any:
+        def typer(_: Any, *given: Any) -> Any:
+            def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+                values = zip(parameters, given, cgutils.unpack_tuple(builder, packed[0]), strict=True)
+                arguments = [
+                    context.cast(builder, value, kind, wanted)
+                    if wanted
+                    else context.make_array(kind)(context, builder, value).data
+                    for wanted, kind, value in values
+                ]
+                return generate(builder, *arguments) or context.get_dummy_value()
+
+            return result(types.StarArgTuple.from_types(given)), lower
+
+        typer.__name__, typer.__doc__ = generate.__name__, generate.__doc__
+        return intrinsic(typer)
+
+    return decorate
 
 
 @contextlib.contextmanager
-def _loop(builder: Any, stop: Any, step: int) -> Iterator[Any]:
-    """A loop over `range(0, stop, step)` that LLVM leaves as it is. Unrolled, its set-up takes longer than a row."""
-    before, zero = builder.block, stop.type(0)
-    body, after = builder.append_basic_block(), builder.append_basic_block()
-    builder.cbranch(builder.icmp_signed(">", stop, zero), body, after)
+def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
+    """A loop over `range(start, stop, step)` that LLVM leaves as it is. Unrolled, its set-up is longer than a row."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed(">", stop, start), body, after)
     builder.position_at_end(body)
-    (at := builder.phi(stop.type)).add_incoming(zero, before)
+    (at := builder.phi(stop.type)).add_incoming(start, before)
     yield at
     at.add_incoming(following := builder.add(at, stop.type(step)), builder.block)
     branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
@@ -42,134 +63,178 @@ def _loop(builder: Any, stop: Any, step: int) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-def _vector_at(builder: Any, address: Any, offset: Any) -> Any:
-    return builder.bitcast(builder.gep(address, [offset]), _VECTOR.as_pointer())
+class _Lanes:
+    """Some neighbouring values of a row, which one instruction works on."""
+
+    def __init__(self, builder: Any, count: int, offset: Any) -> None:
+        self._builder, self._offset, self.count, self.type = builder, offset, count, ir.VectorType(_FLOAT, count)
+
+    def load(self, data: Any, start: Any) -> Any:
+        return self._builder.load(self._address(data, start), align=4)
+
+    def store(self, values: Any, data: Any, start: Any) -> None:
+        self._builder.store(values, self._address(data, start), align=4)
+
+    def repeat(self, value: Any) -> Any:
+        first = self._builder.insert_element(self.type(None), value, _I32(0))
+        return self._builder.shuffle_vector(first, first, ir.VectorType(_I32, self.count)(None))
+
+    def note_not_finite(self, values: Any, flag: Any) -> None:
+        """Sets the flag if a value is NaN or infinite. Only such a value, less itself, is NaN."""
+        builder, difference = self._builder, self._builder.fsub(values, values)
+        bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(self.count))
+        builder.store(builder.or_(builder.load(flag), builder.zext(bad, _I32)), flag)
+
+    def _address(self, data: Any, start: Any) -> Any:
+        builder = self._builder
+        return builder.bitcast(builder.gep(data, [builder.add(start, self._offset)]), self.type.as_pointer())
 
 
-def _start_loading(builder: Any, address: Any) -> None:
-    address = builder.bitcast(address, ir.IntType(8).as_pointer())
+def _lanes_of(builder: Any, width: Any, counts: tuple[int, ...] = (16, 4, 1)) -> Iterator[_Lanes]:
+    """Generates a loop for each number of lanes. Together they go through a row once."""
+    start = _I64(0)
+    for count in counts:
+        stop = builder.and_(width, _I64(-count))
+        with _loop(builder, start, stop, count) as offset:
+            yield _Lanes(builder, count, offset)
+        start = stop
+
+
+@_operation(types.void, *_ROW, *_ROW, types.int64)
+def copy_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any) -> None:
+    for lanes in _lanes_of(builder, width):
+        lanes.store(lanes.load(source, start), target, at)
+
+
+@_operation(types.void, *_ROW, types.int64)
+def clear_row(builder: Any, target: Any, at: Any, width: Any) -> None:
+    for lanes in _lanes_of(builder, width):
+        lanes.store(lanes.type(None), target, at)
+
+
+@_operation(types.boolean, *_ROW, *_ROW, types.int64, types.float32, types.boolean)
+def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, factor: Any, is_first: Any) -> Any:
+    """Adds `factor` times a row to the target or, if it `is_first`, to zeros. Returns whether the sums are finite."""
+    flag = cgutils.alloca_once_value(builder, _I32(0))
+    for lanes in _lanes_of(builder, width):
+        before = builder.select(is_first, lanes.type(None), lanes.load(target, at))
+        lanes.store(
+            sums := builder.fadd(before, builder.fmul(lanes.repeat(factor), lanes.load(source, start))), target, at
+        )
+        lanes.note_not_finite(sums, flag)
+    return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
+
+
+@_operation(types.void, *_ROW, types.int64, types.float32, types.float32)
+def rescale_row(builder: Any, values: Any, at: Any, width: Any, divisor: Any, factor: Any) -> None:
+    """Divides a row by `divisor`, and then multiplies it by `factor`."""
+    for lanes in _lanes_of(builder, width):
+        divided = builder.fdiv(lanes.load(values, at), lanes.repeat(divisor))
+        lanes.store(builder.fmul(divided, lanes.repeat(factor)), values, at)
+
+
+@_operation(types.boolean, *_ROW, types.int64)
+def is_finite_row(builder: Any, values: Any, at: Any, width: Any) -> Any:
+    flag = cgutils.alloca_once_value(builder, _I32(0))
+    for lanes in _lanes_of(builder, width):
+        lanes.note_not_finite(lanes.load(values, at), flag)
+    return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
+
+
+@_operation(types.float32, None, None, types.float32, types.int64)
+def sum_of_squares(builder: Any, w: Any, g: Any, decay: Any, width: Any) -> Any:
+    """The sum of the squares of `g + decay * w`. Its order of additions is the same on every processor."""
+    totals = {count: cgutils.alloca_once_value(builder, ir.VectorType(_FLOAT, count)(None)) for count in (16, 1)}
+    for lanes in _lanes_of(builder, width, tuple(totals)):
+        grad = builder.fadd(lanes.load(g, _I64(0)), builder.fmul(lanes.repeat(decay), lanes.load(w, _I64(0))))
+        builder.store(builder.fadd(builder.load(totals[lanes.count]), builder.fmul(grad, grad)), totals[lanes.count])
+    total = builder.load(totals[16])
+    for half in (8, 4, 2, 1):
+        halves = (ir.VectorType(_I32, half)([_I32(first + k) for k in range(half)]) for first in (0, half))
+        total = builder.fadd(*map(functools.partial(builder.shuffle_vector, total, total), halves))
+    return builder.extract_element(builder.fadd(total, builder.load(totals[1])), _I32(0))
+
+
+def _start_loading(builder: Any, data: Any, index: Any) -> None:
+    address = builder.bitcast(builder.gep(data, [index]), ir.IntType(8).as_pointer())
     kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
 
 
-def _prefetch(_: Any, array: Any, index: Any) -> Any:
+@_operation(types.void, *_ROW)
+def prefetch(builder: Any, array: Any, index: Any) -> None:
     """Starts to load the cache line of `array[index]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _start_loading(builder, _element(context, builder, array, *args))
-        return context.get_dummy_value()
-
-    return types.void(array, types.int64), generate
+    _start_loading(builder, array, index)
 
 
-def _prefetch_lines(_: Any, values: Any, start: Any, count: Any) -> Any:
-    """Prefetches every sixteenth of `values[start:start + count]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = _element(context, builder, values, *args[:2])
-        with _loop(builder, args[2], _LINE) as offset:
-            _start_loading(builder, builder.gep(first, [offset]))
-        return context.get_dummy_value()
-
-    return types.void(values, types.int64, types.int64), generate
+@_operation(types.void, *_ROW, types.int64)
+def prefetch_row(builder: Any, values: Any, start: Any, width: Any) -> None:
+    """Starts to load a row's first sixteen cache lines and its last. The processor prefetches any others itself."""
+    most = _I64(16 * _LINE)
+    with _loop(builder, _I64(0), builder.select(builder.icmp_signed("<", width, most), width, most), _LINE) as offset:
+        _start_loading(builder, values, builder.add(start, offset))
+    _start_loading(builder, values, builder.add(start, builder.sub(width, _I64(1))))
 
 
 def _pointer(_: Any, array: Any, index: Any) -> Any:
-    """The address of `array[index]`. A view made of it with `carray` has no reference count to keep."""
+    """The address of `array[index]`. Indexing it needs no check for negative numbers."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _element(context, builder, array, *args)
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
 
-    return types.CPointer(array.dtype)(array, types.int64), generate
-
-
-def _words32(_: Any, array: Any, index: Any) -> Any:
-    """The memory from `array[index]` on, as uint32s. `array.view` would do, but takes long to compile."""
-    result = types.CPointer(types.uint32)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(_element(context, builder, array, *args), context.get_value_type(result))
-
-    return result(array, types.int64), generate
+    return types.CPointer(array.dtype)(array, types.int64), lower
 
 
-def _scale_vectors(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any, factor: Any, add: Any) -> Any:
-    """Sets `count` values of `target`, a multiple of 8, to `factor` times those of `source`, plus its own if `add`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        targets, sources = _element(context, builder, target, *args[:2]), _element(context, builder, source, *args[2:4])
-        factors = ir.Constant(_VECTOR, None)
-        for lane in range(_LANES):
-            factors = builder.insert_element(factors, args[5], _I32(lane))
-        with _loop(builder, args[4], _LANES) as offset:
-            into = _vector_at(builder, targets, offset)
-            scaled = builder.fmul(factors, builder.load(_vector_at(builder, sources, offset), align=4))
-            summed = builder.fadd(builder.load(into, align=4), scaled)
-            builder.store(builder.select(args[6], summed, scaled), into, align=4)
-        return context.get_dummy_value()
-
-    return types.void(target, types.int64, source, types.int64, types.int64, types.float32, types.boolean), generate
+@_operation(types.CPointer(types.uint32), *_ROW)
+def words32(builder: Any, array: Any, index: Any) -> Any:
+    """The memory from `array[index]` on, as uint32s."""
+    return builder.bitcast(builder.gep(array, [index]), _I32.as_pointer())
 
 
-def _finite_vectors(_: Any, values: Any, start: Any, count: Any) -> Any:
-    """Whether all of `values[start:start + count]` are finite. The count is a multiple of 8."""
+def _array_at(_: Any, address: Any, count: Any, dtype: Any) -> Any:
+    """A flat array over memory that something else keeps alive."""
+    kind = types.Array(dtype.dtype, 1, "C")
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first, zeros = _element(context, builder, values, *args[:2]), ir.Constant(_VECTOR, None)
-        product = cgutils.alloca_once_value(builder, zeros)  # It stays zero, unless a factor is not finite.
-        with _loop(builder, args[2], _LANES) as offset:
-            lanes = builder.load(_vector_at(builder, first, offset), align=4)
-            builder.store(builder.fmul(builder.load(product), lanes), product)
-        bad = builder.bitcast(builder.fcmp_unordered("uno", builder.load(product), zeros), ir.IntType(_LANES))
-        return builder.icmp_unsigned("==", bad, ir.IntType(_LANES)(0))
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+        data, size = builder.inttoptr(args[0], item.as_pointer()), _I64(context.get_abi_sizeof(item))
+        return arrayobj.populate_array(array, data, [args[1]], [size], size, None)._getvalue()
 
-    return types.boolean(values, types.int64, types.int64), generate
+    return kind(types.int64, types.int64, dtype), lower
 
 
-prefetch, pointer, words32 = intrinsic(_prefetch), intrinsic(_pointer), intrinsic(_words32)
-prefetch_lines, scale_vectors, finite_vectors = map(intrinsic, (_prefetch_lines, _scale_vectors, _finite_vectors))
+def _part(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """`array[start : start + count]` without its checks. It does not keep the array alive."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole, result = (
+            context.make_array(array)(context, builder, args[0]),
+            context.make_array(array)(context, builder),
+        )
+        data = builder.gep(whole.data, [args[1]])
+        return arrayobj.populate_array(result, data, [args[2]], [whole.itemsize], whole.itemsize, None)._getvalue()
+
+    return array(array, types.int64, types.int64), lower
 
 
-@inline
-def is_finite_row(values: Floats, start: int, width: int) -> bool:
-    done = width & -_LANES
-    finite: bool = finite_vectors(values, start, done)
-    read = pointer(values, start + done)
-    for lane in range(_LANES - 1):
-        if done + lane >= width:
-            break
-        finite &= read[lane] - read[lane] == 0
-    return finite
+def _allocating(zeroed: bool) -> Any:
+    def allocate(_: Any, count: Any, dtype: Any) -> Any:
+        kind = types.Array(dtype.dtype, 1, "C")
+
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            array = arrayobj._empty_nd_impl(context, builder, kind, [args[0]])
+            if zeroed:
+                cgutils.memset(builder, array.data, builder.mul(array.itemsize, array.nitems), 0)
+            return array._getvalue()
+
+        return kind(types.int64, dtype), lower
+
+    return intrinsic(allocate)
 
 
-@inline
-def _scale_row(target: Floats, at: int, source: Floats, start: int, width: int, factor: np.float32, add: bool) -> None:
-    done = width & -_LANES
-    scale_vectors(target, at, source, start, done, factor, add)
-    into, read = pointer(target, at + done), pointer(source, start + done)
-    for lane in range(_LANES - 1):
-        if done + lane >= width:
-            break
-        scaled = factor * read[lane]
-        into[lane] = into[lane] + scaled if add else scaled
-
-
-@inline
-def copy_row(target: Floats, at: int, source: Floats, start: int, width: int) -> None:
-    _scale_row(target, at, source, start, width, np.float32(1), False)
-
-
-@inline
-def add_row(target: Floats, at: int, source: Floats, start: int, width: int, factor: np.float32) -> None:
-    _scale_row(target, at, source, start, width, factor, True)
-
-
-@inline
-def prefetch_row(values: Floats, start: int, width: int) -> None:
-    prefetch_lines(values, start, min(width, 16 * _LINE))  # The processor prefetches the rest of a longer row itself.
-    if start % _LINE:
-        prefetch(values, start + width - 1)
+pointer, array_at, part = map(intrinsic, (_pointer, _array_at, _part))
+empty, zeros = _allocating(zeroed=False), _allocating(zeroed=True)  # These are NumPy's functions, for flat arrays.
 
 
 @inline

@@ -8,7 +8,18 @@ from paramhub._core.jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import SLICES, in_parts
-from paramhub._store.intrinsics import AHEAD, add_row, mix, pointer, prefetch
+from paramhub._store.intrinsics import (
+    AHEAD,
+    add_row,
+    copy_row,
+    empty,
+    mix,
+    part,
+    pointer,
+    prefetch,
+    prefetch_row,
+    zeros,
+)
 from paramhub._store.placement import shard_of
 
 
@@ -18,16 +29,33 @@ class Merge:
     `ids` holds `sizes[k]` ids of each table k in turn. `distinct` lists each table's `counts[k]` distinct ids in order
     of first occurrence, and `inverse` gives each id's place among those of its table. `routed` has the same ids by
     shard and then by table, which is the order of their rows on the wire. Shard s has `by_shard[s, k]` of table k.
+    `positions` says where each id's row starts among the routed values.
     """
 
     def __init__(self, ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int) -> None:
         self.sizes, self.dims, self.shards = sizes, dims, shards
-        self.distinct, self.inverse, self.counts, self.routed, self._places, self.by_shard, edges = _merge(
-            ids, sizes, dims, modulo, shards
+        tables, (self.distinct, self.inverse, self.positions, self.routed) = (
+            len(sizes),
+            np.empty((4, len(ids)), np.int64),
         )
-        self.id_edges: list[int]  # These say where each shard's part starts among the routed ids and values.
-        self.value_edges: list[int]
-        self.id_edges, self.value_edges = edges.tolist()
+        self.counts, self.by_shard = np.empty(tables, np.int64), np.zeros((shards, tables), np.int64)
+        edges = _merge(
+            ids,
+            sizes,
+            dims,
+            modulo,
+            self.distinct,
+            self.inverse,
+            self.positions,
+            self.routed,
+            self.counts,
+            self.by_shard,
+        ).tolist()
+        # These say where each shard's part starts among the routed ids and values.
+        self.id_edges: list[int] = edges[: shards + 1]
+        self.value_edges: list[int] = edges[shards + 1 :]
+        self.distinct = self.distinct[: edges[shards]]
+        self.routed = self.distinct if shards == 1 else self.routed[: edges[shards]]
         self.unchanged = shards == 1 and len(self.distinct) == len(ids)
 
     def describes(self, ids: Ids, sizes: Ids) -> bool:
@@ -39,12 +67,12 @@ class Merge:
         if self.unchanged:
             moves.copy(routed, out)
         else:
-            arguments = self.dims, self.sizes, self.counts, self.inverse, self._places, self.shards
+            arguments = self.dims, self.sizes, self.positions
             in_parts(functools.partial(_expand, routed, out, *arguments), SLICES, len(out) / SLICES)
 
     def ids_of(self, table: int) -> Ids:
         """One table's ids, as they were given."""
-        ids: Ids = self.distinct[self.counts[:table].sum() :][self._inverse_of(table)]
+        ids: Ids = self.distinct[self.counts[:table].sum() :][self.inverse[self._span(table)]]
         return ids
 
     def all_ids(self) -> Ids:
@@ -52,32 +80,38 @@ class Merge:
 
     def expand_table(self, table: int, routed: Floats, out: Floats) -> None:
         """One table's part of `expand`."""
-        places = self._places[self.counts[:table].sum() :][self._inverse_of(table)]
-        moves.gather(routed, 1, places, out, self.dims.item(table))
+        moves.gather(routed, 1, self.positions[self._span(table)], out, self.dims.item(table))
 
     def add_up(self, rows: Floats, routed: Floats) -> bool:
         """Sums `rows`, one for each id, into the routed rows. Returns whether all sums are finite."""
         if self.unchanged:
             return moves.add_to_zero(rows, routed)
-        return _add_up(rows, routed, self.dims, self.sizes, self.counts, self.inverse, self._places, self.shards)
+        return _add_up(rows, routed, self.dims, self.sizes, self.inverse, self.positions)
 
     def route(self, rows: Floats, routed: Floats) -> bool:
         """Copies `rows`, one for each of `distinct`, to the routed rows. Returns whether all are finite."""
+        if self.shards > 1:
+            _reorder(rows, routed, self.dims, self.sizes, self.inverse, self.positions, True)
+        return moves.add_to_zero(routed if self.shards > 1 else rows, routed)
+
+    def unroute(self, routed: Floats) -> Floats:
+        """Returns a copy of the routed rows, in the order of `distinct`."""
         if self.shards == 1:
-            return moves.add_to_zero(rows, routed)
-        return _route(rows, routed, self.dims, self.counts, self._places)
+            return routed.copy()
+        _reorder(rows := np.empty_like(routed), routed, self.dims, self.sizes, self.inverse, self.positions, False)
+        return rows
 
     def keep_last(self, rows: Floats, routed: Floats) -> None:
         """Copies one table's `rows`, one for each id, to the routed rows. Of repeated ids, the last wins."""
-        moves.scatter(rows, self.dims.item(), self._places[self.inverse], routed, 1)
+        moves.scatter(rows, self.dims.item(), self.positions, routed, 1)
 
     def routed_positions(self) -> Ids:
         """Where each id is among the routed ones, in a merge of one table."""
-        positions: Ids = self._places[self.inverse] // self.dims.item()
+        positions: Ids = self.positions // self.dims.item()
         return positions
 
-    def _inverse_of(self, table: int) -> Ids:
-        return self.inverse[self.sizes[:table].sum() :][: self.sizes[table]]
+    def _span(self, table: int) -> slice:
+        return slice(first := self.sizes[:table].sum(), first + self.sizes[table])
 
 
 def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:
@@ -88,42 +122,49 @@ def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:
 
 
 @kernel
-def _merge(ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int) -> tuple[Ids, Ids, Ids, Ids, Ids, Ids, Ids]:
-    distinct, inverse = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
-    counts, first, found = np.empty(len(sizes), np.int64), 0, 0
-    for table in range(len(sizes)):
-        stop = first + sizes[table]
-        counts[table] = number_distinct(ids[first:stop], distinct[found:], inverse[first:stop])
-        first, found = stop, found + counts[table]
-    distinct = distinct[:found]
-    places, by_shard = np.empty(found, np.int64), np.zeros((shards, len(sizes)), np.int64)
-    found = 0
-    for table in range(len(sizes)):
-        if shards == 1:
-            by_shard[0, table] = counts[table]
-        for i in range(found, found + counts[table] if shards > 1 else 0):
-            places[i] = shard_of(distinct[i], shards, modulo[table])
-            by_shard[places[i], table] += 1
-        found += counts[table]
-    edges, starts = np.zeros((2, shards + 1), np.int64), np.empty((len(sizes), shards, 2), np.int64)
+def _merge(
+    ids: Ids,
+    sizes: Ids,
+    dims: Ids,
+    modulo: Mask,
+    distinct: Ids,
+    inverse: Ids,
+    positions: Ids,
+    routed: Ids,
+    counts: Ids,
+    by_shard: Ids,
+) -> Ids:
+    """Fills the last six arrays, but `routed` only for several shards. Returns the edges of the ids and the values."""
+    tables, shards, first, found = len(sizes), len(by_shard), 0, 0
+    places = empty(len(ids) if shards > 1 else 0, np.int64)  # each distinct id's shard, and later its row's position
+    for k in range(tables):
+        count = counts[k] = number_distinct(
+            part(ids, first, sizes[k]), part(distinct, found, 0), part(inverse, first, 0)
+        )
+        by_shard[0, k] = count * (shards == 1)
+        for i in range(found, found + count * (shards > 1)):
+            places[i] = shard_of(distinct[i], shards, modulo[k])
+            by_shard[places[i], k] += 1
+        first, found = first + sizes[k], found + count
+    edges, starts = zeros(2 * shards + 2, np.int64), empty(2 * tables * shards, np.int64)
+    at_id = at_value = first = found = 0
     for shard in range(shards):
-        at_id, at_value = edges[0, shard], edges[1, shard]
-        for table in range(len(sizes)):
-            starts[table, shard, 0], starts[table, shard, 1] = at_id, at_value
-            at_id, at_value = at_id + by_shard[shard, table], at_value + by_shard[shard, table] * dims[table]
-        edges[0, shard + 1], edges[1, shard + 1] = at_id, at_value
-    routed, found = distinct if shards == 1 else np.empty(found, np.int64), 0
-    for table in range(len(sizes)):
-        next_place, own, dim = pointer(starts, 2 * table * shards), pointer(places, found), dims[table]
-        for i in range(counts[table] if shards == 1 else 0):
-            own[i] = next_place[1] + i * dim
-        for i in range(counts[table] if shards > 1 else 0):
+        for k in range(tables):
+            starts[2 * (k * shards + shard)], starts[2 * (k * shards + shard) + 1] = at_id, at_value
+            at_id, at_value = at_id + by_shard[shard, k], at_value + by_shard[shard, k] * dims[k]
+        edges[shard + 1], edges[shards + shard + 2] = at_id, at_value
+    for k in range(tables):
+        next_place, own, dim = pointer(starts, 2 * k * shards), pointer(places, found), dims[k]
+        numbers, results, start = pointer(inverse, first), pointer(positions, first), next_place[1]
+        for i in range(counts[k] * (shards > 1)):
             at = 2 * own[i]
             routed[next_place[at]], own[i] = distinct[found + i], next_place[at + 1]
             next_place[at] += 1
             next_place[at + 1] += dim
-        found += counts[table]
-    return distinct, inverse, counts, routed, places, by_shard, edges
+        for i in range(sizes[k]):
+            results[i] = own[numbers[i]] if len(places) else start + numbers[i] * dim
+        first, found = first + sizes[k], found + counts[k]
+    return edges
 
 
 @kernel
@@ -132,7 +173,7 @@ def number_distinct(ids: Ids, distinct: Ids, inverse: Ids) -> int:
     size = 4
     while size <= 2 * len(ids):
         size *= 2
-    places = np.zeros(size, np.int32)
+    places = zeros(size, np.int32)
     mask, count = np.uint64(len(places) - 1), 0
     for i in range(len(ids)):  # Hashing has a loop of its own, so that the compiler vectorises it.
         inverse[i] = mix(np.uint64(ids[i])) & mask
@@ -168,66 +209,38 @@ def _same(ids: Ids, sizes: Ids, merged_sizes: Ids, counts: Ids, distinct: Ids, i
 
 
 @kernel
-def _places_of(inverse: Ids, places: Ids, first: int, dim: int, shards: int) -> tuple[int, Ids, int]:
-    """Where the rows of one table's ids are among the routed values: a start, their numbers, and a stride."""
-    if shards == 1 or not len(inverse):
-        return places[first] if len(inverse) else 0, inverse, dim
-    found, own = np.empty(len(inverse), np.int64), pointer(places, first)
-    for i in range(len(inverse)):
-        found[i] = own[inverse[i]]
-    return 0, found, 1
+def _expand(routed: Floats, out: Floats, dims: Ids, sizes: Ids, positions: Ids, start: int, stop: int) -> None:
+    first, target = 0, 0
+    for k in range(len(sizes)):
+        low, high = sizes[k] * start // SLICES, sizes[k] * stop // SLICES
+        moves.gather(routed, 1, part(positions, first + low, high - low), part(out, target + low * dims[k], 0), dims[k])
+        first, target = first + sizes[k], target + sizes[k] * dims[k]
 
 
 @kernel
-def _expand(
-    routed: Floats,
-    out: Floats,
-    dims: Ids,
-    sizes: Ids,
-    counts: Ids,
-    inverse: Ids,
-    places: Ids,
-    shards: int,
-    start: int,
-    stop: int,
-) -> None:
-    first, found, target = 0, 0, 0
-    for table in range(len(sizes)):
-        size, dim = sizes[table], dims[table]
-        low, high = size * start // SLICES, size * stop // SLICES
-        source, rows, stride = _places_of(inverse[first + low : first + high], places, found, dim, shards)
-        moves.gather(routed[source:], stride, rows, out[target + low * dim :], dim)
-        first, found, target = first + size, found + counts[table], target + size * dim
+def _add_up(rows: Floats, routed: Floats, dims: Ids, sizes: Ids, inverse: Ids, positions: Ids) -> bool:
+    first, source, finite = 0, 0, True
+    for k in range(len(sizes)):
+        own, numbers, dim, seen = pointer(positions, first), pointer(inverse, first), dims[k], 0
+        for i in range(sizes[k]):
+            if i + AHEAD < sizes[k]:
+                prefetch_row(routed, own[i + AHEAD], dim)
+            finite &= add_row(routed, own[i], rows, source + i * dim, dim, 1, numbers[i] == seen)
+            seen += numbers[i] == seen
+        first, source = first + sizes[k], source + sizes[k] * dim
+    return finite
 
 
 @kernel
-def _add_up(
-    rows: Floats, routed: Floats, dims: Ids, sizes: Ids, counts: Ids, inverse: Ids, places: Ids, shards: int
-) -> bool:
-    moves.clear(routed)
-    first, found, source = 0, 0, 0
-    for table in range(len(sizes)):
-        size, dim = sizes[table], dims[table]
-        target, numbers, stride = _places_of(inverse[first : first + size], places, found, dim, shards)
-        moves.scatter_add(rows[source:], dim, numbers, routed[target:], stride, np.float32(1))
-        first, found, source = first + size, found + counts[table], source + size * dim
-    return moves.all_finite(routed)
-
-
-@kernel
-def _route(rows: Floats, routed: Floats, dims: Ids, counts: Ids, places: Ids) -> bool:
-    found, source = 0, 0
-    for table in range(len(counts)):
-        moves.scatter(rows[source:], dims[table], places[found : found + counts[table]], routed, 1)
-        found, source = found + counts[table], source + counts[table] * dims[table]
-    return moves.add_to_zero_at_once(routed, routed)
-
-
-@kernel
-def add_strided(rows: Floats, inverse: Ids, total: Floats) -> None:
-    """Adds each id's row to its distinct id's in `total`. `rows` is a matrix that may have gaps between its rows."""
-    dim, stride = rows.shape[1], rows.strides[0] // 4
-    for i in range(len(inverse)):
-        if i + AHEAD < len(inverse):
-            prefetch(rows, (i + AHEAD) * stride)
-        add_row(total, inverse[i] * dim, rows, i * stride, dim, np.float32(1))
+def _reorder(rows: Floats, routed: Floats, dims: Ids, sizes: Ids, inverse: Ids, positions: Ids, routes: bool) -> None:
+    first, at = 0, 0
+    for k in range(len(sizes)):
+        seen = 0
+        for i in range(first, first + sizes[k]):
+            if inverse[i] == seen:
+                if routes:
+                    copy_row(routed, positions[i], rows, at, dims[k])
+                else:
+                    copy_row(rows, at, routed, positions[i], dims[k])
+                seen, at = seen + 1, at + dims[k]
+        first += sizes[k]

@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_parts
-from paramhub._store.intrinsics import AHEAD, add_row, copy_row, prefetch_row, words32
+from paramhub._store.intrinsics import AHEAD, add_row, copy_row, is_finite_row, prefetch_row
 
-_EXPONENT = np.uint32(0x7F800000)
 _FEW = 1 << 16  # Fewer values than this are not worth sharing among cores.
 
 
@@ -31,32 +30,18 @@ def scatter(source: Floats, width: int, rows: Ids, target: Floats, stride: int) 
 
 
 @kernel
-def scatter_add(source: Floats, width: int, rows: Ids, target: Floats, stride: int, factor: np.float32) -> None:
-    """Adds `factor` times each row of `source` to the next of `rows`, in order."""
-    for i in range(len(rows)):
-        if i + AHEAD < len(rows):
-            prefetch_row(target, rows[i + AHEAD] * stride, width)
-        add_row(target, rows[i] * stride, source, i * width, width, factor)
+def add(source: Floats, target: Floats, to_zero: bool) -> bool:
+    """Adds `source` to `target` or, with `to_zero`, to zeros in its place. Returns whether all sums are finite."""
+    return add_row(target, 0, source, 0, len(source), 1, to_zero)  # type: ignore[no-any-return]
 
 
-@inline
-def clear(values: Floats) -> None:
-    for i in range(len(values)):
-        values[i] = 0
-
-
-@kernel
-def add_scaled(source: Floats, target: Floats, factor: np.float32) -> None:
-    for i in range(len(source)):
-        target[i] += factor * source[i]
-
-
-@kernel
 def all_finite(values: Floats) -> bool:
-    bits, worst = words32(values, 0), np.uint32(0)
-    for i in range(len(values)):
-        worst = max(worst, np.uint32(bits[i] & _EXPONENT))
-    return bool(worst != _EXPONENT)
+    return bool(np.isfinite(values).all()) if len(values) < _FEW else _all_finite(values)
+
+
+@kernel
+def _all_finite(values: Floats) -> bool:
+    return is_finite_row(values, 0, len(values))  # type: ignore[no-any-return]
 
 
 def copy(source: Floats, target: Floats) -> None:
@@ -69,15 +54,5 @@ def copy(source: Floats, target: Floats) -> None:
 def add_to_zero(source: Floats, target: Floats) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
     if len(source) < _FEW:
-        return add_to_zero_at_once(source, target)
-    return all(in_parts(lambda start, stop: add_to_zero_at_once(source[start:stop], target[start:stop]), len(source)))
-
-
-@kernel
-def add_to_zero_at_once(source: Floats, target: Floats) -> bool:
-    worst = np.uint32(0)
-    for i in range(len(source)):
-        value = source[i] + np.float32(0)  # This turns -0 into 0.
-        target[i] = value
-        worst = max(worst, np.uint32(np.float32(value).view(np.uint32) & _EXPONENT))
-    return bool(worst != _EXPONENT)
+        return add(source, target, True)
+    return all(in_parts(lambda start, stop: add(source[start:stop], target[start:stop], True), len(source)))

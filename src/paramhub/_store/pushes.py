@@ -5,38 +5,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.descriptor import SUM, Record, Records, record_type, table_at, tensor_at
+from paramhub._store.descriptor import Records, record_type, table_at, tensor_at
+from paramhub._store.intrinsics import empty, zeros
 
-# `handle` is the parameter's number on its server, and `step` is the step's place in its round.
-TENSOR_PUSH = record_type("handle", "step", "count", "grads_at")
 # `rows_at` has the row numbers that the step's pull found for the same ids. `table_at`, `end` and `moves` are the
 # table's descriptor and two of its fields at the start of that pull. All four are 0 if there was no such pull.
 LOCATION = record_type("rows_at", "table_at", "end", "moves")
-TABLE_PUSH = record_type("handle", "step", "count", "grads_at", "ids_at", "rows_at", "table_at", "end", "moves")
+# `handle` is the parameter's number on its server, and `step` is the step's place in its round. A tensor's push has
+# only the first four fields.
+PUSH = record_type("handle", "step", "count", "grads_at", "ids_at", "rows_at", "table_at", "end", "moves")
 NOT_LOCATED = np.empty(0, LOCATION)
 
 
 class Pushes(NamedTuple):
     """Whoever holds these must keep alive the arrays that they point into."""
 
-    tables: Records = np.empty(0, TABLE_PUSH)
-    tensors: Records = np.empty(0, TENSOR_PUSH)
+    tables: Records = np.empty(0, PUSH)
+    tensors: Records = np.empty(0, PUSH)
 
 
-def joined(parts: Sequence[Records], kind: np.dtype) -> Records:
+def joined(parts: Sequence[Records]) -> Records:
     """Concatenates records as plain int64s, which takes NumPy a fifth of the time."""
     if len(parts) < 2:
-        return parts[0] if parts else np.empty(0, kind)
-    return np.concatenate([part.view(np.int64) for part in parts]).view(kind)
+        return parts[0] if parts else np.empty(0, PUSH)
+    return np.concatenate([part.view(np.int64) for part in parts]).view(PUSH)
 
 
-def of_round(steps: Sequence[Records], kind: np.dtype) -> Records:
+def of_round(steps: Sequence[Records]) -> Records:
     """Returns the pushes of a round's steps, each with the number of its step."""
     if len(steps) == 1:
         return steps[0]
-    pushes = joined(steps, kind)
+    pushes = joined(steps)
     pushes["step"] = np.repeat(np.arange(len(steps)), list(map(len, steps)))
     return pushes
 
@@ -44,7 +45,7 @@ def of_round(steps: Sequence[Records], kind: np.dtype) -> Records:
 @kernel
 def table_pushes(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: Floats, located: Records) -> Records:
     """Describes pushes of `counts[k]` rows to each table k, which lie one after another in `ids` and `grads`."""
-    pushes, at_id, at_value = np.zeros(len(handles), TABLE_PUSH), 0, 0
+    pushes, at_id, at_value = zeros(len(handles), PUSH), 0, 0
     if len(counts) != len(handles):
         raise ValueError("a push must have one count for each of its parameters")
     for k in range(len(handles)):
@@ -65,7 +66,7 @@ def table_pushes(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: F
 @kernel
 def tensor_pushes(handles: Ids, descriptors: Ids, grads: Floats) -> Records:
     """Describes pushes to tensors, which lie one after another in `grads`."""
-    pushes, at = np.zeros(len(handles), TENSOR_PUSH), 0
+    pushes, at = zeros(len(handles), PUSH), 0
     for k in range(len(handles)):
         push = pushes[k]
         push.handle, push.count, push.grads_at = handles[k], tensor_at(descriptors[k]).size, grads.ctypes.data + 4 * at
@@ -75,34 +76,25 @@ def tensor_pushes(handles: Ids, descriptors: Ids, grads: Floats) -> Records:
     return pushes
 
 
-@inline
+@kernel
 def by_handle(pushes: Records, handles: Ids) -> tuple[Ids, Ids]:
     """Sorts the pushes that are not empty by handle, and keeps the order of their steps.
 
-    Returns `order` and `starts`, such that `order[starts[h] : starts[h + 1]]` are the pushes to handle h.
+    Returns `order` and `spans`, such that `order[spans[2 * k] : spans[2 * k + 1]]` are the pushes to `handles[k]`.
     """
     largest = 0
     for k in range(len(handles)):
         largest = max(largest, handles[k])
-    starts, order = np.zeros(largest + 3, np.int64), np.empty(len(pushes), np.int64)
+    places, order = zeros(largest + 1, np.int64), empty(len(pushes), np.int64)
     for i in range(len(pushes)):
         if pushes[i].handle <= largest and pushes[i].count:
-            starts[pushes[i].handle + 2] += 1
-    for handle in range(largest + 1):
-        starts[handle + 2] += starts[handle + 1]
+            places[pushes[i].handle] += 1
+    spans, used = empty(2 * len(handles), np.int64), 0
+    for k in range(len(handles)):
+        spans[2 * k], spans[2 * k + 1] = used, used + places[handles[k]]
+        places[handles[k]], used = -1 - used, spans[2 * k + 1]  # A place below 0 marks a handle that is wanted.
     for i in range(len(pushes)):
-        if pushes[i].handle <= largest and pushes[i].count:
-            order[starts[pushes[i].handle + 1]] = i
-            starts[pushes[i].handle + 1] += 1
-    return order, starts
-
-
-@inline
-def factor_of(push: Record, shard: Record, weights: np.ndarray) -> np.float32:
-    return np.float32(1 if shard.reduce == SUM else weights[push.step])
-
-
-@inline
-def divide(values: Floats, divisor: np.float32) -> None:
-    for i in range(len(values)):
-        values[i] /= divisor
+        if pushes[i].handle <= largest and pushes[i].count and places[pushes[i].handle] < 0:
+            order[-1 - places[pushes[i].handle]] = i
+            places[pushes[i].handle] -= 1
+    return order, spans

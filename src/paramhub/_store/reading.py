@@ -11,11 +11,11 @@ from paramhub._core.spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.descriptor import Records, floats_at, ids_at, table_at
+from paramhub._store.descriptor import Records, floats_at, table_at
 from paramhub._store.index import find
 from paramhub._store.initial import fill_initial
+from paramhub._store.intrinsics import clear_row, empty, part
 from paramhub._store.pushes import LOCATION
-from paramhub._store.rows import split
 from paramhub._store.shard import Shard
 
 _MOST_IDS = limits.IDS_PER_CALL
@@ -88,7 +88,7 @@ def _equal(these: Ids, those: Ids) -> bool:
 
 @kernel
 def _locations(descriptors: Ids, counts: Ids, rows: Ids) -> Records:
-    locations, first = np.empty(len(descriptors), LOCATION), 0
+    locations, first = empty(len(descriptors), LOCATION), 0
     for k in range(len(descriptors)):
         location, table = locations[k], table_at(descriptors[k])
         location.rows_at, location.table_at = rows.ctypes.data + 8 * first, descriptors[k]
@@ -121,18 +121,21 @@ def _read(
         table = table_at(descriptors[k])
         dim, low, high = table.width, max(start, first), min(stop, first + counts[k])
         if low < high:
-            wanted, rows = ids[low:high], found[low:high] if len(found) else np.empty(high - low, np.int64)
-            target = out[written if packed else place + (low - first) * dim :]
-            missing = find(ids_at(table.buckets_at, 8 * table.buckets), table.buckets, wanted, rows)
+            wanted, own = part(ids, low, high - low), empty(high - low, np.int64)
+            rows = part(found, low, high - low) if len(found) else own
+            target = part(out, written if packed else place + (low - first) * dim, 0)
+            missing = find(descriptors[k], wanted, rows)
             moves.gather(floats_at(table.values_at, 0), table.stride, rows, target, dim)
             if missing:
-                absent, absent_ids = split(rows, missing)[1], np.empty(missing, np.int64)
+                absent, absent_ids, count = empty(missing + 1, np.int64), empty(missing, np.int64), np.uint64(0)
+                for i in range(len(rows)):
+                    absent[count] = i
+                    count += np.uint64(rows[i] < 0)
                 for i in range(missing):
                     absent_ids[i] = wanted[absent[i]]
-                    if zeros[k]:
-                        moves.clear(target[absent[i] * dim : (absent[i] + 1) * dim])
+                    clear_row(target, absent[i] * dim, dim * zeros[k])
                 if not zeros[k]:
-                    fill_initial(table, absent_ids, absent, target, dim)
+                    fill_initial(descriptors[k], absent_ids, absent, target, dim)
             written += (high - low) * dim
         first, place = first + counts[k], place + counts[k] * dim
     return written

@@ -8,6 +8,7 @@ from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Growing, Ids
 from paramhub._store.descriptor import TABLE, Records
 from paramhub._store.index import Index
+from paramhub._store.intrinsics import empty
 from paramhub._store.recency import Recency
 
 _NONE = np.empty(0, np.int64)
@@ -163,22 +164,25 @@ class Rows:
             self._descriptor["values_at"] = self._values.address
         self.index.reserve(count)
 
+    def make_room(self, count: int) -> None:
+        """Makes room for this many more rows. Unless rows are vacant, kernels may then append them."""
+        self.reserve(end := max(len(self) + count, self.index.end))
+        room = min(self._values.prefault_after(end * self.width), len(self.values)) // self.width
+        self._descriptor["room"] = 0 if self.index.vacancies else max(min(room, self.index.capacity), end)
+
     def _announce_removal(self, rows: Ids) -> None:
         for observer in self.observers:
             observer.before_removal(rows)
 
     def _append(self, ids: Ids) -> Ids:
-        self.reserve(end := max(len(self) + len(ids), self.index.end))
-        room = min(self._values.prefault_after(end * self.width), len(self.values)) // self.width
-        rows = self.index.add(ids)
-        self._descriptor["room"] = 0 if self.index.vacancies else min(room, self.index.capacity)
-        return rows
+        self.make_room(len(ids))
+        return self.index.add(ids)
 
 
 @kernel
 def split(rows: Ids, missing: int) -> tuple[Ids, Ids]:
     """The rows that are not -1, and the positions of the `missing` that are."""
-    present, absent, found = np.empty(len(rows) - missing + 1, np.int64), np.empty(missing + 1, np.int64), 0
+    present, absent, found = empty(len(rows) - missing + 1, np.int64), empty(missing + 1, np.int64), 0
     for i in range(len(rows)):
         present[found], absent[i - found] = rows[i], i
         found += rows[i] >= 0

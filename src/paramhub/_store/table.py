@@ -10,7 +10,7 @@ from paramhub._core.spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.descriptor import TABLE
-from paramhub._store.initial import Initial
+from paramhub._store.initial import Initial, fill_initial
 from paramhub._store.intrinsics import AHEAD, prefetch
 from paramhub._store.placement import positions_in_shard
 from paramhub._store.reading import TableReader
@@ -248,7 +248,7 @@ class TableShard(Shard[TableSpec]):
         new_ids, before = ids[absent], len(self)
         new_rows = self.rows.add(new_ids, stamp)
         self.evictions += before + len(new_rows) - len(self)
-        self._initial.fill(new_ids[: len(new_rows)], new_rows, self.rows.values, self.rows.width)
+        fill_initial(self.address, new_ids[: len(new_rows)], new_rows, self.rows.values, self.rows.width)
         rows[absent[: len(new_rows)]] = new_rows
         return len(new_rows)
 

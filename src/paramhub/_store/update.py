@@ -15,9 +15,10 @@ from paramhub._core.errors import blame
 from paramhub._core.rule import RuleKind
 from paramhub._core.spec import RuleSpec
 from paramhub._store.arrays import Floats
-from paramhub._store.compiling import JOB, compile_loop
+from paramhub._store.compiling import compile_loop
 from paramhub._store.cores import in_parts
 from paramhub._store.descriptor import Records
+from paramhub._store.jobs import JOB
 
 _loops: "weakref.WeakKeyDictionary[RuleKind[...], Callable[..., bool]]" = weakref.WeakKeyDictionary()
 _tried: "weakref.WeakKeyDictionary[RuleKind[...], set[tuple[int, int]]]" = weakref.WeakKeyDictionary()

@@ -18,7 +18,7 @@ from paramhub.init import Normal, _Initialiser
 from paramhub.torch import _connection
 from paramhub.torch._lookup import CANNOT_TRACE, CANNOT_TRANSFORM, look_up, outside_graph, prefetch, refuse_tracing
 from paramhub.torch._parameter import TableParameter
-from paramhub.torch._reads import BagMode, BagRead, Read
+from paramhub.torch._reads import BagMode, BagRead, Read, integers
 from paramhub.torch._rows import Declaration, TableRows
 
 _DEFAULT_INIT = Normal(std=0.01)
@@ -342,8 +342,8 @@ class Embedding(TableModule):
 
     def _read(self, input: torch.Tensor) -> Read:
         if self.padding_id is None or self._parameter.rows.vocabulary is None:
-            return Read(input, self.dim, self.padding_id)
-        read = Read(input, self.dim, None)
+            return Read(integers(input), self.dim, self.padding_id)
+        read = Read(integers(input), self.dim, None)
         read.constant_id = self.padding_id
         return read
 
@@ -392,5 +392,5 @@ class EmbeddingBag(TableModule):
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> Read:
         return BagRead(
-            input, self.dim, self.padding_id, self.mode, offsets, self.include_last_offset, per_sample_weights
+            integers(input), self.dim, self.padding_id, self.mode, offsets, self.include_last_offset, per_sample_weights
         )

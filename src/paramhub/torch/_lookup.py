@@ -10,10 +10,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from paramhub._client.adapter import are_joined
 from paramhub._client.batch import Lookup, TableBatch
 from paramhub._client.table import Table
+from paramhub._store import pooling
 from paramhub._store.arrays import Floats, Ids
-from paramhub.torch._parameter import TableParameter, only_once_differentiable
-from paramhub.torch._reads import BagRead, Read
-from paramhub.torch._sparse_rows import Share, SparseRows, Sums
+from paramhub.torch._host import to_host
+from paramhub.torch._parameter import TableParameter
+from paramhub.torch._reads import DistinctRead, Landing, Read
+from paramhub.torch._rows import TableRows
+from paramhub.torch._sparse_rows import Share, SparseRows
 
 if TYPE_CHECKING:
     from paramhub.torch._embedding import TableModule
@@ -49,70 +52,111 @@ def look_up(modules: Sequence["TableModule"], reads: Sequence[Read]) -> Sequence
     parameters = [module._parameter for module in modules]
     if not (batch := _batch_of(modules, parameters)):  # Some of the rows are in this process, and others are not.
         return [look_up([module], [read])[0] for module, read in zip(modules, reads, strict=True)]
-    weights = [read.weights for read in reads if read.weights is not None]
-    call = parameters, reads, *batch.pull(*_joined(reads))
-    return cast(Sequence[torch.Tensor], _LookUp.apply(call, *parameters, *weights))  # type: ignore[no-untyped-call]
+    reads = _for_outputs(reads, parameters)
+    outputs = _LookUp.apply((batch, parameters, reads, torch.is_grad_enabled()), *parameters)  # type: ignore[no-untyped-call]
+    return [
+        read.finish(rows) if type(read) is DistinctRead else rows for read, rows in zip(reads, outputs, strict=True)
+    ]
 
 
 def prefetch(modules: Sequence["TableModule"], reads: Sequence[Read], stale: bool) -> None:
     parameters = [module._parameter for module in modules]
     if parameters[0].rows.next_step_commits and (batch := _batch_of(modules, parameters)):
-        batch.prefetch(*_joined(reads), stale=stale)
+        batch.prefetch(*_joined(_for_outputs(reads, parameters)), stale=stale)
 
 
 class _LookUp(torch.autograd.Function):
-    """Its tensors are each module's parameter, and then the `per_sample_weights` of the bags that have them."""
+    """Pulls and pools. Its tensors are the modules' parameters, which get only tokens; see `Gradient`."""
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[list[TableParameter], Sequence[Read], Lookup, Floats], *tensors: torch.Tensor
+        ctx: Any, call: tuple[TableBatch, list[TableParameter], Sequence[Read], bool], *_: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.parameters, ctx.reads, ctx.lookup, rows = call
-        ctx.set_materialize_grads(False)  # An unused output must not push zeros, which Adam would count as a step.
-        if len(tensors) > len(ctx.reads):
-            ctx.save_for_backward(*tensors[len(ctx.reads) :])
-        outputs, constant, start = [], [], 0
-        for read, parameter, needed in zip(ctx.reads, ctx.parameters, ctx.needs_input_grad[1:], strict=False):
-            table, stop = parameter.rows, start + len(read.ids) * read.dim
-            table.require_no_lost_write()
-            if table.held or table.round is not None:
-                table.overlay(read.ids, rows[start:stop])
-            outputs.append(read.forward(rows[start:stop], table.like))
-            if not (needed or (read.weights is not None and read.weights.requires_grad)):
-                constant.append(outputs[-1])
-            start = stop
-        if constant:
-            ctx.mark_non_differentiable(*constant)
+        batch, parameters, reads, records_graph = call
+        tables, bags, needed = (
+            [each.rows for each in parameters],
+            [read.bags() for read in reads],
+            ctx.needs_input_grad[1:],
+        )
+        outputs, landings = _outputs_for(reads, tables)
+        jobs = [(*each, output.data_ptr(), each.dim) for each, output in zip(bags, outputs, strict=True)]
+        overlaid = any(table.held for table in tables)
+
+        def pool(rows: Floats, positions: Ids) -> None:
+            start = 0
+            for table, read in zip(tables, reads, strict=True) if overlaid else ():
+                table.overlay(read.ids, rows[start : (start := start + len(read.ids) * read.dim)])
+            pooling.pool(rows, positions, jobs, torch.get_num_threads() > 1)
+
+        plan = batch.pull(*_joined(reads), pool, merged=not overlaid)
+        for table in tables:
+            table.require_current()
+        for numbers, landing in landings:
+            for number, rows in zip(numbers, landing.on_device(), strict=True):
+                outputs[number] = rows
+        if records_graph and any(needed):
+            ctx.parameters, ctx.reads, ctx.bags, ctx.lookup = parameters, reads, bags, Lookup(batch.session, plan)
+            ctx.set_materialize_grads(False)  # An unused output must not push zeros, which Adam would count as a step.
+            if not all(needed):
+                ctx.mark_non_differentiable(*(output for output, need in zip(outputs, needed, strict=True) if not need))
         return tuple(outputs)
 
     @staticmethod
     @outside_graph
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        _ = ctx.saved_tensors  # This raises if weights were changed in place since the forward pass.
-        sums, needed = Sums(ctx.lookup, ctx.lookup.new_total()), ctx.needs_input_grad[1:]
+        matrices = [None if grad is None else _as_matrix(grad) for grad in grads]
+        jobs = [
+            (*bags, 0, 0) if matrix is None else (*bags, matrix.data_ptr(), matrix.stride(0))
+            for bags, matrix in zip(ctx.bags, matrices, strict=True)
+        ]
+        sums = ctx.lookup.spread(jobs, torch.get_num_threads() > 1)
         tokens: list[torch.Tensor | None] = [None] * len(grads)
         # Autograd visits separate calls from the last to the first. The same order gives a shared table the same bits.
         for number in reversed(range(len(grads))):
-            if (grad := grads[number]) is not None and needed[number]:
-                if torch._C._functorch.is_legacy_batchedtensor(grad):  # as from `is_grads_batched=True`
-                    raise RuntimeError(CANNOT_TRANSFORM)
-                parameter, read = ctx.parameters[number], ctx.reads[number]
-                sums.lookup.add_up(number, read.backward(grad), sums.total)
+            if (grad := grads[number]) is not None:
+                parameter, constant_id = ctx.parameters[number], ctx.reads[number].constant_id
                 rows = SparseRows(parameter.rows.like, parameter.rows.vocabulary, Share(sums, number))
-                if read.constant_id is not None and not (kept := rows.ids != read.constant_id).all():
+                if constant_id is not None and not (kept := rows.ids != constant_id).all():
                     rows = rows.with_rows(rows.ids[kept], rows.rows[torch.from_numpy(kept)])
                 tokens[number] = parameter.gradient.send(rows, grad)
-        weighted = [(k, read) for k, read in enumerate(ctx.reads) if read.weights is not None]
-        of_weights = [
-            _weights_grad(read, grad, ctx.parameters[k]) if need and (grad := grads[k]) is not None else None
-            for (k, read), need in zip(weighted, needed[len(grads) :], strict=True)
-        ]
-        return None, *tokens, *of_weights
+        return None, *tokens
 
 
-def _weights_grad(read: BagRead, grad: torch.Tensor, parameter: TableParameter) -> torch.Tensor:
-    result = read.weights_grad(grad.detach())
-    return only_once_differentiable(result, grad, parameter) if torch.is_grad_enabled() else result
+def _for_outputs(reads: Sequence[Read], parameters: list[TableParameter]) -> list[Read]:
+    return [read.for_output(parameter.rows.like) for read, parameter in zip(reads, parameters, strict=True)]
+
+
+def _outputs_for(
+    reads: Sequence[Read], tables: list[TableRows]
+) -> tuple[list[torch.Tensor], list[tuple[list[int], Landing]]]:
+    """Returns host memory for each read's output, and the numbers of the reads that lie in each device's landing."""
+    outputs, by_device = [], dict[torch.device, list[int]]()
+    for read, table in zip(reads, tables, strict=True):
+        if type(read) is DistinctRead:
+            by_device.setdefault(read.like.device, []).append(len(outputs))
+            outputs.append(table.like)
+        else:
+            outputs.append(torch.from_numpy(np.empty(read.shape, np.float32)))
+    landings = []
+    for device, numbers in by_device.items():
+        landings.append(
+            (numbers, landing := Landing([cast(DistinctRead, reads[number]) for number in numbers], device))
+        )
+        for number, part in zip(numbers, landing.on_host, strict=True):
+            outputs[number] = part
+    return outputs, landings
+
+
+def _as_matrix(grad: torch.Tensor) -> torch.Tensor:
+    """Returns a gradient as rows of float32 on the host. Rows with gaps between them, as from `cat`, need no copy."""
+    if torch._C._functorch.is_legacy_batchedtensor(grad):  # as from `is_grads_batched=True`
+        raise RuntimeError(CANNOT_TRANSFORM)
+    if type(grad) is not torch.Tensor or grad.layout is not torch.strided or not grad.is_cpu or grad.is_neg():
+        grad = torch.from_numpy(to_host(grad))
+    elif not grad.data_ptr():  # A tensor of zeros may have no memory.
+        grad = torch.zeros_like(grad, memory_format=torch.contiguous_format)
+    matrix = grad if grad.ndim == 2 else grad.reshape(-1, grad.shape[-1])
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 def _batch_of(modules: Sequence["TableModule"], parameters: list[TableParameter]) -> TableBatch | None:
@@ -126,4 +170,4 @@ def _batch_of(modules: Sequence["TableModule"], parameters: list[TableParameter]
 
 def _joined(reads: Sequence[Read]) -> tuple[Ids, list[int]]:
     ids = [read.ids for read in reads]
-    return np.concatenate(ids), list(map(len, ids))
+    return ids[0].copy() if len(ids) == 1 else np.concatenate(ids), list(map(len, ids))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramhub._client.adapter import are_joined
+from paramhub._client.batch import Sums
 from paramhub._client.worker import Worker
 from paramhub._core.errors import ClusterLost
 from paramhub._core.rule import Rule
@@ -21,7 +22,6 @@ from paramhub.torch._host import to_host
 from paramhub.torch._registry import Registry, Write
 from paramhub.torch._settings import Settings
 from paramhub.torch._shared import SharedTable, SharedTensor
-from paramhub.torch._sparse_rows import Sums
 from paramhub.torch._state import ServerState
 from paramhub.torch._sync import ModelSync
 
@@ -253,8 +253,8 @@ def _push_gradients(tables: Iterable[SharedTable]) -> None:
         if total := table.parameter.gradient.total:
             groups.setdefault(total.sums(), []).append(table)
     for sums, members in groups.items():
-        if sums and len(members) == len(sums.lookup.counts) and are_joined(sums.lookup, members[0].table):
-            sums.lookup.push(sums.total)
+        if sums and len(members) == len(sums.lookup.tables.names) and are_joined(sums.lookup, members[0].table):
+            sums.push()
         else:
             for table in members:
                 assert table.parameter.gradient.total

@@ -122,14 +122,22 @@ class TableRows:
             self._blank = local_table.holding(self.initial_spec(), np.empty(0, np.int64), np.empty(0, np.float32))
         return self._blank
 
-    def overlay(self, ids: Ids, rows: Floats) -> None:
-        """Completes the flat rows that a look-up has pulled, and checks that they belong with the rest of the model."""
+    def require_current(self) -> None:
+        """Checks that the rows that were just pulled belong with the rest of the model."""
+        if self._handed_out:
+            self.require_no_lost_write()
+        self._require_its_round()
+
+    def _require_its_round(self) -> None:
         if self.round is not None and self.source and (now := adapter.round_of(self.source)) != self.round:
             raise RuntimeError(
                 f"this model was loaded at round {self.round:,}, but its table {self.source.name!r} follows a source "
                 f"that is now at round {now:,}. Call `load` and the model in one `with follower.read()` block, or keep "
                 "a `freeze` or `copy.deepcopy` of the model, which stays at its round"
             )
+
+    def overlay(self, ids: Ids, rows: Floats) -> None:
+        """Completes the flat rows that were pulled from `table_to_read`."""
         if self.held and len(self.held.ids):
             positions = np.minimum(np.searchsorted(self.held.ids, ids), len(self.held.ids) - 1)
             found = self.held.ids[positions] == ids
@@ -137,6 +145,7 @@ class TableRows:
 
     def pull(self, ids: Ids) -> Floats:
         rows = self.table_to_read().pull(ids)
+        self._require_its_round()
         self.overlay(ids, rows.reshape(-1))
         return rows
 
@@ -257,7 +266,7 @@ class TableRows:
             stored, ids = (ids, rows), np.union1d(ids, changed)
             rows = np.empty((len(ids), self.dim), np.float32)
             rows[np.searchsorted(ids, stored[0])], rows[np.searchsorted(ids, changed)] = stored[1], self.pull(changed)
-        self.overlay(ids[:0], rows[:0])  # This checks the round.
+        self._require_its_round()
         return Held(ids, torch.from_numpy(rows))
 
     def require_copyable(self) -> None:

@@ -1,25 +1,16 @@
 """A table's gradient: a matrix with a row for every id, of which only the rows of a few ids are held."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from paramhub._client.batch import Lookup
+from paramhub._client.batch import Sums
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import sum_repeats
 from paramhub.torch._host import from_host, to_host
 
 NO_IDS = np.empty(0, np.int64)
-
-
-@dataclass(eq=False, slots=True)
-class Sums:
-    """The gradients of one look-up, summed for each distinct id, in the one array that `lookup.push` takes."""
-
-    lookup: Lookup
-    total: Floats
 
 
 class Share(NamedTuple):
@@ -29,11 +20,10 @@ class Share(NamedTuple):
     number: int
 
     def ids(self) -> Ids:
-        return self.sums.lookup.distinct(self.number)
+        return self.sums.ids(self.number)
 
     def rows(self) -> Floats:
-        start, stop = self.sums.lookup.edges[self.number : self.number + 2]
-        return self.sums.total[start:stop]
+        return self.sums.rows(self.number)
 
 
 class SparseRows:

@@ -1,0 +1,69 @@
+"""Makes machine code only for the functions that Python calls, which halves the time of a first run.
+
+Numba optimises each function that a kernel calls and generates its machine code, and then does both again inside the
+kernel. Here such a function stays as LLVM's intermediate code, until something asks for its address.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from numba.core import codegen, registry, runtime
+
+
+class _LazyLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
+    _has_machine_code = False
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        if not self._has_machine_code:
+            if not any(function.name == name for function in self.get_defined_functions()):
+                return 0
+            self._shared_module, self._has_machine_code = None, True
+            super()._optimize_final_module()
+            super()._finalize_final_module()
+        return int(super().get_pointer_to_function(name))
+
+    def _optimize_final_module(self) -> None:
+        """`get_pointer_to_function` does this."""
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    @classmethod
+    def _unserialize(cls, generator: Any, state: Any) -> Any:
+        with _libraries_of(generator, codegen.JITCodeLibrary):
+            return codegen.JITCodeLibrary._unserialize(generator, state)
+
+
+@contextlib.contextmanager
+def _libraries_of(generator: Any, kind: type) -> Iterator[None]:
+    earlier, generator._library_class = generator._library_class, kind
+    try:
+        yield
+    finally:
+        generator._library_class = earlier
+
+
+@contextlib.contextmanager
+def lazily() -> Iterator[None]:
+    """Use it around a compilation, while holding Numba's compiler lock."""
+    context = registry.cpu_target.target_context
+    runtime.rtsys.initialize(context)  # All compiled code refers to this library, so it needs its machine code.
+    generator, was_collecting = context.codegen(), gc.isenabled()
+    set_env = generator.set_env
+
+    def set_env_if_compiled(name: str, environment: object) -> None:
+        if generator._engine.is_symbol_defined(name):
+            set_env(name, environment)
+
+    generator.set_env = set_env_if_compiled
+    gc.disable()  # The compiler makes so many objects that collecting takes a fifth of its time.
+    try:
+        with _libraries_of(generator, _LazyLibrary):
+            yield
+    finally:
+        generator.set_env = set_env
+        if was_collecting:
+            gc.enable()
