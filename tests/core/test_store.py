@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import in_threads
 
 import paramhub as ph
 from paramhub._core.cpus import usable_cores
@@ -48,7 +49,20 @@ def test_the_index_agrees_with_a_dict(batches, random):
         assert index.ids.tolist() == sorted(expected, key=expected.get)
 
 
-def test_an_index_that_grows_on_several_cores_keeps_every_id():
+def test_an_index_finds_every_id_while_it_grows_and_ids_leave():
+    rng, index, expected, growing = np.random.default_rng(0), Index(), {}, 0
+    for _ in range(1500):
+        new = rng.integers(-(2**63), 2**63 - 1, rng.integers(1, 16))
+        expected.update(zip(new.tolist(), index.add(new).tolist(), strict=True))
+        left = rng.choice(list(expected), min(2, len(expected)), replace=False)
+        index.remove(array([expected.pop(key) for key in left.tolist()]))
+        growing += bool(index._frontier)
+        assert index.find(array(list(expected)))[0].tolist() == list(expected.values())
+        assert index.find(left)[1] == len(left)
+    assert growing > 20
+
+
+def test_a_large_index_keeps_every_id():
     ids, index = np.random.default_rng(0).permutation(1_000_000) << 20, Index()
     for batch in np.array_split(ids, 200):
         index.add(batch)
@@ -83,6 +97,24 @@ def test_a_round_that_is_cut_into_parts_updates_each_row_and_value_once(worker, 
     worker.step()
     for values, grad in zip(worker.pull(*reads, *tensors), grads, strict=True):
         assert np.array_equal(values, -grad)
+
+
+def test_a_large_round_of_one_table_sums_its_steps_in_order_of_rank():
+    rng = np.random.default_rng(0)
+    ids = [rng.permutation(100_000)[:60_000] for _ in range(3)]
+    grads = [rng.standard_normal((60_000, 3), np.float32) * np.float32(10.0**rank) for rank in range(3)]
+
+    def push(worker):
+        table = worker.table("t", 3, ph.rules.Add(), ph.init.Zeros(), reduce="sum")
+        table.push(ids[worker.rank], grads[worker.rank])
+        worker.step()
+        return table.pull(np.arange(100_000))
+
+    expected = np.zeros((100_000, 3), np.float32)
+    for its_ids, its_grads in zip(ids, grads, strict=True):
+        expected[its_ids] += its_grads
+    with ph.Cluster(3) as cluster:
+        assert np.array_equal(in_threads(cluster, 3, push)[0], expected)
 
 
 def test_a_full_index_survives_long_churn():

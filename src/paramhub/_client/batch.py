@@ -40,9 +40,14 @@ class TableBatch:
 
         Only with `merged` may the rows of repeated ids come once, in memory that `use` must not write to.
         """
-        plan, used = self.plan(ids, sizes), []
-        if merged:
-            plan.use_routed = lambda rows, positions: used.append(use(rows, positions))
+        plan, used = self.plan(ids, sizes), False
+
+        def use_routed(rows: Floats, positions: Ids) -> None:
+            nonlocal used
+            use(rows, positions)
+            used = True
+
+        plan.use_routed = use_routed if merged else None
         self.session.pull((plan,), ())
         if not used:
             use(plan.out, _IN_TURN)

@@ -41,7 +41,7 @@ class Prefetch:
         self._reusable = stale or router.member.config.in_lockstep
         self.after = 0  # Servers hold the read until this worker's stage of this number is settled.
         self.position = UNKNOWN
-        self._plans: list[ReadPlan] = []
+        self.plans: list[ReadPlan] = []
         self._layouts: dict[object, TensorLayout] = {}
         self._rows: dict[object, list[_Rows]] = {}  # by `TableList.key`
         self._tensors: dict[object, tuple[TensorCopy, Floats]] = {}  # by `TensorLayout.key`
@@ -49,11 +49,11 @@ class Prefetch:
     def add(self, plans: Sequence[ReadPlan], tensors: Sequence[TensorRead]) -> None:
         for plan in plans:
             plan.merged(self._router.shards)  # The merge keeps the ids, so the caller's arrays are free again.
-        self._plans += plans
+        self.plans += plans
         self._layouts.update((layout.key, layout) for layout, _ in tensors)
 
     def requests(self, shards: int) -> list[ShardRequest]:
-        buffers, merges = self._router.buffers, [(plan.tables, plan.merged(shards)) for plan in self._plans]
+        buffers, merges = self._router.buffers, [(plan.tables, plan.merged(shards)) for plan in self.plans]
         rows = [(tables, merge, room_for(merge, buffers.next_step)) for tables, merge in merges]
         copies = [buffers.copy_of(layout, shards) for layout in self._layouts.values()]
         self._fetch, self.position = Fetch(rows, copies, shards, buffers.next_step, True, self.after), UNKNOWN
@@ -112,6 +112,7 @@ class Prefetcher:
     def __init__(self, reader: ServerReader) -> None:
         self._reader, self._router, self._member = reader, reader.router, reader.router.member
         self._current: list[Prefetch] = []  # for this step's pulls, with the latest first
+        self._has_rows = False  # whether any of them has rows, and not only tensors
         self._stale: list[Prefetch] = []  # for the next step's, as is `_exact`
         self._exact: Prefetch | None = None
         self._leased_at = 0.0  # when this worker last sent a call that showed it to be a member; see `control.Renew`
@@ -141,11 +142,13 @@ class Prefetcher:
         """A step's hints count only with its commit, which is how the coordinator learns to invalidate them."""
         if self._current or self._stale or self._exact:
             self._current = [each for each in (self._exact, *self._stale) if each and committed]
+            self._has_rows = any(each.plans for each in self._current)
             self._stale, self._exact = [], None
             self._router.buffers.turn_over()
 
     def pull(self, plans: Sequence[ReadPlan], tensors: Sequence[TensorRead]) -> None:
-        if not (self._current and (valid := self._valid_prefetches(bool(tensors)))):
+        may_serve = self._current and (tensors or self._has_rows)
+        if not (may_serve and (valid := self._valid_prefetches(bool(tensors)))):
             self._member.recorder.count("bytes_pulled", self._reader.fetch(plans, tensors))
             return
         for prefetch in valid:

@@ -1,4 +1,4 @@
-"""Makes machine code only for the functions that Python calls, which halves the time of a first run.
+"""Makes machine code only for the functions that Python calls, which shortens a first run.
 
 Numba optimises each function that a kernel calls and generates its machine code, and then does both again inside the
 kernel. Here such a function stays as LLVM's intermediate code, until something asks for its address.
@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from numba.core import codegen, registry, runtime
+
+_waiting: dict[str, object] = {}  # the environments of functions that have no machine code yet
 
 
 class _LazyLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
@@ -54,11 +56,13 @@ def lazily() -> Iterator[None]:
     generator, was_collecting = context.codegen(), gc.isenabled()
     set_env = generator.set_env
 
-    def set_env_if_compiled(name: str, environment: object) -> None:
-        if generator._engine.is_symbol_defined(name):
-            set_env(name, environment)
+    def set_env_once_compiled(name: str, environment: object) -> None:
+        """A function finds Python's objects through a variable, which exists only once it is part of machine code."""
+        _waiting[name] = environment
+        for each in [each for each in _waiting if generator._engine.is_symbol_defined(each)]:
+            type(generator).set_env(generator, each, _waiting.pop(each))
 
-    generator.set_env = set_env_if_compiled
+    generator.set_env = set_env_once_compiled
     gc.disable()  # The compiler makes so many objects that collecting takes a fifth of its time.
     try:
         with _libraries_of(generator, _LazyLibrary):

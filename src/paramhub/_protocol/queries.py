@@ -5,11 +5,13 @@ No request changes a parameter, and each may be sent again with the same answer.
 
 from typing import Annotated, Literal, TypeVar
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from paramhub._core.errors import Failure
 from paramhub._core.spec import Bits, Change, Count, Name, Spec
 from paramhub._protocol.base import Message
+from paramhub._store.arrays import Ids
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 PIECE = 1 << 20  # bytes of a streamed output at a time, which stay in the cache on their way
@@ -35,6 +37,10 @@ class Section(Struct, frozen=True, array_like=True):
     counts: bytes
     bits: tuple[Bits, ...] = ()
     zeros: tuple[bool, ...] = ()  # in a read: whether an id that is not stored gives zeros
+
+    def count_array(self) -> Ids:
+        """Returns a copy that can be written to, since Numba would compile its kernels again for a read-only one."""
+        return np.frombuffer(bytearray(self.counts), np.int64)
 
 
 class Read(Message, frozen=True):

@@ -19,7 +19,7 @@ Arrays = list[np.ndarray]
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
 _ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
-_WORTH_KEEPING = range(64, 1 << 20)  # ids of a read, whose rows are then known to the next step
+_WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
 _READY = np.zeros(1, np.uint8)
 
 
@@ -67,7 +67,7 @@ def read(
     piece = np.empty(PIECE // 4, np.float32) if sum(map(len, outputs)) > PIECE // 2 else None
     for section in query.sections:
         reader = parameters.reader(section.names, section.zeros)
-        counts, ids = np.frombuffer(section.counts, np.int64), inputs[number].view(np.int64)
+        counts, ids = section.count_array(), inputs[number].view(np.int64)
         rows = outputs[number].view(np.float32)
         if reader.values_for(counts, ids) != len(rows):
             raise ValueError(f"the rows of {', '.join(map(repr, section.names[:5]))} have another dim than this handle")

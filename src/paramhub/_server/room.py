@@ -23,7 +23,8 @@ from paramhub._store.placement import tensor_range
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 
-_SECONDS = 0.05  # A measurement of the free memory serves for this long.
+# A measurement of the free memory serves until other processes might have filled it at this rate, within these bounds.
+_BYTES_A_SECOND, _LEAST_SECONDS, _MOST_SECONDS = 16e9, 0.05, 1.0
 _LEAST_RESERVE, _FOR_SAVING = 16 << 20, 128 << 20  # A save holds a few of its files in memory at a time.
 _STACKS = 48 << 20  # A save's threads take these addresses, of which they touch little.
 _BY_ID = 80  # A round needs about this many bytes for each pushed id.
@@ -85,7 +86,7 @@ class Room:
             jumps = sum(shard.rows.index.nbytes for shard in shards if isinstance(shard, TableShard))
             self._expansion = max(map(_expansion, shards), default=1.0)
             self._allowance = 0 if type(action) is queries.Create else (lasting.bytes - jumps) / 4 - staged
-            self._until = time.monotonic() + _SECONDS
+            self._until = time.monotonic() + min(max(lasting.bytes / _BYTES_A_SECOND, _LEAST_SECONDS), _MOST_SECONDS)
             if self.admit_quickly(claim, action, sum(map(len, inputs))):
                 return
             needs = list(self._needs(action, inputs, held[claim[2]], int(staged)))
@@ -158,7 +159,7 @@ def _written(action: queries.Action, inputs: list[Bytes]) -> Iterator[tuple[str,
     match action:
         case queries.Step():
             for section, ids in zip(action.sections, inputs[::2], strict=True):
-                parts = np.split(ids.view(np.int64), np.cumsum(np.frombuffer(section.counts, np.int64))[:-1])
+                parts = np.split(ids.view(np.int64), np.cumsum(section.count_array())[:-1])
                 yield from zip(section.names, parts, strict=True)
         case queries.Assign():
             yield from zip(action.names, (ids.view(np.int64) for ids in inputs[::2]), strict=True)

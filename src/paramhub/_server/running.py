@@ -1,5 +1,6 @@
 """A server's state under its lock, and the work beside the rounds: writing snapshots and copying replicas."""
 
+import contextlib
 import hmac
 import logging
 import threading
@@ -20,6 +21,8 @@ from paramhub._server.lock import ReadWriteLock
 from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
 from paramhub._store.arrays import Bytes
+from paramhub._store.rehearsal import rehearse
+from paramhub._store.table import TableShard
 from paramhub._transport.link import Link, Response, ShardRequest
 from paramhub._transport.membership import Membership
 from paramhub._transport.sockets import split_address
@@ -37,6 +40,7 @@ class RunningState:
         self.busy: dict[int, object] = {}  # by thread: the entry, function or snapshot that it is at
         self._code: dict[str, entries.Publish] = {}
         self._writing: set[int] = set()
+        self._rehearsed: set[bool] = set()
         self._link_to_master: Link | None = None
 
     def answer(
@@ -69,6 +73,7 @@ class RunningState:
         self.lock.release_write()
         if done:
             self._report(done)
+            self._rehearse()
         elif type(entry) is entries.StartCopy and state.copier:
             self._start(self._copy_replicas, state.copier, entry.source, position=state.position)
         if state.has_snapshots:
@@ -84,6 +89,16 @@ class RunningState:
             self._writing.add(event.snapshot)
             if not self._start(self._write, event, position=event.snapshot):
                 self._write(control.Write(event.snapshot, ""))  # With no folder, it only frees the snapshot.
+
+    def _rehearse(self) -> None:
+        """Compiles the kernels for a new kind of parameter, while the workers compile theirs."""
+        stores = [replica.parameters for replica in self.state.replicas.values()] if len(self._rehearsed) < 2 else []
+        kinds = {isinstance(shard, TableShard) for each in stores[:1] for shard in each.by_name.values()}
+        for for_tables in kinds - self._rehearsed:
+            self._rehearsed.add(for_tables)
+            with contextlib.suppress(RuntimeError):  # Without a thread, the first step compiles them.
+                memory.require_for_thread()
+                threading.Thread(target=rehearse, args=(for_tables,), name="paramhub compiler", daemon=True).start()
 
     def _start(self, work: Callable[..., None], *args: object, position: int) -> bool:
         try:

@@ -87,7 +87,7 @@ def _stage_step(parameters: ParameterStore, step: queries.Step, inputs: list[Byt
     tables, tensors, owners, reads = [], [], list[object](), parameters.reads.get(member, {})
     parameters.reads[member] = {}
     for number, section in enumerate(step.sections):
-        targets, counts = parameters.targets(section.names), np.frombuffer(section.counts, np.int64)
+        targets, counts = parameters.targets(section.names), section.count_array()
         ids, sent = inputs[2 * number].view(np.int64), inputs[2 * number + 1]
         grads = _decoded(targets, section, counts, ids, sent) if section.bits else sent.view(np.float32)
         owners += ids, grads

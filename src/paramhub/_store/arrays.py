@@ -19,10 +19,8 @@ Mask = NDArray[np.bool]
 _Item = TypeVar("_Item", bound=np.generic)
 _HUGE_PAGE = 2 << 20
 _LARGE = _HUGE_PAGE // 2  # From here on, one huge page is quicker to fault in than the small ones would be.
-_WARM, _SHARE_AHEAD = (
-    4 * _HUGE_PAGE,
-    64,
-)  # These bound the bytes that are faulted in ahead, and their share.
+_WARM = 4 * _HUGE_PAGE  # At most this many bytes of an array are faulted in ahead,
+_SHARE_AHEAD = 64  # and at most one in this many.
 _KEPT_ADDRESSES = 192 << 20  # Under `ulimit -v`, no array maps these ahead of their use, as a save needs them.
 _POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
@@ -67,7 +65,7 @@ class Growing(Generic[_Item]):
     """
 
     def __init__(self, dtype: type[_Item], scattered: bool = True) -> None:
-        """A huge page that is partly used wastes memory. So an array takes them early only if its use is `scattered`."""
+        """A partly used huge page wastes memory, so an array takes them early only if its use is `scattered`."""
         self._dtype, self._huge_from = dtype, _HUGE_PAGE if scattered else 16 * _HUGE_PAGE
         self._memory = _map(0)
         self._warm = 0  # Pages are faulted in up to this byte.

@@ -24,7 +24,7 @@ _PLACES = 5
 _WORDS = 8  # A bucket has this many int64s.
 _ROWS_AT, _PASSED_AT = 10, 15  # These are offsets into a bucket, counted in uint32s.
 _BATCH, _AHEAD = 4096, 32
-_SMALL = 2**12  # buckets
+_FEWEST, _SMALL = 64, 2**12  # buckets; the fewest fill one page
 _HASHES = 2**32
 _HASTE = 32  # While the index grows, this many ids move for each new one.
 _MOVED = 2**12  # The ids of this many buckets move at a time, so that they stay in the cache.
@@ -43,7 +43,7 @@ class Index:
         self._address: int = self._descriptor.ctypes.data
         self._ids, self._memory = Growing(np.int64, scattered=False), Growing(np.int64)
         self._vacant_rows, self._is_vacant = Growing(np.int64), Growing(np.bool)
-        self._buckets, self._earlier_buckets, self._frontier = 1, 1, 0
+        self._buckets, self._earlier_buckets, self._frontier = _FEWEST, _FEWEST, 0
         self._describe()
 
     def __len__(self) -> int:
@@ -286,12 +286,8 @@ def _take_out(address: int, low: int) -> tuple[Ids, Ids]:
 @kernel
 def _remove(address: int, ids: Ids) -> None:
     table = table_at(address)
-    words, buckets, earlier, frontier = (
-        ids_at(table.buckets_at, 0),
-        table.buckets,
-        table.earlier_buckets,
-        table.frontier,
-    )
+    words, buckets = ids_at(table.buckets_at, 0), table.buckets
+    earlier, frontier = table.earlier_buckets, table.frontier
     for i in range(len(ids)):
         if i + _AHEAD < len(ids):
             prefetch(words, _home(ids[i + _AHEAD], buckets, earlier, frontier) * _WORDS)

@@ -164,7 +164,7 @@ def _merge(
         for i in range(sizes[k]):
             results[i] = own[numbers[i]] if len(places) else start + numbers[i] * dim
         first, found = first + sizes[k], found + counts[k]
-    return edges
+    return edges  # type: ignore[no-any-return]
 
 
 @kernel

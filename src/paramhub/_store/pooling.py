@@ -4,6 +4,7 @@ One call serves all tables. A plain look-up counts as bags of one id each.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from paramhub._store.intrinsics import AHEAD, add_row, clear_row, copy_row, poin
 class Bags(NamedTuple):
     """How one table's ids form bags. Whoever holds this must keep alive the memory at its addresses."""
 
-    ids: int  # type: ignore[assignment]
+    ids: int
     dim: int
     bags: int
     edges_at: int = 0  # where each bag starts among the ids, and the last one ends; 0 if all bags are of one size
@@ -29,7 +30,7 @@ class Bags(NamedTuple):
 _BAGS = record_type(*Bags._fields, "data_at", "stride")  # The data has a row for each bag: its output or its gradient.
 
 
-def pool(rows: Floats, positions: Ids, jobs: list[tuple[int, ...]], parallel: bool) -> None:
+def pool(rows: Floats, positions: Ids, jobs: Sequence[tuple[int, ...]], parallel: bool) -> None:
     """Writes each table's outputs.
 
     Args:
@@ -40,7 +41,7 @@ def pool(rows: Floats, positions: Ids, jobs: list[tuple[int, ...]], parallel: bo
     in_parts(work, SLICES, sum(job[0] * job[1] for job in jobs) / SLICES if parallel else 0)
 
 
-def spread(sums: Floats, positions: Ids, inverse: Ids, jobs: list[tuple[int, ...]], parallel: bool) -> bool:
+def spread(sums: Floats, positions: Ids, inverse: Ids, jobs: Sequence[tuple[int, ...]], parallel: bool) -> bool:
     """Sums each table's gradients into its rows of `sums`, and returns whether all are finite.
 
     The arguments are as in `pool` and `Merge`. A table whose gradient has the address 0 is left out.
@@ -49,13 +50,13 @@ def spread(sums: Floats, positions: Ids, inverse: Ids, jobs: list[tuple[int, ...
     return all(in_parts(work, len(jobs), sum(job[0] * job[1] for job in jobs) / len(jobs) if parallel else 0))
 
 
-def _records(jobs: list[tuple[int, ...]]) -> Records:
+def _records(jobs: Sequence[tuple[int, ...]]) -> Records:
     return np.array(jobs, _BAGS)
 
 
 @inline
 def _edge(job: Record, size: int, bag: int) -> int:
-    return ids_at(job.edges_at, 0)[np.uint64(bag)] if job.edges_at else bag * size  # type: ignore[no-any-return]
+    return ids_at(job.edges_at, 0)[np.uint64(bag)] if job.edges_at else bag * size
 
 
 @kernel

@@ -27,10 +27,10 @@ class Pushes(NamedTuple):
 
 
 def joined(parts: Sequence[Records]) -> Records:
-    """Concatenates records as plain int64s, which takes NumPy a fifth of the time."""
+    """Concatenates records as plain bytes, which takes NumPy a fifth of the time."""
     if len(parts) < 2:
         return parts[0] if parts else np.empty(0, PUSH)
-    return np.concatenate([part.view(np.int64) for part in parts]).view(PUSH)
+    return np.frombuffer(bytearray().join([part.tobytes() for part in parts]), PUSH)
 
 
 def of_round(steps: Sequence[Records]) -> Records:
@@ -60,7 +60,7 @@ def table_pushes(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: F
         at_id, at_value = at_id + counts[k], at_value + counts[k] * table_at(descriptors[k]).width
     if at_id != len(ids) or at_value != len(grads):
         raise ValueError("a push's arrays do not fit its parameters")
-    return pushes
+    return pushes  # type: ignore[no-any-return]
 
 
 @kernel
@@ -73,7 +73,7 @@ def tensor_pushes(handles: Ids, descriptors: Ids, grads: Floats) -> Records:
         at += push.count
     if at != len(grads):
         raise ValueError("a push's arrays do not fit its parameters")
-    return pushes
+    return pushes  # type: ignore[no-any-return]
 
 
 @kernel

@@ -94,7 +94,7 @@ def _locations(descriptors: Ids, counts: Ids, rows: Ids) -> Records:
         location.rows_at, location.table_at = rows.ctypes.data + 8 * first, descriptors[k]
         location.end, location.moves = table.end, table.moves
         first += counts[k]
-    return locations
+    return locations  # type: ignore[no-any-return]
 
 
 @kernel

@@ -130,7 +130,7 @@ def _outputs_for(
     reads: Sequence[Read], tables: list[TableRows]
 ) -> tuple[list[torch.Tensor], list[tuple[list[int], Landing]]]:
     """Returns host memory for each read's output, and the numbers of the reads that lie in each device's landing."""
-    outputs, by_device = [], dict[torch.device, list[int]]()
+    outputs, by_device = list[torch.Tensor](), dict[torch.device, list[int]]()
     for read, table in zip(reads, tables, strict=True):
         if type(read) is DistinctRead:
             by_device.setdefault(read.like.device, []).append(len(outputs))

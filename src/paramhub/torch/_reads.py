@@ -116,11 +116,11 @@ class Landing:
     def __init__(self, reads: list[DistinctRead], device: torch.device) -> None:
         self._reads, self._device, self._sizes = reads, device, [math.prod(read.shape) for read in reads]
         self._flat = torch.empty(sum(self._sizes), dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
-        self.on_host = self._flat.split(self._sizes)
+        self.on_host = self._flat.split_with_sizes(self._sizes)
 
     def on_device(self) -> list[torch.Tensor]:
         """Returns each read's rows, rounded as a matrix of the output's type would have them."""
-        parts = self._flat.to(self._device, non_blocking=self._device.type == "cuda").split(self._sizes)
+        parts = self._flat.to(self._device, non_blocking=self._device.type == "cuda").split_with_sizes(self._sizes)
         return [
             part.view(read.shape).to(read.like.dtype).float() for read, part in zip(self._reads, parts, strict=True)
         ]
