@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from measuring import DIM, GRADS, filled, known_ids, main, new_ids, report, side_by_side, stepper
+from measuring import BATCH, DIM, GRADS, filled, known_ids, main, new_ids, report, side_by_side, stepper
 
 import paramhub as ph
 from paramhub._protocol import control
@@ -38,6 +38,28 @@ def memory():
     report("resident memory / 20 million rows and their state", now / rows / ROW_BYTES, 1.3, f"{now / 1e9:.2f} GB")
     report("its peak while growing / the same", peak / rows / ROW_BYTES, 1.5, f"{peak / 1e9:.2f} GB")
     report("a step at 20 million rows / at 2 million", slow / quick, 1.3, f"{slow * 1e3:.2f} ms")
+
+
+def growth():
+    """Every id is new. A step that stalls would be one in which the index or the rows move."""
+    with ph.Cluster(1) as cluster, cluster.connect() as worker:
+        step = stepper(worker, filled(worker, "t", 0, ph.rules.SGD(lr=0.1)), new_ids)
+        times = [step() for _ in range(50_000_000 // BATCH)][3:]  # The first ones load the kernels.
+    early = max(times[: len(times) // 10])
+    details = f"{max(times) * 1e3:.0f} against {early * 1e3:.0f} ms; the median is {np.median(times) * 1e3:.1f} ms"
+    report("the longest step on the way to 50 million rows / to 5 million", max(times) / early, 2, details)
+
+
+def many_tables():
+    """Their sizes are spread evenly, on a logarithmic scale, from 10,000 to a million rows."""
+    sizes = np.geomspace(10**4, 10**6, 40).astype(int)
+    with ph.Cluster(1) as cluster, cluster.connect() as worker:
+        stepper(worker, filled(worker, "first", 1), known_ids(BATCH))()
+        before = resident(pid := cluster.status().servers[0].pid)[0]
+        for number, rows in enumerate(sizes):
+            filled(worker, f"t{number}", rows)
+        used = resident(pid)[0] - before
+    report("memory of forty tables / their rows and state", used / sizes.sum() / ROW_BYTES, 1.3, f"{used / 1e6:.0f} MB")
 
 
 def endless_stream():
@@ -184,4 +206,4 @@ def commit_cost(clients, sync, count=20_000):
 
 
 if __name__ == "__main__":
-    main(__doc__, memory, endless_stream, saving, over_2_gib, many_workers, commits)
+    main(__doc__, memory, growth, many_tables, endless_stream, saving, over_2_gib, many_workers, commits)

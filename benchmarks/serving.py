@@ -78,6 +78,8 @@ def saving():
         seconds, extra = time.perf_counter() - start, peak(server) - before
     details = f"{max(steps) * 1e3:.0f} ms in {seconds:.2f} s; {len(steps)} steps, usually of {usual * 1e3:.1f} ms"
     report("the longest step during a save / the save", max(steps) / seconds, 0.1, details)
+    details = f"the mean is {np.mean(steps) / usual:.2f} times"
+    report("the median step during a save / a usual one", np.median(steps) / usual, 2, details)
     report("extra memory during a save / 300 MB", extra / 300e6, 1, f"{extra / 1e6:.0f} MB")
 
 

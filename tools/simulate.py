@@ -47,8 +47,9 @@ def execute(job, seed, faults, trace=False, earlier=None):
 
 @functools.lru_cache(maxsize=1)
 def undisturbed(job):
-    """What the job learns on one server, with no fault and no exact prefetch."""
-    plain = dataclasses.replace(job, servers=1, replicas=1, saves="", prefetch=job.prefetch.replace("exact", ""))
+    """What the job learns on one server, with no fault, no spilling and no exact prefetch."""
+    prefetch = job.prefetch.replace("exact", "")
+    plain = dataclasses.replace(job, servers=1, replicas=1, saves="", prefetch=prefetch, memory_limit=None)
     return learned(execute(plain, job.seed, faults=False))
 
 

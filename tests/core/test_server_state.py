@@ -13,6 +13,7 @@ from paramhub._server.copying import CopySource, ReplicaCopier
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.state import ServerState
 from paramhub._stats import Recorder
+from paramhub._store.pager import Pager
 from paramhub._store.table import TableShard
 
 MEMBER = 7
@@ -128,7 +129,7 @@ def test_a_replica_that_is_copied_across_a_load_stamps_its_rows_as_its_source_do
     spec = TableSpec("t", 1, ph.rules.Add()._spec, "sum", InitSpec("uniform", 0.0, 0.0), 0, "hash", expire_after=5)
     config = ClusterConfig(1, 1, ph.BSP(), 0, "tcp", 60.0, None, 1)
     old = ShardMap.first(config)
-    copier = ReplicaCopier(1, entries.StartCopy(old, structs.replace(old, replica_servers=[[0, 1]])), 1)
+    copier = ReplicaCopier(1, entries.StartCopy(old, structs.replace(old, replica_servers=[[0, 1]])), 1, Pager())
     pieces, row = CopySource(source := ParameterStore(0, 1), queries.ReadCopy(1, 0, 1)), np.ones(1, np.float32)
     for rounds in (3, 1):  # The second table is from an earlier round, as a loaded one may be.
         source.install(table := TableShard(spec, 0, 1))
@@ -148,7 +149,7 @@ def test_a_new_replica_has_its_rule_ready_before_the_first_step_and_takes_a_tabl
     for each in (spec, structs.replace(spec, name="loaded", rule=structs.replace(spec.rule, code=""))):
         source.install(table := TableShard(each, 0, 1))
         table.assign(np.array([7]), np.ones(1, np.float32), 0)
-    copier = ReplicaCopier(1, entries.StartCopy(old, structs.replace(old, replica_servers=[[0, 1]])), 1)
+    copier = ReplicaCopier(1, entries.StartCopy(old, structs.replace(old, replica_servers=[[0, 1]])), 1, Pager())
     pieces = CopySource(source, queries.ReadCopy(1, 0, 1))
     copier.cycle(lambda *_: pieces.next_piece(1))
     copies = copier.replicas[0].parameters

@@ -45,6 +45,11 @@ def inputs_of(rank, step, part):
     }
 
 
+def look_up_behind(node):
+    """Torch itself takes a bag's maximum, and pools on any device but the CPU, from the rows of that node."""
+    return node if node.name() == "_LookUpBackward" else look_up_behind(node.next_functions[0][0])
+
+
 def train(worker, name, keys, passes, together=True, hint=None, after_hint=lambda step: None):
     torch.manual_seed(0)
     chosen = {key: module for key, module in modules().items() if key in keys}
@@ -64,9 +69,7 @@ def train(worker, name, keys, passes, together=True, hint=None, after_hint=lambd
             if together:
                 rows = tables(inputs)
                 nodes = {key: each.grad_fn for key, each in rows.items() if each.requires_grad}
-                if "best" in nodes:  # Torch takes a bag's maximum, from the rows of that one node.
-                    nodes["best"] = nodes["best"].next_functions[0][0]
-                assert len(set(nodes.values())) == 1
+                assert len(set(map(look_up_behind, nodes.values()))) == 1
             else:
                 rows = {
                     key: tables[key](*x) if isinstance(x, tuple | list) else tables[key](x) for key, x in inputs.items()

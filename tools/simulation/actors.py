@@ -145,7 +145,7 @@ class Trainer(Actor):
             self._ledger = worker.table("ledger")
         self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD)
         if job.learns:
-            options = limits | {"max_rows": job.max_rows, "bits": job.table_bits}
+            options = limits | {"max_rows": job.max_rows, "bits": job.table_bits, "dtype": job.dtype}
             self._rows = self._declare(worker.table, "rows", 2, ADAM, INITIAL, **options)
             self._dense = self._declare(worker.tensor, "dense", np.ones(job.tensor_size), ADAM, bits=job.tensor_bits)
 

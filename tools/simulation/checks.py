@@ -25,6 +25,8 @@ def _items(name, part):
         return {(name, key, start + at): values[at : at + block].tobytes() for at in range(0, len(values), block)}
     prefix = "waiting_" if "waiting_ids" in part else ""
     ids, rows = part[prefix + "ids"].tolist(), part[prefix + "rows"].tolist()
+    if "state" in part:
+        rows = [row + state for row, state in zip(rows, part["state"].tolist(), strict=True)]
     ages = part[prefix + "ages"].tolist() if prefix + "ages" in part else [0] * len(ids)
     return {(name, prefix + "row", key): (row, age) for key, row, age in zip(ids, rows, ages, strict=True)}
 

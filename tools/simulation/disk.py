@@ -45,20 +45,21 @@ class Disk:
         if position > (held := chain[-1].position if chain and chain[-1].run == self._run.number else 0):
             raise Violation(f"{when}, the folder holds the position {held}, and lacks the change at {position}")
 
-    def write_parts(self, folder, shard, parameters, its_parts):
+    def write_parts(self, folder, shard, parameters, its_parts, file_bytes):
         for number, part in its_parts:
             self._require_room()
             self._files[folder].append((parameters[number].spec.name, part))
             sleep(world.log_uniform(1e-3, 0.03))
         return parameters
 
-    def read_parts(self, source, shard, shards):
+    def read_parts(self, source, shard, shards, pager):
         held = {}
         for model in [each.model for each in self._resumed] if source.path == "/saves" else [self._to_load()]:
             before, held = held, {}
             for saved in model.parameters:
                 name = saved.spec.name
                 held[name] = before[name] if saved.partial else new_shard(saved.spec, shard, shards)
+                pager.adopt(held[name])
                 held[name].respecify(saved.spec)
                 held[name].t = saved.rounds
             for name, part in self._files[model.parts]:

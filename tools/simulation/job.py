@@ -40,6 +40,8 @@ class Job:
     clips: bool
     meets: bool
     saves: str  # "", "checkpoints" or "deltas".
+    dtype: str
+    memory_limit: int | None  # Servers spill past it. At 1, only the rows of staged steps stay in memory.
 
     @classmethod
     def draw(cls, seed):
@@ -73,6 +75,8 @@ class Job:
             clips=choice((False, False, True)),
             meets=choice((False, False, True)),
             saves=choice(("", "", "", "checkpoints", "deltas")),
+            dtype=choice(("float32", "float32", "bfloat16", "float16")),
+            memory_limit=choice((None, None, None, 1, 1, 16_800)),
         )
 
     @property

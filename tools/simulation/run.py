@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import tempfile
 
 import msgspec
 
@@ -13,7 +14,7 @@ from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.saves import CheckpointPolicy
 from paramhub._coordinator.state import Started, State
 from paramhub._core.errors import BarrierInDoubt, JournalFull
-from paramhub._core.settings import ClusterConfig
+from paramhub._core.settings import ClusterConfig, MemorySettings
 from paramhub._protocol import control, entries
 from paramhub._server.service import Server
 from paramhub._transport.credentials import Credentials
@@ -52,7 +53,9 @@ class Run:
     def __init__(self, job, earlier=None):
         """It resumes from the checkpoints of an `earlier` run of the job, if that has left any."""
         self.job, world.run_under_way = job, self
-        self.config = ClusterConfig(job.workers, job.servers, job.sync, job.seed, "tcp", TIMEOUT, None, job.replicas)
+        memory = MemorySettings(job.memory_limit, tempfile.gettempdir() if job.memory_limit else None)
+        arguments = job.workers, job.servers, job.sync, job.seed, "tcp", TIMEOUT, None, job.replicas
+        self.config = ClusterConfig(*arguments, memory=memory)
         self.number, self.disk = earlier.number + 1 if earlier else 0, Disk(self, earlier and earlier.disk)
         self.resume, first = self.disk.to_resume() or (None, Counters(job.min_count, job.expire_after))
         self.reference, self.last_action = Reference(first, bool(self.resume)), 0

@@ -24,6 +24,7 @@ from paramhub._core import memory
 from paramhub._protocol import control
 from paramhub._server import service as server  # noqa: F401
 from paramhub._stats import Record, Recorder
+from paramhub._store import pager, spill_file, table
 from paramhub._transport import endpoint, heartbeat, sockets
 from simulation import network, scheduler
 from simulation.scheduler import Violation, sleep, world
@@ -60,6 +61,14 @@ def _write_journal(file, data, offset):
     if world.now < world.journal_full_until:
         os.pwrite(file, data[: len(data) // 2], offset)
         _make_room_in_journal()
+    return os.pwrite(file, data, offset)
+
+
+def _spill(file, data, offset):
+    """While a server lacks memory, its disk is full too."""
+    if world.now < world.process.no_memory_until:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    world.run_under_way.counts["segments spilled"] += 1
     return os.pwrite(file, data, offset)
 
 
@@ -106,6 +115,9 @@ def substitute(coordinator):
     disk.perform = lambda *args: world.run_under_way.disk.perform(*args)
     journal.os = SimpleNamespace(**vars(os) | {"pwrite": _write_journal, "posix_fallocate": _make_room_in_journal})
     memory.resident = _spare_memory
+    # The jobs' tables are tiny. So their indexes do not count against the limit, and a file's segments hold few rows.
+    pager.Pager.spare, table._LEAST_SPILLED, spill_file.SEGMENT = lambda self: math.inf, 1, 64
+    spill_file.os = SimpleNamespace(**vars(os) | {"pwrite": _spill})
     logging.getLogger("paramhub").addHandler(_Log())
     logging.getLogger("paramhub").propagate = False
 

@@ -11,7 +11,7 @@ from paramhub._core.errors import CheckpointError
 from paramhub._core.spec import TensorSpec
 from paramhub._protocol.saved import Model, SavedParameter
 
-FORMAT, VERSION = "paramhub", 2
+FORMAT, VERSION = "paramhub", 3
 MANIFEST = "manifest.json"
 
 
@@ -93,10 +93,13 @@ def _check_size(parameter: SavedParameter) -> None:
     """A reader sets memory aside by the manifest's numbers, so they must not promise more than the files hold."""
     spec = parameter.spec
     if isinstance(spec, TensorSpec):
-        needed = 0 if parameter.partial else spec.size + spec.state_before(spec.size)
+        needed = 0 if parameter.partial else 4 * (spec.size + spec.state_before(spec.size))
+    elif spec.dtype == "int8":
+        raise ValueError(f"{spec.name!r} has the dtype int8, which is never saved")
     else:
-        needed = sum(file.rows for file in parameter.files) * (spec.dim + spec.rule.state_width(spec.dim))
-    if sum(file.bytes for file in parameter.files) < 4 * needed:
+        row = spec.dim * (4 if spec.dtype == "float32" else 2) + 4 * spec.rule.state_width(spec.dim)
+        needed = sum(file.rows for file in parameter.files) * row
+    if sum(file.bytes for file in parameter.files) < needed:
         raise ValueError(f"the files of {spec.name!r} are too small for it")
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,32 +17,43 @@ from paramhub._core.errors import CheckpointError
 from paramhub._core.spec import Spec, TableSpec
 from paramhub._protocol.saved import File, SavedParameter, Source
 from paramhub._store.arrays import Floats, Ids, zeros
+from paramhub._store.formats import ARRAY_TYPES, widened
 from paramhub._store.index import Index
+from paramhub._store.pager import Pager
 from paramhub._store.shard import Part
 from paramhub._store.shards import AnyShard, new_shard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
+FILE_BYTES = 16 << 20
 _LARGE = 2**20  # A buffer of this many bytes is mapped, since malloc would keep it from the system after its use.
 
 
 def write(
-    parts_folder: str, shard: int, parameters: list[SavedParameter], parts: Iterator[tuple[int, Part]]
+    parts_folder: str,
+    shard: int,
+    parameters: list[SavedParameter],
+    parts: Iterator[tuple[int, Part]],
+    file_bytes: int = FILE_BYTES,
 ) -> list[SavedParameter]:
-    """Writes each part, which comes with its parameter's number. Returns the parameters with `files` and `finite`."""
+    """Writes the parts, each of which comes with its parameter's number, into files of about `file_bytes`.
+
+    Returns the parameters with `files` and `finite`.
+    """
     counts: collections.Counter[int] = collections.Counter()
 
-    def named() -> Iterator[tuple[int, str, Part]]:
-        for number, part in parts:
-            yield number, f"{number}-{shard}-{counts[number]}.safetensors", part
+    def named() -> Iterator[tuple[int, str, list[Part]]]:
+        for number, group in _grouped(parts, file_bytes):
+            yield number, f"{number}-{shard}-{counts[number]}.safetensors", group
             counts[number] += 1
 
-    def write_part(job: tuple[int, str, Part]) -> tuple[int, File, bool]:
-        number, name, part = job
+    def write_part(job: tuple[int, str, list[Part]]) -> tuple[int, File, bool]:
+        number, name, group = job
+        arrays = {key: [part[key] for part in (group[:1] if key == "start" else group)] for key in group[0]}
         with naming(path := join(parts_folder, name), "write"):
-            size, checksum = tensor_files.write(path, part)
-        file = File(name, size, checksum, shard, len(part.get("ids", ())))
-        return number, file, _is_finite(part, parameters[number].spec)
+            size, checksum = tensor_files.write(path, arrays)
+        file = File(name, size, checksum, shard, sum(map(len, arrays.get("ids", ()))))
+        return number, file, all(_is_finite(part, parameters[number].spec) for part in group)
 
     files: list[list[File]] = [[] for _ in parameters]
     finite = [True] * len(parameters)
@@ -51,11 +63,27 @@ def write(
     return [structs.replace(each, files=files[i], finite=finite[i]) for i, each in enumerate(parameters)]
 
 
-def read(source: Source, shard: int, shards: int) -> list[AnyShard]:
+def _grouped(parts: Iterator[tuple[int, Part]], file_bytes: int) -> Iterator[tuple[int, list[Part]]]:
+    """Joins neighbouring parts of one parameter that have the same arrays. Those of a tensor come in their order."""
+    for (number, _), alike in itertools.groupby(parts, lambda each: (each[0], each[1].keys())):
+        group, size = [], 0
+        for _, part in alike:
+            group.append(part)
+            if (size := size + sum(array.nbytes for array in part.values())) >= file_bytes:
+                yield number, group
+                group, size = [], 0
+        if group:
+            yield number, group
+
+
+def read(source: Source, shard: int, shards: int, pager: Pager | None = None) -> list[AnyShard]:
     """One of `shards` shards of each parameter, from a checkpoint and its deltas that any number of shards wrote."""
     held: dict[str, AnyShard] = {}
     for save in reading.chain(source):
-        held = _restore(plan := _plan(source, save, held, shard, shards), _read_parts(plan))
+        plan = _plan(source, save, held, shard, shards, pager)
+        largest = max((file.bytes for item in plan for file in item.files), default=1)
+        at_once = (pager or Pager()).share(1 / 16, largest, 3 * largest) // largest
+        held = _restore(plan, _read_parts(plan, source.mapped, at_once))
     return list(held.values())
 
 
@@ -73,7 +101,7 @@ def table_rows(source: Source) -> Iterator[tuple[Ids, Floats]]:
             for part in overlapped(functools.partial(_read_file, spec, folder), saved.files):
                 if "ids" in part:
                     current = settled.find(part["ids"])[0] < 0 if len(settled) else slice(None)
-                    yield part["ids"][current], np.ascontiguousarray(part["rows"][current, : spec.dim])
+                    yield part["ids"][current], np.ascontiguousarray(widened(part["rows"][current, : spec.dim]))
                 if saved.partial:
                     named += [part[key].copy() for key in ("ids", "deleted") if key in part]
             if not saved.partial:
@@ -118,7 +146,9 @@ class _Item(NamedTuple):
     target: AnyShard
 
 
-def _plan(source: Source, save: reading.Save, held: dict[str, AnyShard], shard: int, shards: int) -> list[_Item]:
+def _plan(
+    source: Source, save: reading.Save, held: dict[str, AnyShard], shard: int, shards: int, pager: Pager | None = None
+) -> list[_Item]:
     plan = []
     for saved, loaded in reading.chosen(source, save.model):
         spec = loaded.spec
@@ -126,9 +156,13 @@ def _plan(source: Source, save: reading.Save, held: dict[str, AnyShard], shard: 
         placed_alike = save.model.shards == shards and (isinstance(spec, TableSpec) or spec == saved.spec)
         files = [file for file in saved.files if not placed_alike or file.shard == shard]
         if not saved.partial:
-            target = new_shard(spec, shard, shards)
+            target = new_shard(spec, shard, shards, source.mapped)
+            if pager:
+                pager.adopt(target)
             if isinstance(target, TableShard):
-                target.expect(sum(file.rows for file in files) // (1 if placed_alike else shards))
+                rows = sum(file.rows for file in files) // (1 if placed_alike else shards)
+                target.require(target.rows.index.growth(rows))
+                target.expect(rows)
         elif spec.name in held and _extent(held[spec.name].spec) == _extent(spec):
             target = held[spec.name]
         else:
@@ -148,21 +182,21 @@ def _restore(plan: list[_Item], parts: Iterable[tuple[_Item, str, Part]]) -> dic
     for item, path, part in parts:
         with naming(path, "read"):
             item.target.restore(part, fresh=not item.loaded.partial)
+        del part  # Its buffer is then free before the next file is read.
     return {item.loaded.spec.name: item.target for item in plan}
 
 
-def _read_parts(plan: list[_Item]) -> Iterator[tuple[_Item, str, Part]]:
-    return overlapped(_read_part, ((item, file) for item in plan for file in item.files))
+def _read_parts(plan: list[_Item], mapped: bool = False, at_once: int = 3) -> Iterator[tuple[_Item, str, Part]]:
+    def read_part(job: tuple[_Item, File]) -> tuple[_Item, str, Part]:
+        item, file = job
+        return item, join(item.folder, file.name), _read_file(item.saved, item.folder, file, mapped)
+
+    return overlapped(read_part, ((item, file) for item in plan for file in item.files), at_once)
 
 
-def _read_part(job: tuple[_Item, File]) -> tuple[_Item, str, Part]:
-    item, file = job
-    return item, join(item.folder, file.name), _read_file(item.saved, item.folder, file)
-
-
-def _read_file(spec: Spec, folder: str, file: File) -> Part:
+def _read_file(spec: Spec, folder: str, file: File, mapped: bool = False) -> Part:
     with naming(path := join(folder, file.name), "read"):
-        part = tensor_files.read(path, file, _buffer(file.bytes))
+        part = tensor_files.map_file(path, file) if mapped else tensor_files.read(path, file, _buffer(file.bytes))
         if not _fits(part, spec):
             raise ValueError(f"its arrays do not fit {spec}")
     return part
@@ -179,24 +213,28 @@ def _fits(part: Part, spec: Spec) -> bool:
         key, total = ("values", spec.size) if "values" in part else ("state", spec.state_before(spec.size))
         size = part[key].size if key in part else 0
         return found == {"start": ("int64", (1,)), key: ("float32", (size,))} and 0 <= part["start"][0] <= total - size
-    for prefix, width in (("", spec.dim + spec.rule.state_width(spec.dim)), ("waiting_", 1)):
+    state = spec.rule.state_width(spec.dim)
+    forms = {"rows": (ARRAY_TYPES[spec.dtype], spec.dim), "state": ("float32", state)}
+    if spec.dtype == "float32":
+        forms = {"rows": ("float32", spec.dim + state)}
+    for prefix, matrices in (("", forms), ("waiting_", {"waiting_rows": ("float32", 1)})):
         if (key := prefix + "deleted") in part:
             return found == {key: ("int64", (part[key].size,))}
         if (key := prefix + "ids") in part:
             ids = ("int64", (part[key].size,))
-            rows = {key: ids, prefix + "rows": ("float32", (part[key].size, width))}
+            rows = {key: ids} | {name: (kind, (part[key].size, width)) for name, (kind, width) in matrices.items()}
             return found in (rows, rows | {prefix + "ages": ids})
     return False
 
 
-def _extent(spec: Spec) -> int | tuple[int, ...]:
-    return spec.dim if isinstance(spec, TableSpec) else spec.shape
+def _extent(spec: Spec) -> tuple[object, ...]:
+    return (spec.dim, spec.dtype) if isinstance(spec, TableSpec) else spec.shape
 
 
 def _is_finite(part: Part, spec: Spec) -> bool:
     """Only values count, since a rule may keep infinities in its state on purpose."""
     if isinstance(spec, TableSpec):  # Whole rows are much quicker to scan than some of their columns.
-        return "rows" not in part or _all_finite(part["rows"]) or _all_finite(part["rows"][:, : spec.dim])
+        return "rows" not in part or _all_finite(rows := widened(part["rows"])) or _all_finite(rows[:, : spec.dim])
     return "values" not in part or _all_finite(part["values"])
 
 

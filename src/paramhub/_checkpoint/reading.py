@@ -12,6 +12,7 @@ from paramhub._checkpoint.storage import join, naming, shown
 from paramhub._checkpoint.threads import overlapped
 from paramhub._core import limits
 from paramhub._core.errors import CheckpointError
+from paramhub._core.spec import EXACT, TableSpec
 from paramhub._protocol.saved import Lineage, Model, SavedParameter, Source
 
 Names = Iterable[str] | Mapping[str, str] | None
@@ -129,6 +130,8 @@ def chosen(source: Source, model: Model) -> Iterator[tuple[SavedParameter, Saved
     for saved in model.parameters:
         if source.names is None or saved.spec.name in source.names:
             spec = structs.replace(saved.spec, name=source.names[saved.spec.name]) if source.names else saved.spec
+            if source.dtype and isinstance(spec, TableSpec) and not saved.spec.name.endswith(EXACT):
+                spec = structs.replace(spec, dtype=source.dtype)
             if source.state:
                 yield saved, structs.replace(saved, spec=spec)
             else:  # The count of rounds is part of the optimiser's state: Adam corrects its bias by it.

@@ -18,3 +18,10 @@ Checkpoints = Annotated[
 NoEncrypt = Annotated[
     bool, typer.Option("--no-encrypt", help="Send the model between hosts in the clear, which takes less CPU time.")
 ]
+MemoryLimit = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="What each server may use for parameters, as in 8GB. [default: what it can get]"),
+]
+SpillDir = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Past the memory limit, cold rows move here, on each server's disk.")
+]

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 import paramhub as ph
-from paramhub._cli.options import Engine, NoEncrypt, Servers, Sync, Workers, parse_sync
+from paramhub._cli.options import Engine, MemoryLimit, NoEncrypt, Servers, SpillDir, Sync, Workers, parse_sync
 
 Plugins = Annotated[
     list[str] | None,
@@ -27,7 +27,7 @@ InitFrom = Annotated[str | None, typer.Option(metavar="MODEL", help="Start from 
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")]
 
 # Scripts may have had options of these names before `run` did, so after the script's name they stay the script's.
-_SCRIPTS_TOO = ("--delta-seconds", "--init-from", "--metrics", "--no-encrypt")
+_SCRIPTS_TOO = ("--delta-seconds", "--init-from", "--metrics", "--no-encrypt", "--memory-limit", "--spill-dir")
 _FLAGS = ("--no-encrypt",)  # These take no value.
 _HIDDEN = "\0"  # No argument can hold it, and what starts with it is no option.
 
@@ -59,6 +59,8 @@ def run(
     metrics: Metrics = None,
     plugin: Plugins = None,
     no_encrypt: NoEncrypt = False,
+    memory_limit: MemoryLimit = None,
+    spill_dir: SpillDir = None,
 ) -> None:
     """Start a cluster, and run a script in each worker.
 
@@ -66,7 +68,8 @@ def run(
     Example:
       paramhub run --workers 4 --sync ssp:2 --checkpoints saved train.py --lr 0.1
 
-    Give --delta-seconds, --init-from, --metrics and --no-encrypt before SCRIPT; after it, they go to the script.
+    Give --delta-seconds, --init-from, --metrics, --no-encrypt, --memory-limit and --spill-dir before SCRIPT; after it,
+    they go to the script.
     """
     from paramhub._cluster.adapter import ClusterAdapter
     from paramhub._cluster.jobs import run_script
@@ -84,6 +87,8 @@ def run(
         checkpoints=saving,
         metrics=metrics,
         encrypt=not no_encrypt,
+        memory_limit=memory_limit,
+        spill_dir=spill_dir,
     ) as cluster:
         if init_from is not None and not ClusterAdapter(cluster).resumed:
             cluster.load(init_from)

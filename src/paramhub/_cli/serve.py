@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 import paramhub as ph
-from paramhub._cli.options import NoEncrypt, Servers, Sync, Workers, parse_sync
+from paramhub._cli.options import MemoryLimit, NoEncrypt, Servers, SpillDir, Sync, Workers, parse_sync
 from paramhub._cli.run import (
     CheckpointEvery,
     Checkpoints,
@@ -57,6 +57,8 @@ def serve(
     no_encrypt: NoEncrypt = False,
     plugin: Plugins = None,
     log_level: Annotated[Literal["debug", "info", "warning"], typer.Option(help="Of standard error.")] = "info",
+    memory_limit: MemoryLimit = None,
+    spill_dir: SpillDir = None,
     workers: Workers = 2,
     servers: Servers = 1,
     sync: Sync = "bsp",
@@ -79,7 +81,8 @@ def serve(
     """Run the coordinator and a first server, or a further server.
 
     Prints its address, and runs until SIGTERM or Ctrl-C. The options from --workers on describe the whole cluster, and
-    do not go with --join. The first process makes a new token if --token-file does not exist.
+    do not go with --join. The first process makes a new token if --token-file does not exist. A further server takes
+    the first one's --memory-limit and --spill-dir, unless it has its own.
 
     \b
     Example:
@@ -87,7 +90,7 @@ def serve(
       paramhub serve --join 10.0.0.1:7400 --token-file token
     """
     from paramhub._cluster import standalone
-    from paramhub._core.settings import ClusterConfig
+    from paramhub._core.settings import ClusterConfig, MemorySettings
     from paramhub._transport.credentials import Credentials
 
     for name in _CLUSTER_OPTIONS if join is not None else ():
@@ -97,8 +100,9 @@ def serve(
         raise ValueError("with --tls-key, --tls-ca or PARAMHUB_TLS_CA, a server needs --tls-certificate too")
     if tls_certificate and no_encrypt:
         raise ValueError("--tls-certificate encrypts every connection, so it does not go with --no-encrypt")
+    (memory := MemorySettings.of(memory_limit, spill_dir)).make_spill_dir()
     config = ClusterConfig(
-        workers, servers, parse_sync(sync), seed, "auto", timeout, ph.BalanceCheck(), replicas, not no_encrypt
+        workers, servers, parse_sync(sync), seed, "auto", timeout, ph.BalanceCheck(), replicas, not no_encrypt, memory
     )
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("paramhub").setLevel(log_level.upper())
@@ -110,7 +114,7 @@ def serve(
     )
     import_plugins(plugin)
     if join is not None:
-        standalone.serve_joined(join, credentials, listen, advertise, _print_address)
+        standalone.serve_joined(join, credentials, listen, advertise, _print_address, memory)
     else:
         storage = standalone.Storage(parse_checkpoints(checkpoints, checkpoint_every, delta_seconds), state, init_from)
         addresses = standalone.Addresses(listen or "127.0.0.1:0", advertise, server_port, metrics)

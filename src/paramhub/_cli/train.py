@@ -8,7 +8,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from paramhub._cli.options import Checkpoints, Engine, NoEncrypt, Servers, Sync, Workers, parse_sync
+from paramhub._cli.options import (
+    Checkpoints,
+    Engine,
+    MemoryLimit,
+    NoEncrypt,
+    Servers,
+    SpillDir,
+    Sync,
+    Workers,
+    parse_sync,
+)
 from paramhub._cli.predict import Decimal, Encoding, MultiSeparator, Separator
 
 _DEMO = Path("paramhub-demo")
@@ -71,6 +81,8 @@ def train(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="For shuffling and first values.")] = 0,
     checkpoints: Checkpoints = None,
     no_encrypt: NoEncrypt = False,
+    memory_limit: MemoryLimit = None,
+    spill_dir: SpillDir = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")] = False,
 ) -> None:
     """Train a factorisation machine or a linear model on files.

@@ -53,6 +53,7 @@ class Fetch:
     ) -> None:
         self.rows, self.copies = rows, copies
         self.position = UNKNOWN  # the earliest that a server was at, once all have answered
+        self.uses_disk = False  # whether a server has lately read rows from its disk
         self.requests: list[ShardRequest] = []
         self._reads: list[tuple[Read, list[tuple[TableList, Merge]], list[TensorCopy]]] = []
         all_ids = []
@@ -88,7 +89,7 @@ class Fetch:
         moved, position = 0, 2**63
         for request, (read, merges, held), (reply, extras) in zip(self.requests, self._reads, responses, strict=True):
             found, number, codes = reply.body_as(Values), 0, iter(extras)
-            position = min(position, found.position)
+            position, self.uses_disk = min(position, found.position), self.uses_disk or found.uses_disk
             for section in read.sections:
                 rows = request.outputs[number].array
                 if section.bits:

@@ -15,7 +15,7 @@ from paramhub._client.models import ReadOnlyModel
 from paramhub._client.overlay import Overlay
 from paramhub._client.plan import ReadPlan, TensorRead
 from paramhub._client.router import RequestBuilder
-from paramhub._client.saved import read_whole
+from paramhub._client.saved import ServedDtype, read_whole, served_dtype
 from paramhub._client.session import Session
 from paramhub._client.shared_lock import SharedLock
 from paramhub._core import limits
@@ -32,25 +32,25 @@ _POLL_SECONDS = 0.05  # between two looks for the next delta
 _REMOTE_POLL_SECONDS = 0.2  # Object storage charges for each request.
 _POLLS_PER_SURVEY = 5  # The look at the checkpoints costs more, and is less urgent.
 _LONGEST_PAUSE = 5.0  # seconds, after failures
-_VALUES = Source("", "", state=False)
 
 
-def follow(path: "str | os.PathLike[str]") -> "Follower":
+def follow(path: "str | os.PathLike[str]", *, dtype: ServedDtype | None = None) -> "Follower":
     """Keeps the values of a folder of checkpoints in this process, and applies its deltas as they are written.
 
-    `path` is a local path or a URL. It needs no cluster and no token. Use it in a `with` block, or call `close`:
+    `path` is a local path or a URL. It needs no cluster and no token. `dtype` is as in `load`. Use it in a `with`
+    block, or call `close`:
 
         with ph.follow("checkpoints") as follower, follower.read() as model:
             rows = model["items"].pull(ids)
     """
-    return Follower(folder.absolute(path))
+    return Follower(folder.absolute(path), served_dtype(dtype))
 
 
 class Follower:
     """What `ph.follow` returns. It serves its last round for as long as the folder is unreachable or damaged."""
 
-    def __init__(self, root: str) -> None:
-        self._root, self._pid = root, os.getpid()
+    def __init__(self, root: str, dtype: ServedDtype | None) -> None:
+        self._root, self._dtype, self._pid = root, dtype, os.getpid()
         self._lock, self._closed = SharedLock(), threading.Event()
         self._shards: dict[str, AnyShard] = {}
         self._reader = _FollowedReader(self)
@@ -179,13 +179,13 @@ class Follower:
                 overlays[table.spec.name] = Overlay(table)
             overlays[table.spec.name].add(part)
 
-        shards = parts.read_delta(_VALUES, delta, self._shards, note)
+        shards = parts.read_delta(Source("", "", state=False, dtype=self._dtype), delta, self._shards, note)
         for overlay in overlays.values():
             overlay.seal()
         self._install(shards, overlays, delta.model.round, delta.model.lineage)
 
     def _reload(self) -> None:
-        source, model, shards = read_whole(self._root, None, state=False)
+        source, model, shards = read_whole(self._root, None, False, self._dtype)
         self._passed.clear()
         self._install(shards, {}, model.round, model.lineage if source.root else None)
         self._checkpoint, self._last_number, self._last_parts = source.parts, source.last_delta, source.last_parts

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub._core import limits
+from paramhub._core.spec import Dtype
 from paramhub._store.arrays import Floats, Ids
 
 INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
@@ -88,3 +89,9 @@ def floats(value: ArrayLike, shape: tuple[int, ...], what: str, name: str) -> Fl
         with np.errstate(over="ignore"):
             array = array.astype(FLOAT32, order="C")
     return np.ascontiguousarray(array).reshape(-1)
+
+
+def dtype(value: object) -> Dtype | None:
+    """The type that a table is trained in."""
+    choices: tuple[Dtype, ...] = "float32", "bfloat16", "float16"
+    return None if value is None else limits.one_of("dtype", value, *choices)

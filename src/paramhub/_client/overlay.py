@@ -67,6 +67,6 @@ class Overlay:
         written, step = self._written.rows, min(max(_PIECE_VALUES // self._table.spec.dim, 1), _PIECE_ROWS)
         for start in range(0, len(rows), step):
             piece = rows[start : start + step]
-            part: Part = {"ids": written.index.ids[piece], "rows": written.matrix[piece]}
+            ids, matrix = written.index.ids[piece], written.take(piece)
             with exclusively():
-                self._table.restore(part)
+                self._table.rows.restore(ids, matrix, np.zeros_like(ids), fresh=False)

@@ -11,10 +11,12 @@ from paramhub._client.plan import ReadPlan, TableList, TensorLayout, TensorRead
 from paramhub._client.reader import ServerReader
 from paramhub._client.router import Router
 from paramhub._protocol import control
+from paramhub._protocol.queries import ReadAhead, Section
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import Merge
 from paramhub._transport.link import Response, ShardRequest
+from paramhub._transport.memory import Buffer
 
 
 def uptime() -> float:
@@ -40,7 +42,7 @@ class Prefetch:
         self._router, self.stale = router, stale
         self._reusable = stale or router.member.config.in_lockstep
         self.after = 0  # Servers hold the read until this worker's stage of this number is settled.
-        self.position = UNKNOWN
+        self.position, self.uses_disk = UNKNOWN, False
         self.plans: list[ReadPlan] = []
         self._layouts: dict[object, TensorLayout] = {}
         self._rows: dict[object, list[_Rows]] = {}  # by `TableList.key`
@@ -67,7 +69,7 @@ class Prefetch:
         for key, copy in zip(self._layouts, self._fetch.copies, strict=True):
             # A later pull would bring the worker's own copy up to date.
             self._tensors[key] = copy, copy.values.copy() if self.stale else copy.values
-        self.position = self._fetch.position
+        self.position, self.uses_disk = self._fetch.position, self._fetch.uses_disk
 
     def take_rows(self, plan: ReadPlan) -> bool:
         """Fills a read that was hinted as a whole, and says whether it was."""
@@ -102,6 +104,28 @@ class Prefetch:
         return True
 
 
+class _ReadAhead:
+    """Has the servers start to read the rows of an exact prefetch from their disks, long before it is sent."""
+
+    stale = False
+
+    def __init__(self, plans: Sequence[ReadPlan]) -> None:
+        self._plans = plans
+
+    def requests(self, shards: int) -> list[ShardRequest]:
+        merges, requests = [(plan.tables, plan.merged(shards)) for plan in self._plans], []
+        for shard in range(shards):
+            sections = [
+                Section(tables.names, merge.by_shard[shard].tobytes(), (), tables.zeros) for tables, merge in merges
+            ]
+            ids = [Buffer(merge.routed[slice(*merge.id_edges[shard : shard + 2])]) for _, merge in merges]
+            requests.append(ShardRequest(shard, ReadAhead(sections), ids))
+        return requests
+
+    def finish(self, responses: list[Response]) -> None:
+        pass
+
+
 class Prefetcher:
     """Serves a worker's pulls from its prefetches where they are valid, and otherwise from the servers.
 
@@ -129,6 +153,8 @@ class Prefetcher:
         else:
             self._exact = self._exact or Prefetch(self._router, False)
             self._exact.add(plans, tensors)
+            if plans and self._reader.uses_disk:
+                self._router.send_now(_ReadAhead(plans))
 
     def before_commit(self, stage: int) -> Callable[[], None] | None:
         """Returns a function that sends the exact hints, to be called once the commit is on its way."""
@@ -167,6 +193,7 @@ class Prefetcher:
         # Any read in flight may be writing to the worker's copies of tensors.
         if router.in_flight and (reads_tensors or router.in_flight[0] in self._current):
             router.settle()
+        self._reader.uses_disk = self._current[0].uses_disk
         for earlier in self._current[1:] if reads_tensors else ():
             self._current[0].supersede(earlier)
         if (now := uptime()) > self._leased_at + self._member.config.tick:

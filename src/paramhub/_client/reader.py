@@ -19,6 +19,7 @@ class ServerReader:
 
     def __init__(self, router: Router) -> None:
         self.router, self.row_order = router, router.row_order
+        self.uses_disk = False  # as the last read of rows has said
 
     @property
     def shards(self) -> int:
@@ -58,7 +59,7 @@ class ServerReader:
         responses = self.router.read(build)
         if not fetch:
             return plans[0].out.nbytes
-        received = fetch.finish(responses)
+        received, self.uses_disk = fetch.finish(responses), fetch.uses_disk
         for plan, (_, merge, (routed, _)) in zip(plans, fetch.rows, strict=True):
             plan.deliver(merge, routed)
         if self.router.buffers.pulls.used > KEPT_BYTES:

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -94,12 +94,16 @@ class Worker:
         max_rows: int | None = None,
         expire_after: int | None = None,
         bits: int | None = None,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     ) -> Table:
         """Creates a table, or opens it and changes no value. With the name alone, it waits for another to create it.
 
         `init` gives a row its first values, and defaults to `ph.init.Zeros()`. `reduce` is how a round joins its steps:
         "mean", by their weights, or "sum", which is the default of `Add`. `placement` chooses an id's server: "hash",
         the default, or "modulo" for id mod servers. `bits` is the number of bits sent for each value: 32, 16 or 8.
+
+        With `dtype="bfloat16"` or `"float16"`, rows are stored and saved in 16 bits. Pulls, the rule and its state stay
+        float32, and each update is rounded stochastically, alike on every replica and in every run.
 
         An id is stored once `min_count` rounds have pushed it, by default one. Past `max_rows`, which is split evenly
         over the servers, the rows updated longest ago leave. A row also leaves when `expire_after` of the table's
@@ -117,6 +121,7 @@ class Worker:
             max_rows=inputs.limit("max_rows", max_rows),
             expire_after=inputs.limit("expire_after", expire_after),
             bits=inputs.bits(bits, "a table", 32, 16, 8),
+            dtype=inputs.dtype(dtype),
         )
         if not isinstance(init, _Initialiser | None):
             raise TypeError(f"init must be one of ph.init, such as ph.init.Normal(std=0.01), not {init!r:.80}")

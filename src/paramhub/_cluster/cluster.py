@@ -16,7 +16,7 @@ from paramhub._cluster.driver import Driver, new_credentials
 from paramhub._cluster.processes import CLOSED
 from paramhub._core import limits
 from paramhub._core.errors import ClusterLost
-from paramhub._core.settings import BSP, BalanceCheck, Checkpoints, ClusterConfig, Sync
+from paramhub._core.settings import BSP, BalanceCheck, Checkpoints, ClusterConfig, MemorySettings, Sync
 from paramhub._engines import Ray, open_engine
 from paramhub._protocol import control
 from paramhub._stats import Record, Stats
@@ -42,6 +42,10 @@ class Cluster:
     plain HTTP and with no token. Connections between hosts use TLS, with nothing to set up; `encrypt=False` saves its
     CPU time on a trusted network.
 
+    `memory_limit` is what each server may use for parameters, in bytes or as in "8GB". By default it is what the system
+    allows. Past it, cold rows move to files in `spill_dir` on each server's own disk, which changes no result. Without
+    a `spill_dir`, a step that would pass the limit raises `OutOfMemory`.
+
     `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
     one and end it. Each worker and server takes a slot there, and too few is a `ValueError`. See `Ray` for GPUs.
     """
@@ -61,8 +65,15 @@ class Cluster:
         checkpoints: Checkpoints | None = None,
         metrics: str | None = None,
         encrypt: bool = True,
+        memory_limit: int | str | None = None,
+        spill_dir: "str | os.PathLike[str] | None" = None,
     ) -> None:
-        config = ClusterConfig(workers, servers, sync, seed, transport, timeout, balance_check, replicas, encrypt)
+        memory = MemorySettings.of(memory_limit, spill_dir)
+        config = ClusterConfig(
+            workers, servers, sync, seed, transport, timeout, balance_check, replicas, encrypt, memory
+        )
+        if engine == "local":
+            memory.make_spill_dir()
         if not isinstance(checkpoints, Checkpoints | None):
             raise TypeError(f"checkpoints must be ph.Checkpoints(path) or None, not {checkpoints!r:.80}")
         if not isinstance(metrics, str | None):

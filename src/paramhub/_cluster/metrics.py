@@ -16,6 +16,11 @@ from paramhub._transport.endpoint import Endpoint, call_once
 from paramhub._transport.sockets import join_address, split_address
 
 _SCRAPE_SECONDS = 5.0  # Half of Prometheus's default timeout.
+_BY_TABLE = (
+    ("memory", "memory_bytes", "What a table takes of the servers' memory, with replicas."),
+    ("disk", "disk_bytes", "What a table takes of the servers' spill_dir, with replicas."),
+    ("hit_rate", "hit_rate", "The share of the ids that were read without the disk."),
+)
 
 
 @contextlib.contextmanager
@@ -88,3 +93,15 @@ def _statistics(record: Record) -> Iterator[Metric]:
         evictions.add_metric([table], evicted)
     yield rows
     yield evictions
+    for field, suffix, text in _BY_TABLE:
+        gauge = GaugeMetricFamily(f"paramhub_table_{suffix}", text, labels=["table"])
+        for table, stats in record.table_stats().items():
+            if (value := getattr(stats, field)) is not None:
+                gauge.add_metric([table], value)
+        yield gauge
+    for field, text in (("ids_read", "The ids that were read."), ("misses", "The rows that came from the disk.")):
+        counter = CounterMetricFamily(f"paramhub_table_{field}", text, labels=["process", "table"])
+        for who, tables in record.disk.items():
+            for table, use in tables.items():
+                counter.add_metric([who, table], getattr(use, field))
+        yield counter

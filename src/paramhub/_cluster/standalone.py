@@ -14,7 +14,7 @@ from paramhub._cluster.coordinator import Deaths
 from paramhub._cluster.driver import ByHand, Driver
 from paramhub._cluster.state import StateFolder
 from paramhub._core.errors import ClusterLost, Error
-from paramhub._core.settings import Checkpoints, ClusterConfig
+from paramhub._core.settings import Checkpoints, ClusterConfig, MemorySettings
 from paramhub._engines.local import LocalEngine
 from paramhub._protocol import control
 from paramhub._server.service import Server
@@ -84,7 +84,12 @@ def serve_first(
 
 
 def serve_joined(
-    address: str, credentials: Credentials, listen: str | None, advertise: str | None, announce: Callable[[str], None]
+    address: str,
+    credentials: Credentials,
+    listen: str | None,
+    advertise: str | None,
+    announce: Callable[[str], None],
+    memory: MemorySettings,
 ) -> None:
     """Runs one more server. It returns after a signal, or when the cluster has stopped cleanly or retired it."""
     endpoint = Endpoint(address, credentials).encrypting(True)  # The cluster decides, once this server has joined it.
@@ -93,7 +98,7 @@ def serve_joined(
     public = advertise or (host_towards(address) if host is None or is_wildcard(host) else host)
     # The certificate is checked first, as a server that joins and then fails may take a shard's only copy along.
     credentials.check_certificate(split_address(advertised(public, 0))[0])
-    server = Server(endpoint, None, listen, public)
+    server = Server(endpoint, None, listen, public, own=memory)
     if server.membership.config.encrypt and not credentials.encrypt:
         _log.warning("the cluster encrypts, as its first `paramhub serve` was started without --no-encrypt")
     try:

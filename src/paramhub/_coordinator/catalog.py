@@ -53,6 +53,12 @@ class Catalog:
         if self._config.server_groups > 1 and (limited or not is_additive(spec.rule)):
             what = "min_count, max_rows or expire_after" if limited else spec.rule.name
             raise ValueError(f"{spec.name!r} cannot use {what} with server_groups above 1: its changes do not add up")
+        if isinstance(spec, TableSpec) and spec.dtype != "float32" and self._config.server_groups > 1:
+            raise ValueError(
+                f"{spec.name!r} cannot be {spec.dtype} with server_groups above 1: rounding would lose changes"
+            )
+        if isinstance(spec, TableSpec) and spec.dtype == "int8":
+            raise ValueError(f"{spec.name!r} cannot be int8, which is only for serving")
         if spec.bits < 8 and not isinstance(self._config.sync, BSP):
             raise ValueError(
                 f"{spec.name!r} cannot have bits={spec.bits} under {self._config.sync}: below 8 bits a worker must get "

@@ -42,7 +42,7 @@ class Tally(Struct):
         """What a lost server held is counted by the servers that take over."""
         if record := self.records.get(who):
             evictions = {name: (0, evicted) for name, (_, evicted) in record.tables.get(who, {}).items()}
-            self.records[who] = structs.replace(record, parameters={}, tables={who: evictions})
+            self.records[who] = structs.replace(record, parameters={}, disk={}, tables={who: evictions})
 
     def summary(self, status: control.Status, now: float, unsaved: bool) -> control.Summary:
         age = max(now - self.marks["checkpoint"][-1].time, 0) if "checkpoint" in self.marks else None

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from typing import TypeVar
 
 NAME_LENGTH = 1024
@@ -10,6 +11,7 @@ SLOTS = 64
 IDS_PER_CALL = 2**27
 VALUES_PER_CALL = 2**31  # of a table: ids times dim
 ROWS_PER_SHARD = 2**32 - 2
+SPILLED_ROWS = 2**30  # of a shard, on a server with a spill_dir
 EXPIRY_ROUNDS = 2**40
 TASKS = 2**40
 POINT_LENGTH = 16  # numbers in a barrier's point
@@ -24,6 +26,7 @@ UNPROVEN_CONNECTIONS = 256  # past it, the oldest is closed
 HANDSHAKE_SECONDS = 30.0
 STARTUP_SECONDS = 60.0  # the least time that a new process gets to join, however short the timeout
 RESTARTS, RESTART_SECONDS = 10, 600.0  # a coordinator or server that dies this often in this time ends the job
+LEAST_MEMORY = 10_000  # bytes of a memory_limit; a smaller number was meant in another unit
 WORKERS = 4096
 SERVERS = 1024
 
@@ -54,6 +57,17 @@ def real(name: str, value: object, least: float = -math.inf, most: float = math.
     if number > most:
         raise ValueError(f"{name} must be at most {most:g}, not {number:g}")
     return number
+
+
+def size(name: str, value: object) -> int:
+    """`value` in bytes, if it is a number of them or a text such as "8GB", "1.5 GiB" or "512Mi"."""
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", value, re.I | re.A)):
+            raise ValueError(f'{name} must be a size such as "8GB" or "512MiB", not {value!r:.80}')
+        value = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    if isinstance(value, bool) or (number := real(name, value, most=2**62)) < LEAST_MEMORY:
+        raise ValueError(f'{name} is in bytes, and must be at least {LEAST_MEMORY:,}; give a unit, as in "8GB"')
+    return int(number)
 
 
 def one_of(name: str, value: object, *choices: _Choice) -> _Choice:

@@ -1,6 +1,8 @@
 """What a `Cluster` is configured with: the sync modes, the balance check and checkpoints."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -102,6 +104,33 @@ class Checkpoints(Struct, frozen=True):
             structs.force_setattr(self, "delta_seconds", limits.real("delta_seconds", self.delta_seconds, 0.001, 1e9))
 
 
+class MemorySettings(Struct, frozen=True):
+    """The bytes that a server's parameters may take, and the folder that it spills cold rows to."""
+
+    limit: int | None = None
+    spill_dir: str | None = None
+
+    @classmethod
+    def of(cls, limit: int | float | str | None, spill_dir: "str | os.PathLike[str] | None") -> "MemorySettings":
+        """Checks a user's arguments."""
+        if not isinstance(spill_dir, str | os.PathLike | None):
+            raise TypeError(f"spill_dir must be the path of a folder, not {spill_dir!r:.80}")
+        if spill_dir is not None and ("://" in os.fspath(spill_dir) or not os.fspath(spill_dir)):
+            raise ValueError(f"spill_dir must be a folder on each server's own disk, not {spill_dir!r:.80}")
+        folder = None if spill_dir is None else str(Path(spill_dir).expanduser().absolute())
+        return cls(None if limit is None else limits.size("memory_limit", limit), folder)
+
+    def make_spill_dir(self) -> None:
+        """Raises `ValueError` unless files can be made there, on this host."""
+        try:
+            if self.spill_dir:
+                Path(self.spill_dir).mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.spill_dir).close()
+        except OSError as error:
+            host = os.uname().nodename
+            raise ValueError(f"cannot use the spill_dir {self.spill_dir} on {host}: {error.strerror}") from None
+
+
 class ClusterConfig(Struct, frozen=True):
     """All that every process must know of its cluster."""
 
@@ -114,6 +143,7 @@ class ClusterConfig(Struct, frozen=True):
     balance_check: BalanceCheck | None
     replicas: int
     encrypt: bool = True
+    memory: MemorySettings = MemorySettings()
 
     def __post_init__(self) -> None:
         set_field = structs.force_setattr

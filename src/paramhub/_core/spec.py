@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field, structs
 from paramhub._core import limits
 
 BLOCK = 16384  # values in a tensor's block; a rule sees the same blocks on any number of servers
+EXACT = ".exact"  # ends the name of a table that holds the bytes of a buffer, and so must never be rounded
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH)]
@@ -15,6 +16,8 @@ Setting = bool | int | float | str | tuple[float, ...] | None
 Reduce = Literal["mean", "sum"]
 Placement = Literal["hash", "modulo"]
 Bits = Literal[32, 16, 8, 4, 2, 1]
+Dtype = Literal["float32", "bfloat16", "float16", "int8"]  # of a table's stored values; the last is only for serving
+LARGEST: dict[Dtype, float] = {"bfloat16": 3.3895313892515355e38, "float16": 65504.0}
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -80,8 +83,11 @@ class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
     max_rows: Annotated[int, Meta(ge=1, le=2**63 - 1)] | None = None
     expire_after: Annotated[int, Meta(ge=1, le=limits.EXPIRY_ROUNDS)] | None = None
     bits: Literal[32, 16, 8] = 32
+    dtype: Dtype = "float32"
 
     def __post_init__(self) -> None:
+        if abs(self.init.offset) + 4 * self.init.scale > LARGEST.get(self.dtype, math.inf):
+            raise ValueError(f"the initial values of table {self.name!r} are too large for {self.dtype}")
         if self.rule.whole:
             raise ValueError(f"table {self.name!r} cannot have {self.rule.name}: a rule with whole=True is for tensors")
         if (self.rule.slot_width or 1) > self.dim:
@@ -97,7 +103,9 @@ class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
         return self.dim, self.placement
 
     def values_only(self) -> "TableSpec":
-        return TableSpec(self.name, self.dim, NO_RULE, self.reduce, self.init, self.seed, self.placement)
+        return TableSpec(
+            self.name, self.dim, NO_RULE, self.reduce, self.init, self.seed, self.placement, dtype=self.dtype
+        )
 
     def __str__(self) -> str:
         return f"a table of dim {self.dim} with {self.rule.name}"

@@ -65,6 +65,13 @@ class Values(Message, frozen=True):
     position: Count
     versions: list[int]
     forms: list[int]
+    uses_disk: bool = False  # The server has lately read rows from its disk, so a `ReadAhead` would help.
+
+
+class ReadAhead(Message, frozen=True):
+    """In: each section's ids. The server answers at once, and then brings those rows into memory."""
+
+    sections: list[Section]
 
 
 class CountRows(Message, frozen=True):
@@ -208,10 +215,23 @@ class CopyPiece(Message, frozen=True):
     position: Count
     parameters: list[CopiedParameter] | None = None
     number: Count = 0  # of the parameter that `arrays` belong to
-    arrays: list[tuple[str, Literal["int64", "float32"], list[Count]]] = []
+    arrays: list[tuple[str, Literal["int64", "float32", "float16", "uint16"], list[Count]]] = []
 
 
-Query = Read | CountRows | Contains | ReadChunk | ReadPart | Compute | Prepare | Stage | Collect | Exchange | ReadCopy
+Query = (
+    Read
+    | ReadAhead
+    | CountRows
+    | Contains
+    | ReadChunk
+    | ReadPart
+    | Compute
+    | Prepare
+    | Stage
+    | Collect
+    | Exchange
+    | ReadCopy
+)
 
 
 Body = Values | RowCount | Page | MasterChanges | CopyPiece

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from paramhub._core.spec import Count, Name, Spec
+from paramhub._core.spec import Count, Dtype, Name, Spec
 
 PARTS_PATTERN = r"parts-[0-9a-f]{16}"
 
@@ -81,3 +81,5 @@ class Source(Struct, frozen=True):
     last_parts: str = ""  # The parts folder of that delta, unless the checkpoint already includes it.
     names: dict[Name, Name] | None = None  # From saved name to new name. None stands for all, as they are.
     state: bool = True
+    dtype: Dtype | None = None  # The tables are converted to it.
+    mapped: bool = False  # The rows stay in their files.

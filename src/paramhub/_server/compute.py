@@ -9,6 +9,7 @@ from paramhub._protocol import values
 from paramhub._protocol.queries import Compute
 from paramhub._store.arrays import Bytes
 from paramhub._store.shards import AnyShard
+from paramhub._store.table import TableShard
 
 
 def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int | None = None) -> Bytes:
@@ -24,6 +25,8 @@ def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int |
             result = function.function(ids, rows, *args, **kwargs)
             if function.writes and not np.isfinite(rows).all():
                 raise ValueError("it gave NaN or infinity")
+            if function.writes and query.slot is None and isinstance(shard, TableShard):
+                shard.check_range(rows)
             results.append(values.encode(result))
         except (Exception, SystemExit) as error:
             note = "Nothing was changed." if function.writes else ""

@@ -5,7 +5,9 @@ layout in their order, and the sources that it asks later send that parameter wh
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from paramhub._server.parameters import ParameterStore
 from paramhub._server.reads import Arrays
 from paramhub._server.replica import Replica
 from paramhub._store.arrays import Bytes
+from paramhub._store.pager import Pager
 from paramhub._store.placement import positions_in_shard
 from paramhub._store.shards import new_shard
 from paramhub._store.snapshot import Snapshot, Tracker
@@ -61,15 +64,16 @@ class CopySource:
 
 
 class ReplicaCopier:
-    """Builds this server's new replicas. Nothing else touches them until the `Switch`, so it needs no lock."""
+    """Builds this server's new replicas. Until the `Switch`, nothing else touches them but the spilling of rows."""
 
-    def __init__(self, position: int, start: entries.StartCopy, index: int) -> None:
+    def __init__(self, position: int, start: entries.StartCopy, index: int, pager: Pager) -> None:
         source, target = start.source, start.target
         self.position, self._source_shards, self._need = position, source.shards, position
+        self.alone: Callable[[Callable[[], Any]], Any] = lambda write: write()  # calls it while no rows are spilled
         self.catch_up = 0  # the position of the `CatchUp`, once the log has reached it
         resized = source.shards != target.shards
         new = [each for each in target.held_by(index) if resized or index not in source.replica_servers[each]]
-        self.replicas = {partition: Replica(partition, target.shards) for partition in new}
+        self.replicas = {partition: Replica(partition, target.shards, pager) for partition in new}
         self._sources = [
             (replica, partition, index if index in replicas else replicas[shard % len(replicas)])
             for shard, replica in self.replicas.items()
@@ -101,12 +105,12 @@ class ReplicaCopier:
                 piece = reply.body_as(CopyPiece)
                 self._need = max(self._need, piece.position)
                 if piece.parameters is not None:
-                    names = self._begin_pass(parameters, partition, piece.parameters)
+                    names = self.alone(functools.partial(self._begin_pass, parameters, partition, piece.parameters))
                 elif piece.arrays:
                     arrays = zip(piece.arrays, extras, strict=True)
                     part = {key: data.view(kind).reshape(shape) for (key, kind, shape), data in arrays}
                     name, partial = names[piece.number]
-                    parameters.get(name).restore(part, fresh=not partial)
+                    self.alone(functools.partial(parameters.get(name).restore, part, fresh=not partial))
                     copied += sum(map(len, extras))
                 else:
                     break
@@ -127,7 +131,8 @@ class ReplicaCopier:
                 with contextlib.suppress(Exception):
                     shard.prepare()
                 if isinstance(shard, TableShard):
-                    shard.expect(each.rows * self._source_shards // parameters.shards)
+                    shard.require(shard.rows.index.growth(rows := each.rows * self._source_shards // parameters.shards))
+                    shard.expect(rows)
             elif isinstance(shard, TableShard) and not each.only_changes and partition in sources:
                 for store in shard.stores.values():
                     ids = store.index.ids[np.flatnonzero(store.index.occupied(0, store.index.end))]
@@ -145,5 +150,5 @@ class ReplicaCopier:
 
 def _layout(spec: Spec) -> tuple[object, ...]:
     """What a shard cannot change once it is made."""
-    own = (spec.dim, spec.placement, spec.init, spec.seed) if isinstance(spec, TableSpec) else (spec.shape,)
+    own = (spec.dim, spec.dtype, spec.placement, spec.init, spec.seed) if isinstance(spec, TableSpec) else (spec.shape,)
     return *own, spec.reduce, spec.rule.slots, spec.rule.slot_width, spec.rule.whole, spec.rule.replaces

@@ -7,6 +7,7 @@ import numpy as np
 
 from paramhub._store.applying import RoundPlan
 from paramhub._store.arrays import Ids
+from paramhub._store.pager import Pager
 from paramhub._store.reading import Located, TableReader
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
@@ -31,8 +32,8 @@ class ParameterStore:
     A handle is a parameter's number here. It outlives a load, so that a step staged before still finds its parameter.
     """
 
-    def __init__(self, shard: int, shards: int) -> None:
-        self.shard, self.shards = shard, shards
+    def __init__(self, shard: int, shards: int, pager: Pager | None = None) -> None:
+        self.shard, self.shards, self.pager = shard, shards, pager or Pager()
         self._by_name: dict[str, AnyShard] = {}
         self.by_name: Mapping[str, AnyShard] = self._by_name
         self._handles: dict[str, int] = {}
@@ -60,6 +61,7 @@ class ParameterStore:
         return shard
 
     def install(self, shard: AnyShard) -> None:
+        self.pager.adopt(shard)
         self._by_name[name := shard.spec.name] = shard
         if name not in self._handles:
             self._handles[name], self._handles_given = self._handles_given, self._handles_given + 1
@@ -73,7 +75,8 @@ class ParameterStore:
     def reader(self, names: tuple[str, ...], zeros: tuple[bool, ...]) -> TableReader:
         if not (reader := self._readers.get((names, zeros))):
             self._limit_lists()
-            reader = self._readers[names, zeros] = TableReader([self.find(name, TableShard) for name in names], zeros)
+            tables = [self.find(name, TableShard) for name in names]
+            reader = self._readers[names, zeros] = TableReader(tables, zeros, self.pager)
         return reader
 
     def targets(self, names: tuple[str, ...]) -> Targets:

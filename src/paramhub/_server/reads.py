@@ -11,6 +11,8 @@ from paramhub._server.compute import compute
 from paramhub._server.parameters import ParameterStore
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Bytes, Floats
+from paramhub._store.pager import Hold
+from paramhub._store.paging import ColdRows
 from paramhub._store.reading import Located
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
@@ -60,7 +62,7 @@ def read(
     So the client takes one piece while the server prepares the next, and a round waits for one piece at most. Rounds
     between two pieces show in the later ones, as they would in the parts of other shards.
     """
-    found = queries.Values(position, [], [])
+    found = queries.Values(position, [], [], parameters.pager.misses_lately)
     reply, extras, number = Reply(found), [], 0
     if len(inputs) != len(query.sections) or len(outputs) != len(inputs) + len(query.tensors):
         raise ValueError("a read must have ids for each section, and an output for each section and tensor")
@@ -78,7 +80,12 @@ def read(
             reader.read(counts, ids, rows, located)
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
-        elif piece is not None and request.outputs[number][0] == INLINE and len(rows) > _FEW_VALUES:
+        elif (
+            piece is not None
+            and request.outputs[number][0] == INLINE
+            and len(rows) > _FEW_VALUES
+            and reader.needs_no_disk
+        ):
             outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE], located)
             reply.streamed.append(number)
         else:
@@ -100,6 +107,14 @@ def read(
             moves.copy(source, out)
         number += 1
     return reply, extras
+
+
+def cold_rows(parameters: ParameterStore, query: queries.ReadAhead, inputs: list[Bytes]) -> list[ColdRows]:
+    cold = []
+    for section, ids in zip(query.sections, inputs, strict=True):
+        parameters.reader(section.names, section.zeros).values_for(counts := section.count_array(), ids.view(np.int64))
+        cold += Hold([parameters.get(name) for name in section.names], counts, ids.view(np.int64)).cold_rows()
+    return cold
 
 
 def row_bits(section: queries.Section) -> np.ndarray:

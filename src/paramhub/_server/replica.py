@@ -14,6 +14,7 @@ from paramhub._server.parameters import ParameterStore
 from paramhub._server.staging import Staged, StagedStep
 from paramhub._store.applying import Applied, Clip, PreparedRound
 from paramhub._store.arrays import Bytes, Ids
+from paramhub._store.pager import Pager
 from paramhub._store.pushes import Pushes
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Tracker
@@ -22,8 +23,8 @@ _log = logging.getLogger("paramhub.server")
 
 
 class Replica:
-    def __init__(self, shard: int, shards: int) -> None:
-        self.parameters = ParameterStore(shard, shards)
+    def __init__(self, shard: int, shards: int, pager: Pager) -> None:
+        self.parameters = ParameterStore(shard, shards, pager)
         self.staged: dict[StageKey, Staged] = {}
         self.tracker: Tracker | None = None  # of the changes that the next delta will hold
         self.before_update: Callable[[AnyShard, Ids], None] | None = None

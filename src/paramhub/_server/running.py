@@ -10,14 +10,17 @@ from typing import TypeVar
 
 import numpy as np
 
+from paramhub._checkpoint import parts
 from paramhub._core import code, memory
 from paramhub._core.errors import ClusterLost, Failure
+from paramhub._core.settings import MemorySettings
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.queries import Attach, Reply, Request
 from paramhub._protocol.shard_map import ShardMap
 from paramhub._server import snapshots
 from paramhub._server.copying import ReplicaCopier
 from paramhub._server.lock import ReadWriteLock
+from paramhub._server.read_ahead import ReadAhead
 from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
 from paramhub._store.arrays import Bytes
@@ -34,12 +37,15 @@ _PASS_SECONDS = 0.02  # between two passes of a copier that waits for the others
 
 
 class RunningState:
-    def __init__(self, member: Membership, report: Callable[[entries.Done], None]) -> None:
+    def __init__(self, member: Membership, report: Callable[[entries.Done], None], settings: MemorySettings) -> None:
         self._member, self._report, self.lock = member, report, ReadWriteLock()
-        self.state = ServerState(member.joined, member.recorder, self._accept_code, self._query_master, self._on_host)
+        self.state = ServerState(
+            member.joined, member.recorder, self._accept_code, self._query_master, self._on_host, settings
+        )
         self.busy: dict[int, object] = {}  # by thread: the entry, function or snapshot that it is at
         self._code: dict[str, entries.Publish] = {}
         self._writing: set[int] = set()
+        self._read_ahead = ReadAhead(self.state.pager, self._alone)
         self._rehearsed: set[bool] = set()
         self._link_to_master: Link | None = None
 
@@ -47,13 +53,22 @@ class RunningState:
         self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
     ) -> tuple[Reply, Arrays]:
         state, lock, exclusive = self.state, self.lock, isinstance(request.query, EXCLUSIVE)
+        if state.pager.failure:  # The disk may have room again.
+            self._alone(state.pager.settle)
+        elif state.pager.folder and type(request.query) is queries.Read and request.query.after:
+            self._read_ahead.wait(attach.member)
         (lock.acquire_write if exclusive else lock.acquire_read)(state.can_answer, attach, request)
         self.busy[thread := threading.get_ident()] = request.query
         try:
-            return state.answer(attach, request, inputs, outputs)
+            response = state.answer(attach, request, inputs, outputs)
         finally:
             del self.busy[thread]
             lock.release_write() if exclusive else lock.release_read()
+        if state.read_ahead and (cold := state.read_ahead.pop(attach.member, None)):
+            self._read_ahead.start(attach.member, cold)
+        elif state.pager.has_work:
+            self._alone(state.pager.settle)
+        return response
 
     def next_piece(self, pieces: Iterator[np.ndarray]) -> np.ndarray | None:
         self.lock.acquire_read(bool, True)
@@ -66,6 +81,8 @@ class RunningState:
         state = self.state
         if type(entry) is entries.Round:
             state.prepare(entry)
+        elif state.pager.folder and state.rewrites_a_table(entry):  # A snapshot would copy all of it into memory.
+            self._wait_for_snapshots(lambda: any(state.snapshots()))
         self.lock.acquire_write(state.can_apply, entry)
         self.busy[thread := threading.get_ident()] = entry
         done = state.apply(entry)  # After an exception the lock stays taken, so nobody reads half an entry.
@@ -75,9 +92,12 @@ class RunningState:
             self._report(done)
             self._rehearse()
         elif type(entry) is entries.StartCopy and state.copier:
+            if state.pager.folder:
+                state.copier.alone = self._alone
             self._start(self._copy_replicas, state.copier, entry.source, position=state.position)
         if state.has_snapshots:
-            self._wait_for_snapshots()
+            most = state.pager.share(1 / 32, 8 << 20, _MOST_SET_ASIDE)
+            self._wait_for_snapshots(lambda: state.set_aside() > most)
 
     def note_sizes(self) -> None:
         """Only the thread that applies may call it."""
@@ -121,7 +141,9 @@ class RunningState:
         try:
             if taken := self._alone(lambda: all_taken.get(position), position):
                 self.busy[threading.get_ident()] = event
-                done = snapshots.write(position, taken, event.folder, self._alone)
+                guard = snapshots.Pace(self._alone, lambda: self.state.position)
+                file_bytes = self.state.pager.share(1 / 100, 1 << 20, parts.FILE_BYTES)
+                done = snapshots.write(position, taken, event.folder, guard, file_bytes)
                 self._alone(lambda: all_taken.pop(position).cancel("the save has ended"))
                 self._report(done)
         except ConnectionError:
@@ -130,10 +152,10 @@ class RunningState:
             self.busy.pop(threading.get_ident(), None)
             self._writing.discard(position)
 
-    def _wait_for_snapshots(self) -> None:
+    def _wait_for_snapshots(self, must_wait: Callable[[], bool]) -> None:
         """Rounds that outrun a disk would copy the whole model. They wait a little, but never for a stalled one."""
         state, given, since = self.state, -1, 0.0
-        while self._member.view.lost is None and self._alone(state.set_aside) > _MOST_SET_ASIDE:
+        while self._member.view.lost is None and self._alone(must_wait):
             progress = self._alone(lambda: sum(snapshot.given for snapshot in state.snapshots()))
             if progress != given:
                 given, since = progress, time.monotonic()

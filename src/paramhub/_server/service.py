@@ -11,6 +11,7 @@ import msgspec
 from paramhub._checkpoint import folder
 from paramhub._core import memory
 from paramhub._core.errors import ClusterLost, Failure
+from paramhub._core.settings import MemorySettings
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.shard_map import ServerAddress
 from paramhub._server.connection import Connection
@@ -39,7 +40,7 @@ class Server:
     """Joins at once, and serves in threads.
 
     By default it listens on a free port of the interface that leads to the coordinator. `advertise` is the host, or
-    host and port, that others reach it by.
+    host and port, that others reach it by. What is set in `own` takes the place of the cluster's settings.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Server:
         listen: str | None = None,
         advertise: str | None = None,
         incarnation: int = 0,
+        own: MemorySettings = MemorySettings(),  # noqa: B008
     ) -> None:
         memory.share_one_heap()
         listen = listen or join_address(host_towards(endpoint.address), 0)
@@ -57,7 +59,13 @@ class Server:
         self.address = advertised(advertise or split_address(listen)[0], listener.getsockname()[1])
         acceptor = Acceptor(endpoint.credentials, self._serve)
         self.membership = Membership(endpoint, "server", index, incarnation, ServerAddress(self.address, local_name))
-        self._running = RunningState(self.membership, self._report)
+        shared = self.membership.config.memory
+        settings = MemorySettings(own.limit or shared.limit, own.spill_dir or shared.spill_dir)
+        try:
+            self._running = RunningState(self.membership, self._report, settings)
+        except ValueError as error:
+            self.membership.close(str(error))
+            raise
         self._sending = threading.Lock()  # guards the next two
         self._log_channel: Channel | None = None
         self._answers: dict[int, entries.Done] = {}  # until the coordinator has surely journalled them

@@ -1,5 +1,6 @@
 """The snapshots that a server has taken for saves, checkpoints and deltas, until they are written."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,25 @@ from paramhub._store.shard import Part
 from paramhub._store.snapshot import Snapshot
 
 Guard = Callable[[Callable[[], tuple[int, Part] | None]], tuple[int, Part] | None]  # calls it while no round runs
+_YIELDS, _LONGEST_PAUSE = 3, 0.005  # A pause is this many times as long as it took to get the last part.
+
+
+class Pace:
+    """A `Guard` that pauses while rounds follow closely on one another, to leave them most of the cores' time."""
+
+    def __init__(self, alone: Guard, position: Callable[[], int]) -> None:
+        self._alone, self._position, self._last_position, self._pause = alone, position, position(), 0.0
+
+    def __call__(self, take: Callable[[], tuple[int, Part] | None]) -> tuple[int, Part] | None:
+        def timed() -> tuple[int, Part] | None:
+            start, part = time.perf_counter(), take()
+            self._pause = min(_YIELDS * (time.perf_counter() - start), _LONGEST_PAUSE)
+            return part
+
+        if self._last_position != (position := self._position()):
+            time.sleep(self._pause)
+        self._last_position = position
+        return self._alone(timed)
 
 
 class Taken(NamedTuple):
@@ -40,7 +60,7 @@ def take(entry: entries.Snapshot, index: int, replicas: Mapping[int, Replica]) -
     return taken
 
 
-def write(position: int, taken: Taken, folder: str, guard: Guard) -> entries.Done:
+def write(position: int, taken: Taken, folder: str, guard: Guard, file_bytes: int) -> entries.Done:
     """It takes long, and rounds go on meanwhile."""
     saved: list[SavedParameter] = []
     try:
@@ -49,7 +69,7 @@ def write(position: int, taken: Taken, folder: str, guard: Guard) -> entries.Don
         for shard, snapshot in taken.by_shard.items():
             described = zip(snapshot.specs, snapshot.rounds, snapshot.partial, strict=True)
             parameters = [SavedParameter(spec, rounds, [], partial) for spec, rounds, partial in described]
-            saved += parts.write(folder, shard, parameters, _parts(snapshot, guard))
+            saved += parts.write(folder, shard, parameters, _parts(snapshot, guard), file_bytes)
     except (MemoryError, RuntimeError) as error:
         return entries.Done(position, Failure("CheckpointError", f"a server lacks memory or threads to save: {error}"))
     except Exception as error:

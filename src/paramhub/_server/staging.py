@@ -13,6 +13,7 @@ from paramhub._server.parameters import ParameterStore, Targets
 from paramhub._server.reads import row_bits
 from paramhub._store import codec
 from paramhub._store.arrays import Bytes, Floats, Ids
+from paramhub._store.pager import Hold
 from paramhub._store.pushes import NOT_LOCATED, Pushes, joined, table_pushes, tensor_pushes
 from paramhub._store.reading import count_values
 from paramhub._store.shards import AnyShard, new_shard
@@ -51,7 +52,8 @@ def stage(parameters: ParameterStore, action: queries.Action, inputs: list[Bytes
         case queries.Assign():
             assignments = dict(zip(action.names, typed(inputs), strict=True))
             _check(parameters, assignments)
-            return functools.partial(_assign, parameters, assignments)
+            holds = [Hold([parameters.get(name)], np.array([len(ids)]), ids) for name, (ids, _) in assignments.items()]
+            return functools.partial(_assign, parameters, assignments, list(map(parameters.pager.hold, holds)))
         case queries.Restore():
             arrays = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
             parts = [
@@ -72,9 +74,10 @@ def stage(parameters: ParameterStore, action: queries.Action, inputs: list[Bytes
             ((first_ids, values),) = typed(inputs)
             created = new_shard(action.spec, parameters.shard, parameters.shards)
             created.prepare()
-            if action.keep:
-                _predecessor(parameters, created)
-            else:
+            earlier = _predecessor(parameters, created) if action.keep else parameters.by_name.get(action.spec.name)
+            if isinstance(created, TableShard) and isinstance(earlier, TableShard):
+                _require_convertible(earlier, created, action.keep)
+            if not action.keep:
                 created.check(first_ids, values)
                 if len(values):
                     created.assign(first_ids, values, 0)
@@ -96,11 +99,13 @@ def _stage_step(parameters: ParameterStore, step: queries.Step, inputs: list[Byt
                 raise ValueError("a push's counts do not fit its ids")
             tensors.append(tensor_pushes(targets.handles, targets.descriptors, grads))
             continue
-        locations = NOT_LOCATED
+        locations, in_memory = NOT_LOCATED, False
         if (located := reads.get(section.names)) and located.describes(counts, ids):
-            locations = located.locations
+            locations, in_memory = located.locations, located.departures == parameters.pager.departures
             owners.append(located)
         tables.append(table_pushes(targets.handles, targets.descriptors, counts, ids, grads, locations))
+        if parameters.pager.folder:
+            owners.append(parameters.pager.hold(Hold(targets.shards, counts, ids), in_memory))
     return StagedStep(Pushes(joined(tables), joined(tensors)), owners)
 
 
@@ -121,7 +126,7 @@ def _check(parameters: ParameterStore, assignments: dict[str, tuple[Ids, Floats]
         parameters.get(name).check(ids, values)
 
 
-def _assign(parameters: ParameterStore, assignments: dict[str, tuple[Ids, Floats]], now: int) -> None:
+def _assign(parameters: ParameterStore, assignments: dict[str, tuple[Ids, Floats]], _: list[Hold], now: int) -> None:
     _check(parameters, assignments)  # A parameter may have been dropped since.
     for name, (ids, values) in assignments.items():
         parameters.get(name).assign(ids, values, now)
@@ -150,7 +155,14 @@ def _predecessor(parameters: ParameterStore, created: AnyShard) -> AnyShard:
     return earlier
 
 
+def _require_convertible(earlier: TableShard, created: TableShard, keep: bool) -> None:
+    if (keep or not earlier.spec.rule.code) and created.spec.dtype not in ("float32", earlier.spec.dtype):
+        for _, rows in earlier.chunks(None):
+            created.check_range(rows)
+
+
 def _create(parameters: ParameterStore, created: AnyShard, keep: bool, now: int) -> None:
+    parameters.pager.adopt(created)
     earlier = _predecessor(parameters, created) if keep else parameters.by_name.get(created.spec.name)
     if isinstance(created, TensorShard):
         if keep and isinstance(earlier, TensorShard):
@@ -160,7 +172,7 @@ def _create(parameters: ParameterStore, created: AnyShard, keep: bool, now: int)
         if not earlier.spec.rule.code:  # It was loaded without its state, as a warm start.
             created.t = earlier.t
             created.take_values(earlier)
-        elif keep and earlier.rows.width == created.rows.width:  # The rows need no second copy.
+        elif keep and created.has_layout_of(earlier):  # The rows need no second copy.
             earlier.respecify(created.spec)
             earlier.clear_state(rounds=0)
             created = earlier

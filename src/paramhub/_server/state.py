@@ -3,11 +3,13 @@
 The caller waits until an entry or a request is ready. It lets nothing else in beside an entry or an `EXCLUSIVE` query.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 
 from paramhub._checkpoint import parts
 from paramhub._core.errors import CheckpointError, Error, Failure, OutOfMemory
+from paramhub._core.settings import MemorySettings
 from paramhub._core.spec import Change
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.entries import Done
@@ -23,6 +25,8 @@ from paramhub._server.staging import stage
 from paramhub._stats import Recorder
 from paramhub._store.applying import PreparedRound
 from paramhub._store.arrays import Bytes
+from paramhub._store.pager import Pager
+from paramhub._store.paging import ColdRows
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Snapshot
 from paramhub._store.table import TableShard
@@ -40,17 +44,24 @@ class ServerState:
         accept_code: Callable[[entries.Publish], bool],
         query_master: QueryMaster,
         on_host: Callable[[], int] = lambda: 1,
+        memory: MemorySettings | None = None,
     ) -> None:
-        """`accept_code` says whether the code is new, and signed by the driver. `Room` explains `on_host`."""
+        """`accept_code` says whether the code is new, and signed by the driver. `Room` explains `on_host`.
+
+        `memory` is for a server whose settings differ from the cluster's.
+        """
         self.index, self.position, self.map = joined.rank, joined.position, joined.map
         self._recorder, self._accept_code = recorder, accept_code
         self._prepared: dict[int, PreparedRound | None] | None = None  # the next round, by partition
-        map = joined.map
+        map, memory = joined.map, memory or joined.config.memory
+        memory.make_spill_dir()
+        self.pager = pager = Pager(memory.limit or math.inf, memory.spill_dir)
+        self.read_ahead: dict[int, list[ColdRows]] = {}  # by member, until the caller takes them to read
         self.replicas = (
-            {each: Replica(each % map.shards, map.shards) for each in map.held_by(self.index)} if map else {}
+            {each: Replica(each % map.shards, map.shards, pager) for each in map.held_by(self.index)} if map else {}
         )
         self._group = ServerGroup(map, self.replicas, query_master) if map and len(map.group_ends) > 1 else None
-        self.room = Room(self.index, on_host, self._group)
+        self.room = Room(self.index, on_host, self._group, pager)
         self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
         self.copier: ReplicaCopier | None = None
         self._copy_started_at = 0  # the position of the `StartCopy` that is under way
@@ -59,6 +70,7 @@ class ServerState:
         self._configured: list[dict[str, Change]] = []  # since the `CatchUp`, which a copier may have missed
         self._loaded: dict[int, dict[int, list[AnyShard]]] = {}  # by the position of their `Load`, and by partition
         # By member:
+        self._rewrites: dict[int, int] = {}  # the number of its last stage that may write all rows of a table
         self._settled: dict[int, int] = {}  # the number of its last stage that the log has dealt with
         self._deferred: dict[int, tuple[int, Failure]] = {}  # what a rule raised in its round, with the position
         self._results: dict[int, tuple[int, dict[int, Bytes]]] = {}  # of its last writing function, by partition
@@ -116,6 +128,8 @@ class ServerState:
                 if query.number > self._settled.get(member, 0):
                     self._stage(attach, replica, query, inputs)
                 reply = Reply()
+            elif type(query) is queries.ReadAhead:
+                reply, self.read_ahead[member] = Reply(), reads.cold_rows(replica.parameters, query, inputs)
             elif isinstance(query, queries.ReadCopy):
                 reply, extras = self._read_copy(attach, replica, query)
             elif isinstance(query, queries.Exchange) and self._group:
@@ -131,6 +145,9 @@ class ServerState:
     def can_apply(self, entry: entries.Entry) -> bool:
         return type(entry) is not entries.Reconcile or not self._group or self._group.is_ready(entry, self.position + 1)
 
+    def rewrites_a_table(self, entry: entries.Entry) -> bool:
+        return type(entry) is entries.Perform and self._rewrites.get(entry.key[0]) == entry.key[1]
+
     def prepare(self, round: entries.Round) -> dict[int, PreparedRound | None]:
         """Does the part of the next entry's work that changes nothing, so requests may be answered meanwhile."""
         prepared = {}
@@ -144,6 +161,8 @@ class ServerState:
     def apply(self, entry: entries.Entry) -> Done | None:
         """After an exception, the server must stop. Snapshots and copies get their `Done` later, from the caller."""
         now, done = self.position + 1, None
+        if self.pager.has_work:
+            self.pager.settle()
         if type(entry) is entries.Round:
             self._apply_round(entry, now)
         elif isinstance(entry, entries.Acknowledged):
@@ -151,6 +170,7 @@ class ServerState:
         else:
             self._apply_order(entry, now)
         self.position = now
+        self.pager.settle()
         return done
 
     def note_sizes(self, live: ShardMap | None) -> None:
@@ -160,18 +180,22 @@ class ServerState:
         for partition, replica in self.replicas.items():
             leads = map and partition in map.master and map.replica_servers[partition][:1] == [self.index]
             for name, shard in replica.parameters.by_name.items():
-                size = sizes.setdefault(name, [0, 0, 0])
+                size = sizes.setdefault(name, [0] * 6)
                 size[0] += shard.nbytes
                 if isinstance(shard, TableShard):
                     if leads:
-                        size[1:] = size[1] + len(shard), size[2] + shard.evictions
+                        size[1:3] = size[1] + len(shard), size[2] + shard.evictions
                     shard.evictions = 0  # The coordinator keeps the total, which so outlives this copy.
+                    if self.pager.folder:
+                        size[3:] = [a + b for a, b in zip(size[3:], shard.disk_use(), strict=True)]
         for name, size in sizes.items():
             self._recorder.hold(name, *size)
 
     def _stage(self, attach: Attach, replica: Replica, query: queries.Stage, inputs: list[Bytes]) -> None:
         claim, action, nbytes = (attach.member, query.number, attach.partition), query.action, sum(map(len, inputs))
         self._recorder.count("bytes_in", nbytes)
+        if type(action) is not queries.Step and isinstance(action, queries.Compute | queries.Restore | queries.Create):
+            self._rewrites[attach.member] = query.number
         if not self.room.admit_quickly(claim, action, nbytes):
             held = {partition: each.parameters for partition, each in self.replicas.items()}
             self.room.admit(claim, action, inputs, held, self._settled)
@@ -243,17 +267,21 @@ class ServerState:
                     return None
             case entries.Load():
                 try:
-                    held = {each: replica.parameters for each, replica in self.replicas.items()}
-                    self._loaded[now] = {each: parts.read(entry.source, p.shard, p.shards) for each, p in held.items()}
+                    self.room.measure()
+                    self._loaded[now] = {
+                        partition: parts.read(entry.source, each.parameters.shard, each.parameters.shards, self.pager)
+                        for partition, each in self.replicas.items()
+                    }
                 except MemoryError as error:
-                    text = f"server {self.index} is out of memory for the saved model: {error}; use more servers"
-                    return Done(now, Failure.of(OutOfMemory(text)))
+                    text = f"server {self.index} is out of memory for the saved model: {error}"
+                    return Done(now, Failure.of(OutOfMemory(f"{text}; use more servers, or a spill_dir")))
                 except Exception as error:
                     return Done(now, Failure.of(error))
             case entries.Install():
                 self._install(entry, now)
             case entries.StartCopy():
-                self._copy_started_at, copier = now, ReplicaCopier(now, entry, self.index)
+                self.room.measure()
+                self._copy_started_at, copier = now, ReplicaCopier(now, entry, self.index, self.pager)
                 if copier.replicas:
                     self.copier = copier
                     return None
@@ -284,6 +312,7 @@ class ServerState:
     def _forget(self, entry: entries.Forget) -> None:
         self._settled[entry.member] = _GONE
         self._results.pop(entry.member, None)
+        self._rewrites.pop(entry.member, None)
         self._deferred.pop(entry.member, None)
         for replica in self.replicas.values():
             replica.parameters.reads.pop(entry.member, None)

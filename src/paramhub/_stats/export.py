@@ -73,6 +73,9 @@ def _csv_rows(record: Record) -> Iterator[dict[str, object]]:
         for name, (rows, evictions) in record.tables.get(who, {}).items():
             yield {"kind": "rows", "key": name, "who": who, "count": rows}
             yield {"kind": "evictions", "key": name, "who": who, "count": evictions}
+        for name, use in record.disk.get(who, {}).items():
+            for kind, count in zip(("disk", "ids_read", "misses"), use, strict=True):
+                yield {"kind": kind, "key": name, "who": who, "count": count}
     for name, curve in record.metrics.items():
         for point in curve.points():
             yield {"kind": "metric", "key": name, "start": point.time, "round": point.round, "value": point.value}

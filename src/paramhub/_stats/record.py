@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta
@@ -46,6 +46,27 @@ _Name = TypeVar("_Name")
 _Value = TypeVar("_Value")
 
 
+class DiskUse(NamedTuple):
+    """A table's file on one server, the ids that were read there, and the rows that had to come from the disk."""
+
+    nbytes: _Amount = 0
+    ids_read: _Amount = 0
+    misses: _Amount = 0
+
+
+class TableStats(NamedTuple):
+    """One table over all servers. Its bytes of `memory` and `disk` include replicas, and its `rows` do not.
+
+    `hit_rate` is the share of the ids that were read without the disk. It is None without a `spill_dir` or a read.
+    """
+
+    rows: int
+    evictions: int
+    memory: int
+    disk: int
+    hit_rate: float | None
+
+
 class Mark(msgspec.Struct, frozen=True, array_like=True):
     """Something that happened to the cluster, at a wall-clock time and a round."""
 
@@ -72,6 +93,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     tables: dict[str, _Tables] = {}  # A server reports only the shards that it leads.
     metrics: dict[str, Curve] = {}  # Only the coordinator records this field and the next.
     marks: list[Mark] = []
+    disk: dict[str, dict[str, DiskUse]] = {}
 
     def __add__(self, other: Record) -> Record:
         """Adds times and counts. Sizes and numbers of rows are not added: those of `other` replace the earlier."""
@@ -82,6 +104,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             _merge(self.tables, other.tables, _add_evictions),
             _merge(self.metrics, other.metrics, operator.add),
             self.marks + other.marks,
+            _merge(self.disk, other.disk, operator.or_),
         )
 
     def processes(self, role: str = "") -> list[str]:
@@ -109,6 +132,15 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         for tables in self.tables.values():
             totals = _merge(totals, tables, lambda a, b: (a[0] + b[0], a[1] + b[1]))
         return totals
+
+    def table_stats(self) -> dict[str, TableStats]:
+        stats = {}
+        for name, (rows, evictions) in self.rows().items():
+            memory = sum(sizes.get(name, 0) for sizes in self.parameters.values())
+            uses = [each[name] for each in self.disk.values() if name in each]
+            disk, ids_read, misses = map(sum, zip(DiskUse(), *uses, strict=True))
+            stats[name] = TableStats(rows, evictions, memory, disk, max(1 - misses / ids_read, 0) if ids_read else None)
+        return {name: each for name, each in stats.items() if each.rows or each.evictions}
 
     def counted(self, name: CounterName) -> int:
         """A counter's sum over all processes."""

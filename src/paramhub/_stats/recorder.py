@@ -10,13 +10,13 @@ from msgspec import structs
 
 from paramhub._core import compile_times
 from paramhub._stats.phase import Activity, Floats, Phase
-from paramhub._stats.record import COUNTERS, KEYS, CounterName, Key, Record
+from paramhub._stats.record import COUNTERS, KEYS, CounterName, DiskUse, Key, Record
 
 # This many clock readings are summarised at a time: enough to spread NumPy's fixed costs, and few enough to stay in the
 # cache.
 _FOLD_AT = 2 * 4096
-_Held = tuple[int, int, int]  # These are the bytes, the rows, and all evictions so far.
-_NOTHING = 0, 0, 0
+_Held = tuple[int, int, int, DiskUse]  # The first three are the bytes, the rows, and all evictions so far.
+_NOTHING = 0, 0, 0, DiskUse()
 _PARAMETER_BYTES_PER_DRAIN = 150_000
 
 
@@ -54,9 +54,9 @@ class Recorder:
         """Raises a counter."""
         self._totals[name] += amount
 
-    def hold(self, name: str, nbytes: int, rows: int = 0, evictions: int = 0) -> None:
-        """Notes how many bytes of a parameter this process holds now, a table's rows, and its new evictions."""
-        self._held[name] = int(nbytes), int(rows), self._held.get(name, _NOTHING)[2] + int(evictions)
+    def hold(self, name: str, nbytes: int, rows: int = 0, evictions: int = 0, *disk: int) -> None:
+        """Notes a parameter's bytes in this process's memory, and a table's rows, new evictions and `DiskUse`."""
+        self._held[name] = int(nbytes), int(rows), self._held.get(name, _NOTHING)[2] + int(evictions), DiskUse(*disk)
 
     def drain(self) -> Record:
         """Returns what was recorded since the last drain, in at most about 200 KB.
@@ -72,17 +72,19 @@ class Recorder:
             phases, self._folded = self._folded, {}
             before = self._reported_held.copy()
             counters, held = self._new_counts(), self._new_sizes()
-        parameters = {name: size for name, (size, _, _) in held.items()}
+        parameters = {name: size for name, (size, *_) in held.items()}
         rows = {
             name: (stored, evicted - old[2])
-            for name, (_, stored, evicted) in held.items()
-            if (stored, evicted) != (old := before.get(name, _NOTHING))[1:]
+            for name, (_, stored, evicted, _) in held.items()
+            if (stored, evicted) != (old := before.get(name, _NOTHING))[1:3]
         }
+        disk = {name: each[3] for name, each in held.items() if each[3] != before.get(name, _NOTHING)[3]}
         return Record(
             {self._who: phases} if phases else {},
             {self._who: counters} if counters else {},
             {self._who: parameters} if parameters else {},
             {self._who: rows} if rows else {},
+            disk={self._who: disk} if disk else {},
         )
 
     def _fold(self, key: Key) -> None:
@@ -126,7 +128,7 @@ class Recorder:
         for name in sorted(changed, key=lambda name: turn.get(name, -1)):
             if room <= 0:
                 break
-            room -= (len(name.encode()) + 12) * (2 if changed[name][1] else 1)
+            room -= (len(name.encode()) + 12) * (1 + bool(changed[name][1]) + 2 * any(changed[name][3]))
             self._reported_held.pop(name, None)
             sizes[name] = self._reported_held[name] = changed[name]
         return sizes

@@ -11,7 +11,7 @@ from paramhub._stats.charts import SIGNS, STACKING, colour_class
 from paramhub._stats.phase import Distribution, Window
 from paramhub._stats.plots import plot
 from paramhub._stats.record import MarkKind, Record
-from paramhub._stats.units import duration, percent, size
+from paramhub._stats.units import duration, hit_rate, percent, size
 from paramhub._stats.verdict import SERVING, Verdict, judge
 
 _PARAMETERS_LISTED = 12
@@ -174,20 +174,23 @@ def _parameters(record: Record) -> str:
 
 
 def _tables(record: Record) -> str:
-    tables = sorted((each for each in record.rows().items() if any(each[1])), key=lambda each: -each[1][0])
+    tables = sorted(record.table_stats().items(), key=lambda each: -each[1].rows)
     if not tables:
         return ""
+    spills = any(table.disk or table.hit_rate is not None for _, table in tables)
     rows = (
         [
             f'<code title="{escape(name)}">{escape(name)}</code>',
-            _bar([("held", f"{stored:,} rows", stored)], tables[0][1][0]),
-            f"{stored:,}",
-            f"{evicted:,}",
+            _bar([("held", f"{table.rows:,} rows", table.rows)], tables[0][1].rows),
+            f"{table.rows:,}",
+            f"{table.evictions:,}",
+            size(table.memory),
+            *([size(table.disk), hit_rate(table.hit_rate)] if spills else []),
         ]
-        for name, (stored, evicted) in tables
+        for name, table in tables
     )
-    table = _table("tables", ["Name", "", "Rows", "Evicted"], rows)
-    return _section("Tables", "The rows that each one holds, without replicas", table)
+    head = ["Name", "", "Rows", "Evicted", "Memory", *(["Disk", "Hit rate"] if spills else [])]
+    return _section("Tables", "Memory and disk include replicas, and rows do not", _table("tables", head, rows))
 
 
 def _section(title: str, subtitle: str, body: str) -> str:

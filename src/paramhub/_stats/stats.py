@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record
+from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record, TableStats
 
 
 class Span(NamedTuple):
@@ -61,6 +61,15 @@ class Stats(Mapping[str, Series]):
         Past 1,000 points, neighbouring rounds are averaged. The last point is always the latest round alone.
         """
         return {name: curve.arrays() for name, curve in self._record.metrics.items()}
+
+    @property
+    def tables(self) -> Mapping[str, TableStats]:
+        """Each table's `rows`, `evictions`, bytes of `memory` and of `disk`, and `hit_rate`, over all servers.
+
+        The bytes include replicas. `hit_rate` is the share of the ids that were read without the disk, and is None
+        without a `spill_dir`.
+        """
+        return self._record.table_stats()
 
     def __getitem__(self, key: str) -> Series:
         if key not in PUBLIC_KEYS:

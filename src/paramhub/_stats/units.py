@@ -26,3 +26,7 @@ def percent(part: float, whole: float = 1.0) -> str:
     """A share in whole percent. It is 0 % if `whole` is 0."""
     share = part / whole if whole else 0.0
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def hit_rate(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f} %"

@@ -50,6 +50,7 @@ class _KindPlan:
         ordered = [each for group in groups.values() for each in group]
         self.kind, self.shards = kind, [shard for shard, _ in ordered]
         self.descriptors = np.array([shard.address for shard in self.shards], np.int64)
+        self._narrow = any(isinstance(each, TableShard) and not each.format.is_plain for each in self.shards) or None
         self.handles = np.array([handle for _, handle in ordered], np.int64)
         edges = itertools.pairwise(itertools.accumulate(map(len, groups.values()), initial=0))
         self._groups = [(self.shards[first].prepare(), first, stop) for first, stop in edges]
@@ -57,7 +58,7 @@ class _KindPlan:
     def run_rules(
         self, round: _Round, now: int, clip: Clip | None, before_update: BeforeUpdate | None, applied: Applied
     ) -> None:
-        round.store_new(self._make_room)
+        round.store_new(self._make_room, self._narrow)
         (jobs, costs, any_hooked), each, hooked, overflowed = round.jobs(now), round.JOBS_EACH, [], False
         if any_hooked or before_update:
             numbers = range(len(self.shards)) if before_update else (jobs["hooked"].nonzero()[0] // each).tolist()

@@ -89,6 +89,16 @@ class Growing(Generic[_Item]):
             self.array = np.frombuffer(self._memory, self._dtype)
             self.address = self.array.ctypes.data
 
+    def shrink(self, count: int) -> None:
+        """Gives the pages after `count` items back to the system, unless a view keeps them."""
+        if (size := _mapped_size(count * self.array.itemsize)) < len(self._memory):
+            del self.array
+            try:
+                self._resize(size)
+            finally:
+                self.array, self._warm = np.frombuffer(self._memory, self._dtype), min(self._warm, size)
+                self.address = self.array.ctypes.data
+
     def prefault_after(self, count: int) -> int:
         """Has another core fault in the pages after `count` items, as a first touch costs more than filling them.
 

@@ -12,13 +12,19 @@ from paramhub import rules
 from paramhub._core import code
 from paramhub._core.jit import inline, kernel
 from paramhub._core.rule import RuleKind
+from paramhub._core.spec import Dtype
 from paramhub._store.bounds import stays_in_its_row
 from paramhub._store.descriptor import Records, floats_at, ids_at
-from paramhub._store.intrinsics import AHEAD, empty, is_finite_row, pointer, prefetch_row, sum_of_squares
+from paramhub._store.formats import CODES
+from paramhub._store.intrinsics import AHEAD, empty, is_finite_row, mix, pointer, prefetch_row, sum_of_squares
 from paramhub._store.jobs import prefetch_terms, sum_terms
+from paramhub._store.narrowing import round_at_random, widen_row
 
-_rule: Callable[..., None]  # `compile_loop` gives each copy of `_loop` its own values of these two.
+# `compile_loop` gives each copy of `_loop` its own values of these three.
+# ruff: noqa: F821
+_rule: Callable[..., None]
 _is_users: bool
+_narrow: int  # the code of a 16-bit type, or 0
 
 
 def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...], start: int, stop: int) -> bool:
@@ -37,9 +43,10 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
         rows, state_stride = ids_at(job.rows_at, count), job.state_stride
         values, state, grads = floats_at(job.values_at, 0), floats_at(job.state_at, 0), floats_at(job.grads_at, 0)
         # A user's rule may write to `g`, which replicas share, so it gets a copy.
-        sums, shape = job.heads_at != 0, (slots, width if _is_users else slot_width or width)  # noqa: F821
-        copies = sums or _is_users  # noqa: F821
+        sums, shape = job.heads_at != 0, (slots, width if _is_users else slot_width or width)
+        copies = sums or _is_users
         own, finite = empty(width if copies else 0, np.float32), True
+        wide = empty(width if _narrow else 0, np.float32)
         for i in range(low, high):
             if i + AHEAD < high:
                 prefetch_row(values, max(rows[i + AHEAD], 0) * stride, stride)
@@ -49,16 +56,22 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
                 continue
             if copies:
                 sum_terms(job, i, own, 0)
-            w = numba.carray(pointer(values, rows[i] * stride), width)
+            if _narrow:
+                widen_row(wide, 0, values, rows[i] * stride, width, _narrow)
+            w = numba.carray(pointer(wide, 0) if _narrow else pointer(values, rows[i] * stride), width)
             g = numba.carray(pointer(own, 0) if copies else pointer(grads, i * width), width)
-            _rule(w, g, numba.carray(pointer(state, rows[i] * state_stride), shape), t, *settings)  # noqa: F821
-            finite &= is_finite_row(w, 0, width)
+            _rule(w, g, numba.carray(pointer(state, rows[i] * state_stride), shape), t, *settings)
+            if _narrow:
+                seed = mix(mix(np.uint64(ids_at(job.ids_at, 0)[i] ^ job.key)) ^ mix(np.uint64(t)))
+                finite &= round_at_random(values, rows[i] * stride, w, 0, width, _narrow, seed)
+            else:
+                finite &= is_finite_row(w, 0, width)
         if not finite:
             job.overflowed, overflowed = 1, True
     return overflowed
 
 
-def compile_loop(definition: RuleKind[...]) -> Callable[..., bool]:
+def compile_loop(definition: RuleKind[...], dtype: Dtype) -> Callable[..., bool]:
     """Compiles the loop for a rule. It is cached on disk, unless the rule uses a value that has no fingerprint."""
     is_users = not definition.built_in
     if is_users:
@@ -66,8 +79,8 @@ def compile_loop(definition: RuleKind[...]) -> Callable[..., bool]:
     name, complete = code.fingerprint(definition.function)
     rule, slots = _prepared(definition.function, name, is_users, frozenset()), definition.traits.slots
     checked = is_users and (callable(slots) or not stays_in_its_row(rule, slots))
-    names = globals() | {"_rule": inline(rule, check_bounds=checked), "_is_users": is_users}
-    loop: Callable[..., bool] = _copy(_loop, f"{name}_{is_users}_{checked}", names, ())
+    names = globals() | {"_rule": inline(rule, check_bounds=checked), "_is_users": is_users, "_narrow": CODES[dtype]}
+    loop: Callable[..., bool] = _copy(_loop, f"{name}_{is_users}_{checked}_{dtype}", names, ())
     return kernel(loop, cache=complete)
 
 

@@ -32,7 +32,10 @@ _ANY_SHARD = (
 )
 TABLE = record_type(
     *_ANY_SHARD,
-    "stride",  # the values in a row with its optimiser state
+    "stride",  # the words of 32 bits in a row with its optimiser state
+    *("dtype", "mapped", "words"),  # how the values are stored, and the words that they take; see `formats.py`
+    "ids_read",  # counted only if its rows may be spilled or are narrow
+    *("places_at", "uses_at"),  # 0 unless some rows may be on the disk; see `paging.py`
     *("buckets_at", "buckets", "earlier_buckets", "frontier"),  # the hash index; see `index.py`
     "ids_at",  # the id of each row
     "end",  # the rows in use, including those that deletions left vacant

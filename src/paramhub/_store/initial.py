@@ -14,7 +14,8 @@ from paramhub._core.jit import kernel
 from paramhub._core.spec import TableSpec
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.descriptor import Records, floats_at, table_at
-from paramhub._store.intrinsics import clear_row, copy_row, empty, mix, pointer, prefetch_row, words32
+from paramhub._store.intrinsics import clear_row, copy_row, empty, mix, pointer, prefetch_row, words32, zeros
+from paramhub._store.narrowing import BFLOAT16, FLOAT16, round_to_nearest, widen_row
 
 _PIECES = 4096
 _BATCH = 128  # This many hashes are computed at a time.
@@ -43,10 +44,13 @@ def _quantiles(distribution: str) -> np.ndarray:
 
 
 @kernel
-def fill_initial(address: int, ids: Ids, rows: Ids, target: Floats, stride: int) -> None:
+def fill_initial(address: int, ids: Ids, rows: Ids, target: Floats, stride: int, narrow: bool | None) -> None:
     """Writes the initial values of each id to the next of `rows`, and zeros to the rest of that row.
 
-    `address` is that of the table's descriptor.
+    Args:
+        address: That of the table's descriptor.
+        narrow: With True, a 16-bit table's values are written as it stores them. With False they are rounded alike,
+            but written as float32. None is for float32 tables only, and spares them the compiling of the rest.
     """
     table = table_at(address)
     dim, key, knots = table.width, np.uint64(table.key), floats_at(table.knots_at, table.knots)
@@ -54,6 +58,7 @@ def fill_initial(address: int, ids: Ids, rows: Ids, target: Floats, stride: int)
     batch = max(_BATCH // words, 1)
     hashes = empty(min(batch, len(ids)) * words, np.uint64)
     bits, values = words32(hashes, 0), empty(2 * len(hashes), np.float32)
+    packed = zeros(words, np.float32)
     for at in range(len(values)):
         values[at] = knot[0]
     for first in range(0, len(ids), batch):
@@ -72,5 +77,15 @@ def fill_initial(address: int, ids: Ids, rows: Ids, target: Floats, stride: int)
                 along = np.float32(np.int32(bits[at] >> np.uint32(12))) * np.float32(2**-20)
                 values[at] = knot[piece] + along * (knot[piece + 1] - knot[piece])
         for i in range(count):
-            copy_row(target, rows[first + i] * stride, values, 2 * i * words, dim)
-            clear_row(target, rows[first + i] * stride + dim, stride - dim)
+            at = rows[first + i] * stride
+            if narrow is not None:  # noqa: SIM102 - Numba leaves a branch out only if its condition is this simple.
+                if table.dtype == BFLOAT16 or table.dtype == FLOAT16:
+                    round_to_nearest(packed, 0, values, 2 * i * words, dim, table.dtype, 0)
+                    if narrow:
+                        copy_row(target, at, packed, 0, words)
+                        clear_row(target, at + words, stride - words)
+                    else:
+                        widen_row(target, at, packed, 0, dim, table.dtype)
+                    continue
+            copy_row(target, at, values, 2 * i * words, dim)
+            clear_row(target, at + dim, stride - dim)

@@ -21,10 +21,10 @@ AHEAD = 16  # Loops prefetch this many rows ahead.
 
 _LINE = 16  # A cache line holds this many floats.
 _FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_ROW = None, types.int64  # the types of a row's two arguments; None stands for any array
+ROW = None, types.int64  # the types of a row's two arguments; None stands for any array
 
 
-def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
     """Makes an intrinsic of `generate(builder, *arguments)`, which gets an array as the address of its data."""
 
     def decorate(generate: Callable[..., Any]) -> Any:
@@ -63,20 +63,20 @@ def _loop(builder: Any, start: Any, stop: Any, step: int) -> Iterator[Any]:
     builder.position_at_end(after)
 
 
-class _Lanes:
+class Lanes:
     """Some neighbouring values of a row, which one instruction works on."""
 
     def __init__(self, builder: Any, count: int, offset: Any) -> None:
-        self._builder, self._offset, self.count, self.type = builder, offset, count, ir.VectorType(_FLOAT, count)
+        self._builder, self.offset, self.count, self.type = builder, offset, count, ir.VectorType(_FLOAT, count)
 
-    def load(self, data: Any, start: Any) -> Any:
-        return self._builder.load(self._address(data, start), align=4)
+    def load(self, data: Any, start: Any, item: Any = _FLOAT) -> Any:
+        return self._builder.load(self._address(data, start, ir.VectorType(item, self.count)), align=1)
 
     def store(self, values: Any, data: Any, start: Any) -> None:
-        self._builder.store(values, self._address(data, start), align=4)
+        self._builder.store(values, self._address(data, start, values.type), align=1)
 
     def repeat(self, value: Any) -> Any:
-        first = self._builder.insert_element(self.type(None), value, _I32(0))
+        first = self._builder.insert_element(ir.VectorType(value.type, self.count)(None), value, _I32(0))
         return self._builder.shuffle_vector(first, first, ir.VectorType(_I32, self.count)(None))
 
     def note_not_finite(self, values: Any, flag: Any) -> None:
@@ -85,38 +85,38 @@ class _Lanes:
         bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(self.count))
         builder.store(builder.or_(builder.load(flag), builder.zext(bad, _I32)), flag)
 
-    def _address(self, data: Any, start: Any) -> Any:
+    def _address(self, data: Any, start: Any, kind: Any) -> Any:
         builder = self._builder
-        return builder.bitcast(builder.gep(data, [builder.add(start, self._offset)]), self.type.as_pointer())
+        return builder.bitcast(builder.gep(data, [builder.add(start, self.offset)]), kind.as_pointer())
 
 
-def _lanes_of(builder: Any, width: Any, counts: tuple[int, ...] = (16, 4, 1)) -> Iterator[_Lanes]:
+def lanes_of(builder: Any, width: Any, counts: tuple[int, ...] = (16, 4, 1)) -> Iterator[Lanes]:
     """Generates a loop for each number of lanes. Together they go through a row once."""
     start = _I64(0)
     for count in counts:
         stop = builder.and_(width, _I64(-count))
         with _loop(builder, start, stop, count) as offset:
-            yield _Lanes(builder, count, offset)
+            yield Lanes(builder, count, offset)
         start = stop
 
 
-@_operation(types.void, *_ROW, *_ROW, types.int64)
+@operation(types.void, *ROW, *ROW, types.int64)
 def copy_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any) -> None:
-    for lanes in _lanes_of(builder, width):
+    for lanes in lanes_of(builder, width):
         lanes.store(lanes.load(source, start), target, at)
 
 
-@_operation(types.void, *_ROW, types.int64)
+@operation(types.void, *ROW, types.int64)
 def clear_row(builder: Any, target: Any, at: Any, width: Any) -> None:
-    for lanes in _lanes_of(builder, width):
+    for lanes in lanes_of(builder, width):
         lanes.store(lanes.type(None), target, at)
 
 
-@_operation(types.boolean, *_ROW, *_ROW, types.int64, types.float32, types.boolean)
+@operation(types.boolean, *ROW, *ROW, types.int64, types.float32, types.boolean)
 def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, factor: Any, is_first: Any) -> Any:
     """Adds `factor` times a row to the target or, if it `is_first`, to zeros. Returns whether the sums are finite."""
     flag = cgutils.alloca_once_value(builder, _I32(0))
-    for lanes in _lanes_of(builder, width):
+    for lanes in lanes_of(builder, width):
         before = builder.select(is_first, lanes.type(None), lanes.load(target, at))
         lanes.store(
             sums := builder.fadd(before, builder.fmul(lanes.repeat(factor), lanes.load(source, start))), target, at
@@ -125,27 +125,27 @@ def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: 
     return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
 
 
-@_operation(types.void, *_ROW, types.int64, types.float32, types.float32)
+@operation(types.void, *ROW, types.int64, types.float32, types.float32)
 def rescale_row(builder: Any, values: Any, at: Any, width: Any, divisor: Any, factor: Any) -> None:
     """Divides a row by `divisor`, and then multiplies it by `factor`."""
-    for lanes in _lanes_of(builder, width):
+    for lanes in lanes_of(builder, width):
         divided = builder.fdiv(lanes.load(values, at), lanes.repeat(divisor))
         lanes.store(builder.fmul(divided, lanes.repeat(factor)), values, at)
 
 
-@_operation(types.boolean, *_ROW, types.int64)
+@operation(types.boolean, *ROW, types.int64)
 def is_finite_row(builder: Any, values: Any, at: Any, width: Any) -> Any:
     flag = cgutils.alloca_once_value(builder, _I32(0))
-    for lanes in _lanes_of(builder, width):
+    for lanes in lanes_of(builder, width):
         lanes.note_not_finite(lanes.load(values, at), flag)
     return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
 
 
-@_operation(types.float32, None, None, types.float32, types.int64)
+@operation(types.float32, None, None, types.float32, types.int64)
 def sum_of_squares(builder: Any, w: Any, g: Any, decay: Any, width: Any) -> Any:
     """The sum of the squares of `g + decay * w`. Its order of additions is the same on every processor."""
     totals = {count: cgutils.alloca_once_value(builder, ir.VectorType(_FLOAT, count)(None)) for count in (16, 1)}
-    for lanes in _lanes_of(builder, width, tuple(totals)):
+    for lanes in lanes_of(builder, width, tuple(totals)):
         grad = builder.fadd(lanes.load(g, _I64(0)), builder.fmul(lanes.repeat(decay), lanes.load(w, _I64(0))))
         builder.store(builder.fadd(builder.load(totals[lanes.count]), builder.fmul(grad, grad)), totals[lanes.count])
     total = builder.load(totals[16])
@@ -162,13 +162,13 @@ def _start_loading(builder: Any, data: Any, index: Any) -> None:
     builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
 
 
-@_operation(types.void, *_ROW)
+@operation(types.void, *ROW)
 def prefetch(builder: Any, array: Any, index: Any) -> None:
     """Starts to load the cache line of `array[index]`."""
     _start_loading(builder, array, index)
 
 
-@_operation(types.void, *_ROW, types.int64)
+@operation(types.void, *ROW, types.int64)
 def prefetch_row(builder: Any, values: Any, start: Any, width: Any) -> None:
     """Starts to load a row's first sixteen cache lines and its last. The processor prefetches any others itself."""
     most = _I64(16 * _LINE)
@@ -186,7 +186,7 @@ def _pointer(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(array.dtype)(array, types.int64), lower
 
 
-@_operation(types.CPointer(types.uint32), *_ROW)
+@operation(types.CPointer(types.uint32), *ROW)
 def words32(builder: Any, array: Any, index: Any) -> Any:
     """The memory from `array[index]` on, as uint32s."""
     return builder.bitcast(builder.gep(array, [index]), _I32.as_pointer())

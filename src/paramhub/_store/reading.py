@@ -2,24 +2,30 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from paramhub._core import limits
 from paramhub._core.jit import kernel
-from paramhub._core.spec import TableSpec
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.descriptor import Records, floats_at, table_at
+from paramhub._store.formats import gather_wide
 from paramhub._store.index import find
 from paramhub._store.initial import fill_initial
 from paramhub._store.intrinsics import clear_row, empty, part
+from paramhub._store.paging import find_slots
 from paramhub._store.pushes import LOCATION
-from paramhub._store.shard import Shard
+
+if TYPE_CHECKING:
+    from paramhub._store.pager import Pager
+    from paramhub._store.table import TableShard
 
 _MOST_IDS = limits.IDS_PER_CALL
 _FEW_IDS = 1024  # Fewer ids than this are not worth sharing among cores.
+_COLD_WORDS = 1 << 20  # A read takes at most about this many from the disk at a time.
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -35,6 +41,7 @@ class Located:
         self.rows = np.empty(len(ids), np.int64)
         self.locations = _locations(reader._descriptors, counts, self.rows)
         self.complete = False
+        self.departures = reader._pager.departures if reader._pager else 0
 
     def describes(self, counts: Ids, ids: Ids) -> bool:
         return self.complete and _equal(self._counts, counts) and _equal(self._ids, ids)
@@ -43,8 +50,11 @@ class Located:
 class TableReader:
     """Reads a fixed list of tables. A request has `counts[k]` ids of each table k in turn, and gets their rows."""
 
-    def __init__(self, tables: Sequence[Shard[TableSpec]], zeros: Sequence[bool]) -> None:
-        self._tables = tables  # This keeps their memory alive if a table is dropped.
+    def __init__(self, tables: Sequence["TableShard"], zeros: Sequence[bool], pager: "Pager | None" = None) -> None:
+        """The `pager` admits the cold rows that are read."""
+        self._tables, self._pager = tables, pager  # This keeps their memory alive if a table is dropped.
+        self._may_spill = any(table.rows.settle for table in tables)
+        self._is_plain = not self._may_spill and all(table.format.is_plain for table in tables)
         self._descriptors = np.array([table.address for table in tables], np.int64)
         self._zeros = np.array(zeros, np.bool)
         self.widths = [table.spec.dim for table in tables]
@@ -58,24 +68,55 @@ class TableReader:
             raise ValueError(f"the counts of a read do not add up to its {len(ids)} ids")
         return values
 
+    @property
+    def needs_no_disk(self) -> bool:
+        return not (self._may_spill and any(table.rows.paging for table in self._tables))
+
     def read(self, counts: Ids, ids: Ids, out: Floats, located: Located | None = None) -> None:
-        arguments = self._descriptors, self._zeros, counts, ids, located.rows if located else _NO_ROWS, out, False
+        found, cold = self._outputs(ids, located)
+        arguments = self._descriptors, self._zeros, counts, ids, found, cold, out, False
         if len(ids) < _FEW_IDS:
             _read(*arguments, 0, len(ids))
         else:
             in_parts(functools.partial(_read, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
+        if self._may_spill and cold is not None and cold.any():
+            self._read_cold(counts, found, cold, out, slice(None))
         if located:
             located.complete = True
 
     def pieces(self, counts: Ids, ids: Ids, buffer: Floats, located: Located | None = None) -> Iterator[Floats]:
         """Yields the values that `read` gives, piece by piece in `buffer`, which must hold the widest row."""
-        arguments = self._descriptors, self._zeros, counts, ids, located.rows if located else _NO_ROWS, buffer, True
+        found, cold = self._outputs(ids, located)
         step = len(buffer) // int(self.dims.max())
         for start in range(0, len(ids), step):
-            values = _read(*arguments, start, start + step)
+            values = _read(self._descriptors, self._zeros, counts, ids, found, cold, buffer, True, start, start + step)
+            if self._may_spill and cold is not None and cold.any():
+                self._read_cold(counts, found, cold, buffer, slice(start, start + step))
             if located:
                 located.complete = start + step >= len(ids)
             yield buffer[:values]
+
+    def _outputs(self, ids: Ids, located: Located | None) -> tuple[Ids, Mask | None]:
+        """The arguments `found` and `cold` of `_read`."""
+        found = located.rows if located else np.empty(len(ids), np.int64) if self._may_spill else _NO_ROWS
+        return found, None if self._is_plain else np.zeros(len(self._tables), np.bool)
+
+    def _read_cold(self, counts: Ids, found: Ids, cold: Mask, out: Floats, span: slice) -> None:
+        """Fills in the rows that are on the disk. `out` has the rows of this span of the request."""
+        edges = np.append(0, np.cumsum(counts)).clip(*span.indices(len(found))[:2])
+        places = np.append(0, np.cumsum(np.diff(edges) * self.dims))
+        for k in np.flatnonzero(cold).tolist():
+            table, rows = self._tables[k], found[edges[k] : edges[k + 1]]
+            paging = table.rows.paging
+            assert paging
+            target = out[places[k] : places[k + 1]].reshape(len(rows), -1)
+            for start in range(0, len(rows), step := max(_COLD_WORDS // table.rows.width, 1024)):
+                if not (some := paging.cold_among(piece := rows[start : start + step])):
+                    continue
+                matrix = self._pager.fetch(some, needed=False) if self._pager else some.read()
+                at, numbers = paging.positions_of(piece, some)
+                target[start + at] = table.format.unpack(matrix[numbers, : table.format.words])
+        cold[:] = False
 
 
 @kernel
@@ -110,11 +151,21 @@ def count_values(dims: Ids, counts: Ids, ids: int) -> int:
 
 @kernel
 def _read(
-    descriptors: Ids, zeros: Mask, counts: Ids, ids: Ids, found: Ids, out: Floats, packed: bool, start: int, stop: int
+    descriptors: Ids,
+    zeros: Mask,
+    counts: Ids,
+    ids: Ids,
+    found: Ids,
+    cold: Mask | None,
+    out: Floats,
+    packed: bool,
+    start: int,
+    stop: int,
 ) -> int:
     """Reads `ids[start:stop]`. Their rows go to their own places in `out` or, if `packed`, to its front.
 
-    Their row numbers go to `found`, unless it is empty.
+    Their row numbers go to `found`, unless it is empty. Rows that are on the disk are left out, and their tables are
+    marked in `cold`. That is None if all tables hold float32 in memory, which spares them the compiling of the rest.
     """
     first, place, written = 0, 0, 0
     for k in range(len(descriptors)):
@@ -125,7 +176,14 @@ def _read(
             rows = part(found, low, high - low) if len(found) else own
             target = part(out, written if packed else place + (low - first) * dim, 0)
             missing = find(descriptors[k], wanted, rows)
-            moves.gather(floats_at(table.values_at, 0), table.stride, rows, target, dim)
+            if cold is None:
+                moves.gather(floats_at(table.values_at, 0), table.stride, rows, target, dim)
+            else:
+                slots = empty(len(rows), np.int64) if table.places_at else rows
+                if table.places_at and find_slots(descriptors[k], rows, slots):
+                    cold[k] = True
+                gather_wide(floats_at(table.values_at, 0), table.stride, slots, target, dim, table.dtype, table.mapped)
+                table.ids_read += len(rows)
             if missing:
                 absent, absent_ids, count = empty(missing + 1, np.int64), empty(missing, np.int64), np.uint64(0)
                 for i in range(len(rows)):
@@ -135,7 +193,10 @@ def _read(
                     absent_ids[i] = wanted[absent[i]]
                     clear_row(target, absent[i] * dim, dim * zeros[k])
                 if not zeros[k]:
-                    fill_initial(descriptors[k], absent_ids, absent, target, dim)
+                    if cold is None:
+                        fill_initial(descriptors[k], absent_ids, absent, target, dim, None)
+                    else:
+                        fill_initial(descriptors[k], absent_ids, absent, target, dim, False)
             written += (high - low) * dim
         first, place = first + counts[k], place + counts[k] * dim
     return written

@@ -1,17 +1,23 @@
 """Rows of one width by id, with or without a bound on their number."""
 
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 
+from paramhub._core import limits
 from paramhub._core.jit import kernel
+from paramhub._store import moves, paging
 from paramhub._store.arrays import Floats, Growing, Ids
 from paramhub._store.descriptor import TABLE, Records
 from paramhub._store.index import Index
 from paramhub._store.intrinsics import empty
+from paramhub._store.paging import Paging
 from paramhub._store.recency import Recency
+from paramhub._store.spill_file import SpillFile
 
 _NONE = np.empty(0, np.int64)
+_PIECE = 2**18  # A long write spills rows again after this many words.
 _LATEST = np.iinfo(np.int64).max
 
 
@@ -31,6 +37,8 @@ class Rows:
         self.limit: int | None = None
         self.recency: Recency | None = None
         self.observers: list[Observer] = []
+        self.paging: Paging | None = None  # from when the first rows are spilled
+        self.settle: Callable[[], None] | None = None  # `Pager.settle`, if rows may be spilled
         self._descriptor = np.zeros(1, TABLE) if descriptor is None else descriptor
         self.index = Index(self._descriptor)
         self._values = Growing(np.float32)
@@ -41,21 +49,56 @@ class Rows:
 
     @property
     def values(self) -> Floats:
-        """All rows as one flat array. It is a view, which the caller must drop before the next `add`."""
+        """All `slots` as one flat array. It is a view, which the caller must drop before the next write."""
         return self._values.array
 
     @property
-    def matrix(self) -> Floats:
-        return self.values[: self.index.end * self.width].reshape(-1, self.width)
+    def nbytes(self) -> int:
+        by_row = (16 if self.recency else 0) + (paging.BYTES_A_ROW if self.paging else 0)
+        return self.index.nbytes + self.index.end * by_row + self.spillable_bytes
 
     @property
-    def nbytes(self) -> int:
-        return self.index.nbytes + self.index.end * (4 * self.width + (16 if self.recency else 0))
+    def spillable_bytes(self) -> int:
+        if self.paging:
+            return self.paging.count * (4 * self.width + paging.BYTES_A_SLOT)
+        return 4 * self.width * self.index.end
 
     @property
     def bytes_a_row(self) -> int:
-        """What a new row takes, with its id and its stamps but without the index's buckets."""
-        return 4 * self.width + 8 + (32 if self.recency else 0)
+        """The memory that a new row keeps for good, with its id and its stamps but without the index's buckets."""
+        return (paging.BYTES_A_ROW if self.settle else 4 * self.width) + 8 + (32 if self.recency else 0)
+
+    def start_paging(self, file: SpillFile) -> Paging:
+        self.paging = Paging(self._values, self.index.occupied(0, self.index.end), self._descriptor, file)
+        self._descriptor["hooked"], self._descriptor["room"] = 1, 0
+        return self.paging
+
+    def slots(self, rows: Ids) -> Ids:
+        """Where rows lie in `values`, for writing to them. That holds until rows are removed, or `settle` runs."""
+        return self.paging.slots(rows) if self.paging else rows
+
+    def take(self, rows: Ids, columns: slice = slice(None)) -> Floats:
+        """Returns a copy of some words of each row."""
+        start, stop, _ = columns.indices(self.width)
+        out = np.empty((len(rows), stop - start), np.float32)
+        if self.paging:
+            self.paging.read(rows, start, out)
+        else:
+            moves.gather(self.values[start:], self.width, rows, out.reshape(-1), stop - start)
+        return out
+
+    def put(self, rows: Ids, matrix: Floats, start: int = 0) -> None:
+        """Writes the words of each row from number `start` on. The caller announces it."""
+        for piece in self.pieces(len(rows)):
+            slots, source = self.slots(rows[piece]), np.ascontiguousarray(matrix[piece]).reshape(-1)
+            moves.scatter(source, matrix.shape[1], slots, self.values[start:], self.width)
+
+    def pieces(self, count: int) -> Iterator[slice]:
+        """Cuts a write to this many rows into pieces, and lets rows be spilled after each."""
+        for start in range(0, count, step := max(_PIECE // self.width, 1)):
+            yield slice(start, min(start + step, count))
+            if self.settle:
+                self.settle()
 
     def growth(self, count: int, others: int) -> int:
         """The bytes that this many new rows take, if `others` more bytes of rows may come first."""
@@ -120,6 +163,8 @@ class Rows:
             self.recency.touch(rows, stamp)
             if len(reused := self.recency.take_oldest(len(ids) - room, before=stamp)):
                 self._announce_removal(reused)
+                if self.paging:
+                    self.paging.discard(reused)
                 self.index.replace(reused, ids[room : room + len(reused)])
                 self.recency.touch(reused, stamp)
                 rows = np.concatenate([rows, reused])
@@ -135,7 +180,10 @@ class Rows:
         if len(rows):
             self._announce_removal(rows)
             self.index.remove(rows)
-            self.matrix[rows] = 0
+            if self.paging:
+                self.paging.discard(rows)
+            else:
+                self.values[: self.index.end * self.width].reshape(-1, self.width)[rows] = 0
             self._descriptor["room"] = 0  # This stops kernels from appending, as the vacant rows must be used first.
             if self.recency:
                 self.recency.forget(rows)
@@ -145,28 +193,35 @@ class Rows:
 
         `values` may be narrower than a row, whose rest is then zero. With `fresh`, none of the ids is stored yet.
         """
-        first, place = self.index.end, None
-        if fresh and not self.index.vacancies:
-            rows, place = self._append(ids), slice(first, first + len(ids))
-        else:
-            rows, missing = self.index.find(ids)
-            absent = split(rows, missing)[1]
-            rows[absent] = self._append(ids[absent])
-        self.announce_write(rows)
-        self.matrix[place or rows, : values.shape[1]] = values
-        if self.recency:
-            self.recency.restore(rows, stamps)
+        for piece in self.pieces(len(ids)) if self.settle else [slice(None)]:
+            if fresh:
+                rows = self._append(ids[piece])
+            else:
+                rows, missing = self.index.find(ids[piece])
+                absent = split(rows, missing)[1]
+                rows[absent] = self._append(ids[piece][absent])
+            self.announce_write(rows)
+            if self.recency:
+                self.recency.restore(rows, stamps[piece])
+            self.put(rows, values[piece])
 
     def reserve(self, count: int) -> None:
-        try:
-            self._values.reserve(count * self.width)
-        finally:
-            self._descriptor["values_at"] = self._values.address
+        if self.settle and count > limits.SPILLED_ROWS:
+            raise MemoryError(f"with spill_dir, a server holds at most {limits.SPILLED_ROWS:,} rows of a table")
+        if self.paging:
+            self.paging.reserve(count)
+        else:
+            try:
+                self._values.reserve(count * self.width)
+            finally:
+                self._descriptor["values_at"] = self._values.address
         self.index.reserve(count)
 
     def make_room(self, count: int) -> None:
         """Makes room for this many more rows. Unless rows are vacant, kernels may then append them."""
         self.reserve(end := max(len(self) + count, self.index.end))
+        if self.paging:
+            return
         room = min(self._values.prefault_after(end * self.width), len(self.values)) // self.width
         self._descriptor["room"] = 0 if self.index.vacancies else max(min(room, self.index.capacity), end)
 

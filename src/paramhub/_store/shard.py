@@ -1,19 +1,20 @@
 """What the shards of tables and tensors have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
 from msgspec import structs
 
-from paramhub._core.spec import Change, TableSpec, TensorSpec
+from paramhub._core import memory
+from paramhub._core.spec import Change, Dtype, TableSpec, TensorSpec
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.descriptor import MEAN, MEAN_OF_PUSHERS, SUM
+from paramhub._store.rows import Rows
 from paramhub._store.update import Update, update_for
 
 CHUNK = 2**20  # A function or a reader gets this many values at a time.
-PART = 2**22  # A file of a saved model has up to this many values.
 
 Part = dict[str, np.ndarray]
 _Spec = TypeVar("_Spec", TableSpec, TensorSpec)
@@ -22,13 +23,17 @@ _Spec = TypeVar("_Spec", TableSpec, TensorSpec)
 class Shard(ABC, Generic[_Spec]):
     """One server's part of a parameter. Writes take `now`, their position in the log."""
 
-    def __init__(self, spec: _Spec, width: int, descriptor: np.dtype) -> None:
+    spillable: Rows | None = None  # the part of it that may move to the disk
+
+    def __init__(self, spec: _Spec, width: int, descriptor: np.dtype, dtype: Dtype = "float32") -> None:
         self.spec: _Spec = spec
+        self._dtype = dtype
         self.descriptor = np.zeros(1, descriptor)
         self._t: Ids = self.descriptor["t"]
         self.address: int = self.descriptor.ctypes.data
         self.partial_write = ""  # This says which write failed halfway, if any. Such a shard must not be saved.
         self.limit_changes = 0
+        self.require: Callable[[int], None] = memory.require  # It raises unless this many more bytes fit.
         self.descriptor["width"] = self._width = width
         by_pushers = MEAN_OF_PUSHERS if spec.rule.replaces else MEAN
         self.descriptor["reduce"] = SUM if spec.reduce == "sum" else by_pushers
@@ -48,11 +53,11 @@ class Shard(ABC, Generic[_Spec]):
         if self._update is None:
             if not self.spec.rule.code:
                 raise ValueError(f"{self.spec.name!r} was loaded with state=False; declare it with a rule to train it")
-            self._update = update_for(self.spec.rule, self._width)
+            self._update = update_for(self.spec.rule, self._width, self._dtype)
         return self._update
 
     def try_change(self, change: Change) -> None:
-        update_for(self.spec.rule.changed(change), self._width)
+        update_for(self.spec.rule.changed(change), self._width, self._dtype)
 
     def configure(self, change: Change) -> None:
         self.spec, self._update = structs.replace(self.spec, rule=self.spec.rule.changed(change)), None
@@ -92,8 +97,8 @@ class Shard(ABC, Generic[_Spec]):
     def before_round(self, ids: Ids, rows: Ids, missing: int) -> None:
         """Runs before the rule runs on `ids`.
 
-        The index has found `rows`, of which `missing` are -1. This stores the ids that may be stored, and fills in
-        their rows.
+        The index has found `rows`, of which `missing` are -1. This stores the ids that may be stored, and replaces
+        each row by its slot.
         """
 
     @abstractmethod

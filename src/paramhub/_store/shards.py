@@ -7,5 +7,5 @@ from paramhub._store.tensor import TensorShard
 AnyShard = TableShard | TensorShard
 
 
-def new_shard(spec: Spec, shard: int, shards: int) -> AnyShard:
-    return TableShard(spec, shard, shards) if isinstance(spec, TableSpec) else TensorShard(spec, shard, shards)
+def new_shard(spec: Spec, shard: int, shards: int, mapped: bool = False) -> AnyShard:
+    return TableShard(spec, shard, shards, mapped) if isinstance(spec, TableSpec) else TensorShard(spec, shard, shards)

@@ -12,17 +12,18 @@ import numpy as np
 from paramhub._core import memory
 from paramhub._core.jit import kernel
 from paramhub._core.spec import Spec
-from paramhub._store import moves
-from paramhub._store.arrays import Growing, Ids, Mask
+from paramhub._store.arrays import Floats, Growing, Ids, Mask
 from paramhub._store.placement import shard_of
 from paramhub._store.recency import ROUND_SHIFT
 from paramhub._store.rows import Rows
-from paramhub._store.shard import PART, Part
+from paramhub._store.shard import Part
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
-_SCANNED = 2**22  # This many marks are searched at a time.
+PIECE = 2**18  # A part has about this many values at most, as rounds wait while it is taken.
+_SCANNED = 2**20  # This many marks are searched at a time.
+_SEEK = 16 << 10  # To read one row from a disk takes as long as this many more bytes in a run.
 _FEW_BYTES = 2**20
 
 Share = tuple[int, int]  # These are a shard's number and the number of shards.
@@ -147,10 +148,12 @@ class _RowSnapshot:
             _keep_share(self._pending, self._store.index.ids, *share, table.spec.placement == "modulo")
         self._deleted = list(changes.deleted) if changes else []
         self._recency, self._now = self._store.recency, table.t << ROUND_SHIFT
-        # Rounds wait while a part is taken. A server may feed many new replicas at once, so their parts are smaller.
-        self._part = PART // 4 if share else PART
-        self._part_rows = max(self._part // (self._store.width + 4), 1)
+        self._part_rows = max(PIECE // (self._store.width + 4), 1)
         self._cursor = 0
+        # If many rows are wanted, those on the disk come first, in the order of the file.
+        file = self._store.paging and self._store.paging.file
+        sweeps = file and np.count_nonzero(self._pending) * _SEEK > file.nbytes
+        self._segments = list(reversed(range(file.segments))) if file and sweeps else []
         self._aside: list[Part] = []
         self.set_aside = 0  # bytes
         self._store.observers.append(self)
@@ -172,12 +175,18 @@ class _RowSnapshot:
     def next_part(self) -> Part | None:
         if self._deleted:  # Deletions go first, as an id may have left and come back.
             return {f"{self._prefix}deleted": self._take_deleted()}
-        if self._aside and (self.set_aside >= 2 * PART or self._cursor >= len(self._pending)):
+        if self._aside and (self.set_aside >= 4 * PIECE or self._cursor >= len(self._pending)):
             taken = [self._aside.pop()]
-            while self._aside and sum(map(_nbytes, [*taken, self._aside[-1]])) <= 4 * self._part and len(taken) < 256:
+            while self._aside and sum(map(_nbytes, [*taken, self._aside[-1]])) <= 4 * PIECE and len(taken) < 256:
                 taken.append(self._aside.pop())
             self.set_aside -= sum(map(_nbytes, taken))
             return {key: np.concatenate([part[key] for part in taken]) for key in taken[0]}
+        while self._segments and self._store.paging:
+            rows, matrix = self._store.paging.read_segment(self._segments.pop())
+            wanted = rows < len(self._pending)
+            wanted[wanted] = self._pending[rows[wanted]]
+            if wanted.any():
+                return self._part_of(rows[wanted], matrix[wanted])
         found, count = [], 0
         while self._cursor < len(self._pending) and count < self._part_rows:
             marks = self._pending[self._cursor : self._cursor + min(_SCANNED, 4 * self._part_rows)]
@@ -194,7 +203,7 @@ class _RowSnapshot:
         self._table.rehook()
 
     def _take_deleted(self) -> Ids:
-        pieces, room = [], PART // 2
+        pieces, room = [], PIECE // 2
         while self._deleted and room:
             pieces.append((ids := self._deleted.pop())[:room])
             self._deleted += [ids[room:]] if len(ids) > room else []
@@ -202,11 +211,12 @@ class _RowSnapshot:
         return np.concatenate(pieces)
 
     def _take(self, rows: Ids) -> Part:
-        store = self._store
+        return self._part_of(rows, self._store.take(rows))
+
+    def _part_of(self, rows: Ids, matrix: Floats) -> Part:
         self._pending[rows] = False
-        values = np.empty((len(rows), store.width), np.float32)
-        moves.gather(store.values, store.width, rows, values.reshape(-1), store.width)
-        part: Part = {"ids": store.index.ids[rows], "rows": values}
+        part: Part = {"ids": self._store.index.ids[rows]}
+        part |= {"rows": matrix} if self._prefix else self._table.saved_form(matrix)
         if self._recency:
             part["ages"] = self._now - self._recency.stamps.array[rows]
         return {self._prefix + key: array for key, array in part.items()}
@@ -220,9 +230,9 @@ class _TensorSnapshot:
     def __init__(self, tensor: TensorShard, published: bool, give_up: GiveUp) -> None:
         self._tensor, self._copied, self._give_up = tensor, False, give_up
         self._pending = [
-            (key, first + start, array[start : start + PART])
+            (key, first + start, array[start : start + PIECE])
             for key, (first, array) in tensor.arrays(published).items()
-            for start in range(0, len(array), PART)
+            for start in range(0, len(array), PIECE)
         ][::-1]
         tensor.observers.append(self._copy)
         tensor.rehook()
@@ -264,6 +274,9 @@ class Snapshot:
         self.given = 0  # bytes
         self._sources: list[tuple[int, _RowSnapshot | _TensorSnapshot]] = []
         self._failure: Exception | None = None
+        self._turn = (
+            0  # The first source goes on for this many more bytes, so that a file does not end after each part.
+        )
         try:
             for number, (name, shard) in enumerate(shards.items()):
                 if isinstance(shard, TableShard):
@@ -285,12 +298,15 @@ class Snapshot:
         if self._failure:
             raise self._failure
         while self._sources:
-            number, source = entry = max(self._sources, key=lambda each: each[1].set_aside // (2 * PART))
+            if self._turn <= 0:
+                self._sources.sort(key=lambda each: -(each[1].set_aside // (4 * PIECE)))
+                self._turn = 32 * PIECE
+            number, source = self._sources[0]
             if part := source.next_part():
-                self.given += _nbytes(part)
+                self.given, self._turn = self.given + _nbytes(part), self._turn - _nbytes(part)
                 return number, part
             source.close()
-            self._sources.remove(entry)
+            del self._sources[0]
         return None
 
     def cancel(self, failure: Exception | None = None) -> None:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paramhub._core import memory
 from paramhub._core.jit import kernel
-from paramhub._core.spec import TableSpec
-from paramhub._store import moves
+from paramhub._core.spec import LARGEST, TableSpec
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.descriptor import TABLE
+from paramhub._store.formats import ARRAY_TYPES, CODES, RowFormat
 from paramhub._store.initial import Initial, fill_initial
 from paramhub._store.intrinsics import AHEAD, prefetch
 from paramhub._store.placement import positions_in_shard
@@ -18,6 +17,7 @@ from paramhub._store.recency import ROUND_SHIFT
 from paramhub._store.rows import Rows
 from paramhub._store.shard import CHUNK, Part, Shard
 
+_LEAST_SPILLED = 3  # A row of fewer words takes less memory than knowing where it is.
 _FEWEST_WAITING = 2**14
 _NO_IDS = np.empty(0, np.int64)
 
@@ -25,9 +25,15 @@ _NO_IDS = np.empty(0, np.int64)
 class TableShard(Shard[TableSpec]):
     """Each row lies beside its optimiser state, so that an update takes one trip to memory."""
 
-    def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
-        super().__init__(spec, spec.dim, TABLE)
-        self.rows = Rows(spec.dim + spec.rule.state_width(spec.dim), self.descriptor)
+    def __init__(self, spec: TableSpec, shard: int, shards: int, mapped: bool = False) -> None:
+        """A `mapped` table only notes where the rows of its parts are, and keeps those arrays alive."""
+        super().__init__(spec, spec.dim, TABLE, spec.dtype)
+        self.format = RowFormat(spec.dim, spec.dtype, mapped)
+        self.rows = Rows(self.format.words + spec.rule.state_width(spec.dim), self.descriptor)
+        self.descriptor[["dtype", "mapped", "words"]] = CODES[spec.dtype], mapped, self.format.words
+        self.spillable = self.rows if self.rows.width >= _LEAST_SPILLED else None
+        self._values, self._state = slice(0, self.format.words), slice(self.format.words, self.rows.width)
+        self._mapped: list[np.ndarray] = []
         # For `min_count`, this counts the rounds that have pushed each id that is not stored yet.
         self.waiting = Rows(1)
         self.evictions = 0  # This counts the rows that `max_rows` or `expire_after` removed.
@@ -68,6 +74,20 @@ class TableShard(Shard[TableSpec]):
     def check(self, ids: Ids, values: Floats) -> None:
         if len(values) != len(ids) * self.spec.dim:
             raise ValueError(f"{len(ids)} rows of {self.spec.name!r} cannot have {len(values)} values")
+        self.check_range(values)
+
+    def check_range(self, values: Floats) -> None:
+        largest = LARGEST.get(self.spec.dtype)
+        if largest and max(values.max(initial=0), -values.min(initial=0)) > largest:
+            raise ValueError(f"{self.spec.name!r} is stored as {self.spec.dtype}, which ends at ±{largest:g}")
+
+    def disk_use(self) -> tuple[int, int, int]:
+        """The bytes of its file, the ids that were read, and the rows that had to come from the disk."""
+        paging = self.rows.paging
+        return paging.file.nbytes if paging else 0, self.descriptor["ids_read"].item(), paging.misses if paging else 0
+
+    def has_layout_of(self, other: "TableShard") -> bool:
+        return (self.format, self.rows.width) == (other.format, other.rows.width)
 
     def contains(self, ids: Ids) -> Mask:
         return self.rows.index.find(ids)[0] >= 0
@@ -90,6 +110,8 @@ class TableShard(Shard[TableSpec]):
         if len(absent := self.rows.begin_write(rows, missing, stamp)):
             admitted = absent[self._admit(ids[absent], stamp)] if self.spec.min_count > 1 else absent
             self._store(ids, rows, admitted, stamp)
+        if self.rows.paging:
+            rows[:] = self.rows.slots(rows)
 
     def after_round(self, pushed: bool) -> None:
         if self.spec.expire_after is not None:
@@ -105,7 +127,7 @@ class TableShard(Shard[TableSpec]):
             self.waiting.delete(ids[absent])
         if len(absent) and self._store(ids, rows, absent, stamp) < len(absent):
             rows, values = rows[rows >= 0], values.reshape(len(ids), -1)[rows >= 0].reshape(-1)
-        moves.scatter(values, self.spec.dim, rows, self.rows.values, self.rows.width)
+        self.rows.put(rows, self.format.pack(values.reshape(-1, self.spec.dim)))
 
     def delete(self, ids: Ids) -> None:
         for store in self.stores.values():
@@ -114,23 +136,30 @@ class TableShard(Shard[TableSpec]):
     def chunk(self, start: int) -> tuple[Ids, Floats, int]:
         """Copies of the ids and values from row number `start` on, and the number to go on from, or 0 at the end."""
         rows, stop = self._occupied_from(start)
-        return self.rows.index.ids[rows], self.rows.matrix[rows, : self.spec.dim], stop * (stop < self.rows.index.end)
+        return self.rows.index.ids[rows], self._values_in(rows), stop * (stop < self.rows.index.end)
 
     def chunks(self, slot: int | None, writing_at: int | None = None) -> Iterator[tuple[Ids, Floats]]:
-        columns = slice(0, self.spec.dim)
+        format, columns = self.format, self._values
         if slot is not None:
             in_state = self.slot_columns(slot, self.spec.dim)
-            columns = slice(self.spec.dim + in_state.start, self.spec.dim + in_state.stop)
+            format = RowFormat(in_state.stop - in_state.start, "float32")
+            columns = slice(self._state.start + in_state.start, self._state.start + in_state.stop)
         start = 0
         while start < self.rows.index.end:
-            rows, stop = self._occupied_from(start)
-            place = slice(start, stop) if len(rows) == stop - start else rows
+            rows, start = self._occupied_from(start)
             if len(rows):
-                yield self.rows.index.ids[rows], (values := self.rows.matrix[place, columns].copy())
+                if writing_at is not None:
+                    self.rows.slots(rows)  # This spares cold rows a second read.
+                yield self.rows.index.ids[rows], (values := format.unpack(self.rows.take(rows, columns)))
                 if writing_at is not None:
                     self.rows.announce_write(rows)
-                    self.rows.matrix[place, columns] = values
-            start = stop
+                    self.rows.put(rows, format.pack(values), columns.start)
+
+    def saved_form(self, matrix: Floats) -> Part:
+        """Returns the arrays that a part has for these stored rows."""
+        if self.format.is_plain:
+            return {"rows": matrix}
+        return {"rows": self.format.to_array(matrix[:, self._values]), "state": matrix[:, self._state].copy()}
 
     def restore(self, part: Part, fresh: bool = False) -> None:
         prefix = "" if "ids" in part or "deleted" in part else "waiting_"
@@ -143,17 +172,15 @@ class TableShard(Shard[TableSpec]):
         if prefix + "deleted" in part:
             store.delete(ids)
             return
-        values = part[prefix + "rows"]
-        if values_only and values.ndim == 2:
-            values = values[:, : store.width]
         ages = part[prefix + "ages"] if store.recency else np.zeros(ids.shape, np.int64)
+        values = part[prefix + "rows"] if prefix else self._stored_form(part)
         found = (values.dtype.name, values.shape, ages.dtype.name, ages.shape)
         if found != ("float32", (ids.size, store.width), "int64", ids.shape):
             raise ValueError(f"its arrays do not fit {self.spec}")
         if len(mine := self.own_positions(ids)) < len(ids):
             ids, values, ages = ids[mine], values[mine], ages[mine]
         if fresh:
-            memory.require(store.growth(len(ids), 0))
+            self.require(store.growth(len(ids), 0))
         store.restore(ids, values, stamps := (self.t << ROUND_SHIFT) - ages, fresh)
         self.last_stamp = int(stamps.max(initial=self.last_stamp))
 
@@ -165,6 +192,7 @@ class TableShard(Shard[TableSpec]):
             while start != 0:
                 values, ids, ages, start = other.read_part(part, start or 0)
                 if len(ids):
+                    values = self.format.pack(values) if part == "values" else values
                     store.restore(ids, values, self._stamps(ids, ages), fresh=True)
         self.last_stamp = other.last_stamp + (self.t - other.t << ROUND_SHIFT)
         self.enforce_limits()
@@ -174,16 +202,17 @@ class TableShard(Shard[TableSpec]):
         stop = min(start + max(CHUNK // store.width, 1), store.index.end)
         rows = start + np.flatnonzero(store.index.occupied(start, stop)) if start < stop else _NO_IDS
         ages = (self.t << ROUND_SHIFT) - store.recency.stamps.array[rows] if store.recency else _NO_IDS
-        return store.matrix[rows, columns], store.index.ids[rows], ages, stop * (stop < store.index.end)
+        values = self._values_in(rows) if part == "values" else store.take(rows, columns)
+        return values, store.index.ids[rows], ages, stop * (stop < store.index.end)
 
     def check_part(self, part: str, ids: Ids, values: Floats, ages: Ids) -> None:
-        columns = self._place_of(part)[1]
-        if len(values) != len(ids) * (columns.stop - columns.start) or len(ages) not in (0, len(ids)):
+        if len(values) != len(ids) * self._width_of(part) or len(ages) not in (0, len(ids)):
             raise ValueError(f"the {part} that was sent for {self.spec.name!r} does not fit {self.spec}")
+        if part == "values":
+            self.check_range(values)
 
     def replace_part(self, part: str, ids: Ids, values: Floats, ages: Ids, rounds: int, now: int) -> None:
-        store, columns = self._place_of(part)
-        matrix = values.reshape(len(ids), columns.stop - columns.start)
+        store, matrix = self._place_of(part)[0], values.reshape(len(ids), self._width_of(part))
         if part == "state":
             self.clear_state(rounds)
             self._set_state(ids, matrix, ages)
@@ -201,10 +230,14 @@ class TableShard(Shard[TableSpec]):
         """Zeroes the state of every row, and counts the rounds on from this number. Rows keep their ages."""
         shift = rounds - self.t << ROUND_SHIFT
         for store in self.stores.values():
-            store.announce_write(rows := np.flatnonzero(store.index.occupied(0, store.index.end)))
-            if store.recency:
-                store.recency.restore(rows, store.recency.stamps.array[rows] + shift)
-        self.rows.matrix[:, self.spec.dim :] = 0
+            for piece in store.pieces(store.index.end):
+                store.announce_write(
+                    rows := piece.start + np.flatnonzero(store.index.occupied(piece.start, piece.stop))
+                )
+                if store.recency:
+                    store.recency.restore(rows, store.recency.stamps.array[rows] + shift)
+                if store is self.rows and self._width_of("state"):
+                    store.put(rows, np.zeros((len(rows), self._width_of("state")), np.float32), self._state.start)
         self.t, self.last_stamp = rounds, self.last_stamp + shift
 
     def own_positions(self, ids: Ids) -> Ids:
@@ -212,16 +245,34 @@ class TableShard(Shard[TableSpec]):
 
     def expect(self, rows: int) -> None:
         """Makes room at once for rows that are about to be restored."""
-        self.rows.reserve(rows)
+        (self.rows.index if self.rows.settle else self.rows).reserve(rows)
 
     def _needs_hooks(self) -> bool:
-        return bool(self.rows.observers or self.rows.recency or self.spec.min_count > 1)
+        return bool(self.rows.observers or self.rows.recency or self.rows.paging or self.spec.min_count > 1)
 
     def _place_of(self, part: str) -> tuple[Rows, slice]:
-        dim = self.spec.dim
         if part == "waiting":
             return self.waiting, slice(0, 1)
-        return self.rows, slice(0, dim) if part == "values" else slice(dim, self.rows.width)
+        return self.rows, self._values if part == "values" else self._state
+
+    def _width_of(self, part: str) -> int:
+        return {"values": self.spec.dim, "state": self._state.stop - self._state.start}.get(part, 1)
+
+    def _values_in(self, rows: Ids) -> Floats:
+        return self.format.unpack(self.rows.take(rows, self._values))
+
+    def _stored_form(self, part: Part) -> Floats:
+        """The inverse of `saved_form`, for a part of any type. A table with no rule leaves the state out."""
+        rows, dim = part["rows"], self.spec.dim
+        if rows.ndim != 2 or rows.shape[1] < dim or rows.dtype.name not in ARRAY_TYPES.values():
+            raise ValueError(f"its arrays do not fit {self.spec}")
+        if self.format.mapped:
+            self._mapped.append(rows)
+        if not self.spec.rule.code:
+            return self.format.from_array(rows[:, :dim])
+        if self.format.is_plain:
+            return rows
+        return np.concatenate([self.format.from_array(rows[:, :dim]), part["state"]], 1)
 
     def _stamps(self, ids: Ids, ages: Ids) -> Ids:
         """The stamps of rows that have these ages or, with none, of rows that were written in this round."""
@@ -234,7 +285,7 @@ class TableShard(Shard[TableSpec]):
             self._store(ids, rows, absent, self.t << ROUND_SHIFT)
             rows = self.rows.index.find(ids)[0]  # At the limit, the new rows have evicted others.
         stored = rows >= 0
-        self.rows.matrix[rows[stored], self.spec.dim :] = state[stored]
+        self.rows.put(rows[stored], state[stored], self._state.start)
         if self.rows.recency and len(ages):
             self.rows.recency.restore(rows[stored], stamps := self._stamps(ids, ages)[stored])
             self.last_stamp = int(stamps.max(initial=self.last_stamp))
@@ -248,7 +299,8 @@ class TableShard(Shard[TableSpec]):
         new_ids, before = ids[absent], len(self)
         new_rows = self.rows.add(new_ids, stamp)
         self.evictions += before + len(new_rows) - len(self)
-        fill_initial(self.address, new_ids[: len(new_rows)], new_rows, self.rows.values, self.rows.width)
+        slots, narrow = self.rows.slots(new_rows), not self.format.is_plain or None
+        fill_initial(self.address, new_ids[: len(new_rows)], slots, self.rows.values, self.rows.width, narrow)
         rows[absent[: len(new_rows)]] = new_rows
         return len(new_rows)
 

@@ -54,16 +54,19 @@ class TableRound:
         if unknown:
             self._missing += sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES))
 
-    def store_new(self, make_room: Callable[[int, int], None]) -> None:
-        """Appends the rows of new ids, except in tables with hooks. `make_room(k, rows)` is called for a full table."""
+    def store_new(self, make_room: Callable[[int, int], None], narrow: bool | None = None) -> None:
+        """Appends the rows of new ids, except in tables with hooks. `make_room(k, rows)` is called for a full table.
+
+        `narrow` is as in `fill_initial`.
+        """
         work, cost = self._work, 3 * JUMP * self._missing / len(self._work)
-        if self._missing and any(in_parts(functools.partial(_store_new, work), len(work), cost)):
+        if self._missing and any(in_parts(functools.partial(_store_new, work, narrow), len(work), cost)):
             full = [(k, rows) for k, rows in enumerate(work["missing"].tolist()) if rows]
 
             def grow(start: int, stop: int) -> None:
                 for k, rows in full[start:stop]:
                     make_room(k, rows)
-                    _store_new(work, k, k + 1)
+                    _store_new(work, narrow, k, k + 1)
 
             in_parts(grow, len(full), cost * len(work) / len(full))
 
@@ -215,7 +218,7 @@ def _find_rows(all_work: Records, start: int, stop: int) -> int:
 
 
 @kernel
-def _store_new(all_work: Records, start: int, stop: int) -> bool:
+def _store_new(all_work: Records, narrow: bool | None, start: int, stop: int) -> bool:
     """Appends the initial rows of new ids where a table has room and no hooks. Returns whether any lacked only room."""
     any_full = False
     for k in range(start, stop):
@@ -233,7 +236,7 @@ def _store_new(all_work: Records, start: int, stop: int) -> bool:
                 new_ids[i], rows[absent[i]] = ids[absent[i]], end + i
                 absent[i] = end + i
             insert(work.table_at, new_ids, absent)
-            fill_initial(work.table_at, new_ids, absent, floats_at(table.values_at, 0), table.stride)
+            fill_initial(work.table_at, new_ids, absent, floats_at(table.values_at, 0), table.stride, narrow)
             table.end, work.missing = end + missing, 0
     return any_full
 
@@ -244,7 +247,8 @@ def _jobs(all_work: Records, weights: np.ndarray, counts: bool) -> tuple[Records
     for k in range(len(all_work)):
         job, work, table = jobs[k], all_work[k], table_at(all_work[k].table_at)
         table.t += counts  # Every shard counts the round, even if it got no row, so that all have the same `t`.
-        job.values_at, job.state_at = table.values_at, table.values_at + 4 * table.width
+        job.values_at, job.state_at = table.values_at, table.values_at + 4 * table.words
+        job.ids_at, job.key = work.ids_at, table.key
         job.rows_at, job.grads_at, job.count = work.rows_at, work.grads_at, work.count
         job.heads_at, job.terms_at, job.factor = work.heads_at, work.terms_at, 1
         job.divisor = weights[-1] if len(weights) and table.reduce == MEAN else table.reduce == SUM

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from paramhub._core import memory
 from paramhub._core.spec import TensorSpec
 from paramhub._store import codec
 from paramhub._store.arrays import Bytes, Floats, Ids, zeros
@@ -115,7 +114,7 @@ class TensorShard(Shard[TensorSpec]):
             raise ValueError(f"its arrays do not fit {self.spec}")
         low, high = max(start, first), min(start + len(saved), first + len(array))
         if low < high:
-            memory.require(4 * (high - low) * fresh)
+            self.require(4 * (high - low) * fresh)
             array[low - first : high - first] = saved[low - start : high - start]
 
     def read_part(self, part: str, start: int) -> tuple[Floats, Ids, Ids, int]:

@@ -23,7 +23,7 @@ class TensorRound:
         self._descriptors, pushes = descriptors, of_round([step.tensors for step in steps])
         self._jobs, self._costs, self._terms = _plan(descriptors, pushes, *by_handle(pushes, handles), weights)
 
-    def store_new(self, make_room: object) -> None:
+    def store_new(self, make_room: object, narrow: object = None) -> None:
         """A tensor's blocks are always there."""
 
     def jobs(self, now: int | None = None) -> tuple[Records, Ids, int]:
@@ -55,10 +55,8 @@ def _plan(
             pushers += weights[push.step]
             for block in range(blocks + 1):
                 term = terms[used + step * (blocks + 1) + block]
-                term.grad_at, term.weight = (
-                    push.grads_at + 4 * block * width,
-                    1 if tensor.reduce == SUM else weights[push.step],
-                )
+                term.grad_at = push.grads_at + 4 * block * width
+                term.weight = 1 if tensor.reduce == SUM else weights[push.step]
                 term.next = ((step + 1) * (blocks + 1) + block) * (step + 1 < steps)
         for is_last in range(2):
             job, start = jobs[2 * k + is_last], blocks * is_last

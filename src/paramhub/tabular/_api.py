@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import paramhub as ph
+from paramhub._core.settings import MemorySettings
 from paramhub.tabular._data.schema import ColumnChoice
 from paramhub.tabular._data.scratch import Scratch
 from paramhub.tabular._data.sources import parts_of
@@ -106,6 +107,8 @@ def train(
     seed: int = 0,
     checkpoints: _Path | None = None,
     encrypt: bool = True,
+    memory_limit: int | str | None = None,
+    spill_dir: "str | os.PathLike[str] | None" = None,
 ) -> Model:
     """Trains a factorisation machine, or with `model="linear"` a linear model, on a cluster of its own.
 
@@ -128,7 +131,7 @@ def train(
     learning = Learning(model, task, _text(positive), epochs, lr, l2, factors, batch_size)
     saves = None if checkpoints is None else Folder(checkpoints)
     mode = parse_sync(sync) if isinstance(sync, str) else sync
-    running = Running(workers, servers, mode, engine, seed, saves, encrypt)
+    running = Running(workers, servers, mode, engine, seed, saves, encrypt, MemorySettings.of(memory_limit, spill_dir))
     parts = parts_of(data, note)
     tests, validations = ([] if given is None else parts_of(given, note) for given in (test, validation))
     earlier = None if init_from is None else (init_from if isinstance(init_from, Model) else load(init_from))._saved

@@ -16,12 +16,11 @@ from paramhub._client.table import Table
 from paramhub._client.tensor import Tensor
 from paramhub._client.whole import Arrays, Replacement
 from paramhub._client.worker import Worker
-from paramhub._core.spec import TableSpec, TensorSpec
+from paramhub._core.spec import EXACT, TableSpec, TensorSpec
 from paramhub.init import Zeros
 from paramhub.torch._contents import Attribute
 from paramhub.torch._host import checksum, fits_float32, to_host
 
-EXACT = ".exact"
 _DIM = 64
 
 

@@ -26,8 +26,8 @@ def convert(model: _Model, rule: Rule | None = None, *, min_rows: int = 0, **opt
         model: Any module. Embeddings on the meta device become tables that start with no rows.
         rule: An optimiser for the tables. Without one, the parameter group that holds a table trains it.
         min_rows: Embeddings with fewer rows stay as they are.
-        options: Those of `Embedding` that concern the table: `init`, `missing`, the limits, `bits` and `persistent`.
-            `init` is for new ids, and defaults to the distribution that the embedding's class starts from.
+        options: Those of `Embedding` that concern the table: `init`, `missing`, the limits, `bits`, `dtype` and
+            `persistent`. `init` is for new ids, and defaults to the distribution of the embedding's own first rows.
 
     Raises:
         ValueError: An embedding has `max_norm` or `scale_grad_by_freq`. The model is then unchanged.

@@ -22,7 +22,7 @@ from paramhub.torch._reads import BagMode, BagRead, Read, integers
 from paramhub.torch._rows import Declaration, TableRows
 
 _DEFAULT_INIT = Normal(std=0.01)
-_OF_THE_TABLE = {"dim", "rule", "init", "min_count", "max_rows", "expire_after", "bits", "persistent"}
+_OF_THE_TABLE = {"dim", "rule", "init", "min_count", "max_rows", "expire_after", "bits", "dtype", "persistent"}
 _TORCHS_OPTIONS = {
     "padding_idx": "it is called padding_id here, since an id is no index",
     "num_embeddings": "any int64 is an id, so there is no vocabulary size",
@@ -30,7 +30,6 @@ _TORCHS_OPTIONS = {
     "sparse": "a table's gradient is always sparse",
     "max_norm": "normalise the module's output instead",
     "device": "move the module with `.to(device)`",
-    "dtype": "convert the module with `.to(dtype)`",
     "freeze": "call `requires_grad_(False)` on the module",
 }
 
@@ -64,6 +63,7 @@ class TableModule(nn.Module):
         max_rows: int | None = None,
         expire_after: int | None = None,
         bits: int | None = None,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
         persistent: bool = True,
         **others: NoReturn,
     ) -> None:
@@ -78,13 +78,18 @@ class TableModule(nn.Module):
             )
         if not isinstance(init, _Initialiser):
             raise TypeError(f"init must be one of ph.init, such as ph.init.Normal(std=0.01), not {init!r:.80}")
+        if isinstance(dtype, torch.dtype):
+            raise TypeError(
+                'dtype is the name of the type that the servers store, such as "bfloat16"; for outputs of another '
+                "type, convert the module with `.to(dtype)`"
+            )
         self.dim = self.embedding_dim = limits.whole("dim", dim, 1, limits.DIM)
         self.padding_id = None if padding_id is None else limits.whole("padding_id", padding_id, -(2**63))
         self.missing = limits.one_of("missing", missing, "init", "zeros")
         bounds = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after}
         options = {option: inputs.limit(option, value) for option, value in bounds.items()}
         options["bits"] = inputs.bits(bits, "a table", 32, 16, 8)
-        given = {option: value for option, value in options.items() if value is not None}
+        given = {option: value for option, value in (options | {"dtype": inputs.dtype(dtype)}).items() if value}
         like = torch.empty(0)
         declaration = Declaration(self.dim, rule, init, given, bool(persistent))
         self.weight = TableParameter.of(TableRows(declaration, torch.empty(0, device="cpu") if like.is_meta else like))
@@ -330,7 +335,7 @@ class Embedding(TableModule):
         padding_id: An id that gives zeros and gets no gradient. In a table that came from a matrix it gives its row of
             that matrix, as in torch.
         missing: With "zeros", an id that was never trained gives zeros in `eval()` mode.
-        min_count, max_rows, expire_after, bits: As in `worker.table`.
+        min_count, max_rows, expire_after, bits, dtype: As in `worker.table`.
         persistent: With False, the table stays out of the state dicts of the model and the optimiser, and a deep copy
             reads the live table. A table of more than 2 GiB needs it for those.
     """
@@ -370,11 +375,13 @@ class EmbeddingBag(TableModule):
         max_rows: int | None = None,
         expire_after: int | None = None,
         bits: int | None = None,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
         persistent: bool = True,
         **others: NoReturn,
     ) -> None:
         options: dict[str, Any] = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after, **others}
-        super().__init__(dim, rule, init, padding_id, missing=missing, bits=bits, persistent=persistent, **options)
+        options |= {"missing": missing, "bits": bits, "dtype": dtype, "persistent": persistent}
+        super().__init__(dim, rule, init, padding_id, **options)
         self.mode: BagMode = limits.one_of("mode", mode, "sum", "mean", "max")
         self.include_last_offset = include_last_offset
 

@@ -19,17 +19,22 @@ _LARGEST_ID = 2**63 - 1
 _OF_THE_PARAMETER = ("_apply", "extra_repr", "_save_to_state_dict", "_load_from_state_dict")
 
 
-def freeze(model: _Model) -> _Model:
+def freeze(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
     """A copy of a connected or loaded model for inference, in `eval()` mode and with no need of paramhub's servers.
 
     It scores every id as `model.eval()` does: the stored rows are copied into buffers, and the row of any other id is
     computed from the id. `torch.export`, `torch.onnx.export`, `torch.jit.trace` and `torch.compile(fullgraph=True)`
     take the copy, and an exported file runs without paramhub. For the rows of one round, freeze while no worker trains,
     or load a saved model first.
+
+    With `dtype=torch.bfloat16`, or `torch.int8` with a scale for each row, the tables' rows are held in that type. The
+    outputs keep theirs.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r:.80}")
-    tables = {each: StoredRows(each.rows) for each in model.parameters() if isinstance(each, TableParameter)}
+    if dtype not in (None, torch.bfloat16, torch.int8):
+        raise ValueError(f"dtype must be torch.bfloat16 or torch.int8, not {dtype!r:.80}")
+    tables = {each: StoredRows(each.rows, dtype) for each in model.parameters() if isinstance(each, TableParameter)}
     # A module that is tied to a table, such as an output layer, gets that table's matrix.
     tied = {
         each for module in model.modules() if not isinstance(module, TableModule) for each in module.parameters(False)
@@ -54,14 +59,17 @@ class StoredRows(nn.Module):
     """
 
     weight: torch.Tensor
+    scales: torch.Tensor  # of int8 rows
     ids: torch.Tensor
     vocabulary: int | None = None
+    dtype: torch.dtype | None = None  # of `weight`, if it is narrower than the outputs
 
-    def __init__(self, table: TableRows) -> None:
+    def __init__(self, table: TableRows, dtype: torch.dtype | None) -> None:
         super().__init__()
         ids, rows, _ = table.copy()
         # The largest id comes last, so that every search ends within the tree. If it is stored too, that one is found.
-        self.register_buffer("weight", torch.cat([rows, rows.new_zeros(1, table.dim)]))
+        rows = torch.cat([rows, rows.new_zeros(1, table.dim)])
+        self.register_buffer("weight", rows if dtype is None else None)
         self.register_buffer("ids", torch.from_numpy(np.append(ids, _LARGEST_ID)))
         self.initial = InitialRows(table.initial_spec())
         self.vocabulary = table.vocabulary
@@ -74,6 +82,13 @@ class StoredRows(nn.Module):
             self.register_buffer(self.levels[0], nodes.view(-1, _FAN_OUT))
             keys = nodes[_FAN_OUT - 1 :: _FAN_OUT].clone()
         self.to(table.like)
+        if dtype is torch.int8:
+            rows = rows.float()
+            scales = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)) / 127
+            self.register_buffer("scales", scales.to(table.like.device))
+            rows.div_(torch.where(scales > 0, scales, 1)).round_()
+        if dtype is not None:
+            self.weight, self.dtype = rows.to(table.like.device, dtype), dtype
 
     def forward(self, ids: torch.Tensor, padding_id: int | None, zeros: bool) -> torch.Tensor:
         """The rows of flat ids. With `zeros`, an id that is not stored gives zeros, and else its initial row."""
@@ -82,7 +97,11 @@ class StoredRows(nn.Module):
             keys = getattr(self, level).index_select(0, position)
             position = position * _FAN_OUT + (keys < ids.unsqueeze(1)).long().sum(1)
         found = (self.ids.index_select(0, position) == ids) & (position != last)
-        rows = self.weight.index_select(0, torch.where(found, position, last))
+        rows = self.weight.index_select(0, position := torch.where(found, position, last))
+        if self.dtype is torch.int8:
+            rows = rows.to(self.scales.dtype) * self.scales.index_select(0, position)
+        if self.dtype is not None:
+            rows = rows.to(self.initial.knots.dtype)
         if not zeros and "initial" in self._modules:  # What an earlier release froze and pickled has no initial rows.
             rows = torch.where(found.unsqueeze(1), rows, self.initial(ids))
         return rows if padding_id is None else rows.masked_fill((ids == padding_id).unsqueeze(1), 0)

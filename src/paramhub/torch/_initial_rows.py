@@ -15,10 +15,12 @@ class InitialRows(nn.Module):
     key: torch.Tensor
     steps: torch.Tensor
     knots: torch.Tensor
+    rounding: torch.dtype | None = None  # the type of a 16-bit table
 
     def __init__(self, spec: TableSpec) -> None:
         super().__init__()
         initial, self.dim = Initial(spec), spec.dim
+        self.rounding = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(spec.dtype)
         steps = [_signed((word + 1) * _GOLDEN) for word in range((spec.dim + 1) // 2)]
         self.register_buffer("key", torch.tensor(_signed(int(initial._key))), persistent=False)
         self.register_buffer("steps", torch.tensor(steps), persistent=False)
@@ -26,6 +28,10 @@ class InitialRows(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of flat ids."""
+        rows = self._unrounded(ids)
+        return rows if self.rounding is None else rows.to(self.rounding).to(rows.dtype)
+
+    def _unrounded(self, ids: torch.Tensor) -> torch.Tensor:
         if len(self.knots) == 1:
             return self.knots.expand(ids.shape[0], self.dim)
         hashes = _mix(_mix(ids ^ self.key).unsqueeze(1) + self.steps)

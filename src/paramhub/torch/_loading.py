@@ -8,7 +8,8 @@ from torch import nn
 
 import paramhub as ph
 from paramhub._client.adapter import round_of
-from paramhub.torch._buffers import EXACT, put, read_exact
+from paramhub._core.spec import EXACT
+from paramhub.torch._buffers import put, read_exact
 from paramhub.torch._contents import ModelContents
 from paramhub.torch._host import fits_float32, pull_into
 

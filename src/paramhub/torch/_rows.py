@@ -164,7 +164,8 @@ class TableRows:
     def initial_spec(self, name: str = "embedding", seed: int = 0) -> TableSpec:
         """What decides the rows of ids that are not stored. The arguments count only if nothing has decided that."""
         if not self.spec:
-            self.spec = TableSpec(name, self.dim, NO_RULE, "mean", self.declaration.init._spec(), seed)
+            init, dtype = self.declaration.init._spec(), self.declaration.options.get("dtype", "float32")
+            self.spec = TableSpec(name, self.dim, NO_RULE, "mean", init, seed, dtype=dtype)
         return self.spec.values_only()
 
     def replace(self, ids: Ids, weight: torch.Tensor) -> None:

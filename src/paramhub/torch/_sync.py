@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from paramhub._core.rule import Rule
+from paramhub._core.spec import EXACT
 from paramhub._protocol.control import Clip
-from paramhub.torch._buffers import EXACT, SharedBuffer
+from paramhub.torch._buffers import SharedBuffer
 from paramhub.torch._contents import ModelContents, Structure
 from paramhub.torch._convert import is_convertible
 from paramhub.torch._host import fits_float32, to_host

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import paramhub as ph
 from paramhub._core import limits
+from paramhub._core.settings import MemorySettings
 
 if TYPE_CHECKING:  # the command line imports this module, and must start quickly
     from paramhub.tabular._models.folder import Folder
@@ -60,6 +61,7 @@ class Running:
     seed: int
     checkpoints: "Folder | None"
     encrypt: bool = True
+    memory: MemorySettings = MemorySettings()  # noqa: RUF009 - It is frozen.
 
     def __post_init__(self) -> None:
         limits.whole("workers", self.workers, 1)

@@ -193,6 +193,8 @@ def _cluster(job: Job, data: Dataset, plan: Plan, description: Description) -> p
         balance_check=None,  # the ids are hashes, so they are spread evenly
         checkpoints=checkpoints,
         encrypt=running.encrypt,
+        memory_limit=running.memory.limit,
+        spill_dir=running.memory.spill_dir,
     )
 
 

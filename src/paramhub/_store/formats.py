@@ -1,0 +1,111 @@
+"""How a table stores the values of a row: as float32, in a narrower type, or as their address in a mapped file."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paramhub._core.jit import kernel
+from paramhub._core.spec import Dtype
+from paramhub._store import narrowing
+from paramhub._store.arrays import Floats, Ids
+from paramhub._store.descriptor import floats_at, ids_at
+from paramhub._store.intrinsics import AHEAD, prefetch, prefetch_row
+from paramhub._store.narrowing import round_to_nearest, widen_row
+
+CODES: dict[Dtype, int] = {
+    "float32": narrowing.FLOAT32,
+    "bfloat16": narrowing.BFLOAT16,
+    "float16": narrowing.FLOAT16,
+    "int8": narrowing.INT8,
+}
+# NumPy has no bfloat16, so such values are held as their bits.
+ARRAY_TYPES: dict[Dtype, str] = {"float32": "float32", "bfloat16": "uint16", "float16": "float16"}
+_DTYPES = {name: dtype for dtype, name in ARRAY_TYPES.items()}
+
+
+class RowFormat(NamedTuple):
+    """A row's values are packed into `words` of 32 bits, which lie in arrays of float32 whatever they stand for."""
+
+    dim: int
+    dtype: Dtype
+    mapped: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.dtype == "float32" and not self.mapped
+
+    @property
+    def words(self) -> int:
+        if self.mapped:
+            return 2
+        return {"float32": self.dim, "int8": 1 + (self.dim + 3) // 4}.get(self.dtype, (self.dim + 1) // 2)
+
+    def pack(self, values: Floats) -> Floats:
+        """Rounds a matrix to the nearest values that this format has."""
+        if self.is_plain:
+            return values
+        packed = np.zeros((len(values), self.words), np.float32)
+        if self.dtype == "int8":
+            with np.errstate(all="ignore"):  # A row that is not finite gets such a scale, and so stays that way.
+                packed[:, :1] = scales = np.abs(values).max(1, keepdims=True) / 127
+                levels = np.rint(values / np.where(scales > 0, scales, 1)).clip(-127, 127)
+                packed.view(np.int8)[:, 4 : 4 + self.dim] = levels
+        else:
+            _round_rows(np.ascontiguousarray(values).reshape(-1), self.dim, CODES[self.dtype], packed.reshape(-1))
+        return packed
+
+    def unpack(self, packed: Floats) -> Floats:
+        if self.is_plain:
+            return packed
+        values, source = np.empty((len(packed), self.dim), np.float32), np.ascontiguousarray(packed).reshape(-1)
+        arguments = self.dim, CODES[self.dtype], int(self.mapped)
+        gather_wide(source, self.words, np.arange(len(packed)), values.reshape(-1), *arguments)
+        return values
+
+    def to_array(self, packed: Floats) -> np.ndarray:
+        """Returns the matrix that a saved model has for these rows."""
+        return np.ascontiguousarray(np.ascontiguousarray(packed).view(ARRAY_TYPES[self.dtype])[:, : self.dim])
+
+    def from_array(self, array: np.ndarray) -> Floats:
+        """Packs a saved matrix of any type. For a mapped format, the caller must keep that array alive."""
+        if self.mapped:
+            addresses = array.ctypes.data + array.strides[0] * np.arange(len(array))
+            return addresses.view(np.float32).reshape(-1, 2)
+        if (dtype := _DTYPES[array.dtype.name]) != self.dtype:
+            return self.pack(widened(array))
+        if dtype == "float32":
+            return array
+        packed = np.zeros((len(array), self.words), np.float32)
+        packed.view(array.dtype)[:, : self.dim] = array
+        return packed
+
+
+def widened(array: np.ndarray) -> Floats:
+    """Returns a saved matrix as float32."""
+    if _DTYPES[array.dtype.name] == "bfloat16":
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32, copy=False)
+
+
+@kernel
+def gather_wide(source: Floats, stride: int, rows: Ids, target: Floats, dim: int, dtype: int, mapped: int) -> None:
+    """`moves.gather` for rows of any format."""
+    addresses, words = ids_at(source.ctypes.data, 0), dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
+    for i in range(len(rows)):
+        if mapped and i + 2 * AHEAD < len(rows):
+            prefetch(addresses, rows[i + 2 * AHEAD])
+        ahead = rows[i + AHEAD] if i + AHEAD < len(rows) else -1
+        if ahead >= 0:
+            if mapped:
+                prefetch_row(floats_at(addresses[ahead], 0), 0, words)
+            else:
+                prefetch_row(source, ahead * stride, min(words, stride))
+        if rows[i] >= 0:
+            address = addresses[rows[i]] if mapped else np.int64(source.ctypes.data) + 4 * stride * rows[i]
+            widen_row(target, i * dim, floats_at(address, 0), 0, dim, dtype)
+
+
+@kernel
+def _round_rows(values: Floats, dim: int, dtype: int, packed: Floats) -> None:
+    for i in range(len(values) // dim):
+        round_to_nearest(packed, i * ((dim + 1) // 2), values, i * dim, dim, dtype, 0)
