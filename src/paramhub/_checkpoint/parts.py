@@ -17,6 +17,7 @@ from paramhub._core.errors import CheckpointError
 from paramhub._core.spec import Spec, TableSpec
 from paramhub._protocol.saved import File, SavedParameter, Source
 from paramhub._store.arrays import Floats, Ids, zeros
+from paramhub._store.cores import threads
 from paramhub._store.formats import ARRAY_TYPES, widened
 from paramhub._store.index import Index
 from paramhub._store.pager import Pager
@@ -57,7 +58,7 @@ def write(
 
     files: list[list[File]] = [[] for _ in parameters]
     finite = [True] * len(parameters)
-    for number, file, is_finite in overlapped(write_part, named()):
+    for number, file, is_finite in overlapped(write_part, named(), 2 if threads() <= 2 else 3):
         files[number].append(file)
         finite[number] &= is_finite
     return [structs.replace(each, files=files[i], finite=finite[i]) for i, each in enumerate(parameters)]

@@ -46,6 +46,7 @@ class RunningState:
         self._code: dict[str, entries.Publish] = {}
         self._writing: set[int] = set()
         self._read_ahead = ReadAhead(self.state.pager, self._alone)
+        self._taking = threading.Lock()
         self._rehearsed: set[bool] = set()
         self._link_to_master: Link | None = None
 
@@ -136,12 +137,21 @@ class RunningState:
         finally:
             self.lock.release_write()
 
+    def _between_rounds(self, work: Callable[[], _T]) -> _T:
+        """Reads go on meanwhile, but no other such work does."""
+        with self._taking:
+            self.lock.acquire_read(bool, True)
+            try:
+                return work()
+            finally:
+                self.lock.release_read()
+
     def _write(self, event: control.Write) -> None:
         position, all_taken = event.snapshot, self.state.taken
         try:
             if taken := self._alone(lambda: all_taken.get(position), position):
                 self.busy[threading.get_ident()] = event
-                guard = snapshots.Pace(self._alone, lambda: self.state.position)
+                guard = snapshots.Pace(self._between_rounds, lambda: self.state.position)
                 file_bytes = self.state.pager.share(1 / 100, 1 << 20, parts.FILE_BYTES)
                 done = snapshots.write(position, taken, event.folder, guard, file_bytes)
                 self._alone(lambda: all_taken.pop(position).cancel("the save has ended"))

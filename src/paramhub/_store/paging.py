@@ -2,7 +2,8 @@
 
 A row keeps its number wherever it lies, so nothing that depends on row numbers can tell. Rows in memory fill the first
 slots of the table's array, with no gap. A clock chooses those that leave: each use raises a slot's count, the passing
-hand halves it, and a slot at zero gives way. So rows that are often used outlast a burst of others.
+hand lowers it, and a slot with a low count gives way. A row that only one step has used leaves at the first turn, so
+rows that are often used outlast a burst of others.
 
 Any number of threads may `read` at once. Every other method that moves a row needs the table to itself.
 """
@@ -21,8 +22,8 @@ from paramhub._store.spill_file import SEGMENT, SpillFile
 
 NOT_IN_MEMORY = -2  # as a slot
 BYTES_A_ROW, BYTES_A_SLOT = 4, 5
-_MOST_USES, _HELD = 15, 128  # The second is a bit beside the count, which keeps a row from leaving.
-_TURNS = 5  # After this many, every count has come down to zero.
+_FEW_USES, _MOST_USES = 2, 5  # One step counts twice: as a pull, and in its round.
+_HELD = 128  # This bit beside the count keeps a row from leaving.
 
 
 class ColdRows(NamedTuple):
@@ -47,6 +48,7 @@ class Paging:
         self._rows, self._uses = Growing(np.int32, scattered=False), Growing(np.uint8, scattered=False)  # by slot
         self.count = self._touched = len(occupied)  # the slots in use, and those that have taken memory
         self.turns, self._hand = 0.0, 0  # how often the hand has gone round, and its slot
+        self._earlier = self.count  # the slots that were in use when rows last settled
         self.misses = 0  # the rows that requests have needed from the disk
         self.reserve(self.count)
         self._reserve_slots(self.count)
@@ -116,7 +118,7 @@ class Paging:
         """Keeps these rows from leaving memory, or ends that."""
         places = self._places.array[rows[rows >= 0]]
         uses = self._uses.array[slots := places[places > 0] - 1]
-        self._uses.array[slots] = uses | _HELD if held else uses & _MOST_USES
+        self._uses.array[slots] = uses | _HELD if held else uses & (_HELD - 1)
 
     def evict(self) -> int:
         """Writes one segment of the least used rows, and returns the bytes of memory that this frees.
@@ -125,8 +127,13 @@ class Paging:
             OSError: The rows stay in memory.
         """
         segment, live = self.file.next_segment()
-        victims, steps = _choose(self._uses.array, self.count, self._hand, self.file.per_segment - live)
-        self.turns, self._hand = self.turns + steps / max(self.count, 1), (self._hand + steps) % max(self.count, 1)
+        wanted = self.file.per_segment - live
+        # The newest rows may have been read ahead, and not be used yet. So the hand passes them over if it can.
+        for count in (min(self._earlier, self.count), self.count):
+            victims, steps, self._hand = _choose(self._uses.array, count, self._hand, wanted)
+            self.turns += steps / max(count, 1)
+            if len(victims) == wanted:
+                break
         if not len(victims):
             return 0
         before = self.count
@@ -143,7 +150,8 @@ class Paging:
         return len(victims) * (4 * self._width + BYTES_A_SLOT)
 
     def release(self, kept: int) -> None:
-        """Gives the memory beyond this many slots back to the system, if that is worth it."""
+        """Ends a `Pager.settle`. It gives the memory beyond this many slots back to the system, if that is worth it."""
+        self._earlier = self.count
         if self._touched > kept + kept // 64 + 2 * self.file.per_segment:
             self._touched = kept
             for array, count in ((self._values, kept * self._width), (self._rows, kept), (self._uses, kept)):
@@ -208,15 +216,15 @@ def _places_of(table: Record) -> np.ndarray:
 
 
 @kernel
-def _choose(uses: np.ndarray, count: int, hand: int, wanted: int) -> tuple[Ids, int]:
-    """Turns the hand until it has found enough slots at zero. Returns them, and the steps that it took."""
+def _choose(uses: np.ndarray, count: int, hand: int, wanted: int) -> tuple[Ids, int, int]:
+    """Turns the hand until it has found enough slots with few uses. Returns them, its steps, and where it is."""
     victims, found, steps, slot = empty(wanted, np.int64), 0, 0, hand if hand < count else 0
-    while found < wanted and steps < _TURNS * count:
-        if uses[slot] == 0:
+    while found < wanted and steps < (_MOST_USES - _FEW_USES + 1) * count:
+        if uses[slot] <= _FEW_USES:
             victims[found], uses[slot], found = slot, _HELD, found + 1
         elif uses[slot] < _HELD:
-            uses[slot] >>= 1
+            uses[slot] -= 1
         steps, slot = steps + 1, slot + 1 if slot + 1 < count else 0
     for i in range(found):
         uses[victims[i]] = 0
-    return victims[:found], steps
+    return victims[:found], steps, slot
