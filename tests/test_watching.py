@@ -134,3 +134,27 @@ def test_the_pace_is_that_of_the_latest_steps(steps_at, rate):
     rates = [pace.measure(steps_at(now), now) for now in np.arange(0, 180.5, 0.5)]
     assert rates[0] is None
     assert rates[-1] == pytest.approx(rate, rel=0.05)
+
+
+def test_every_view_shows_a_tables_memory_disk_and_hit_rate(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with ph.Cluster(1, metrics=address, memory_limit="1MB", spill_dir=tmp_path) as cluster, cluster.connect() as worker:
+        table = worker.table("<wide>", 250, ph.rules.Add())
+        table.assign(np.arange(4000), np.ones((4000, 250)))
+        for _ in range(4):  # Only the first of these needs the disk.
+            table.pull(np.arange(100))
+        stats, environment = cluster.stats(), {"PARAMHUB_ADDRESS": cluster.address, "PARAMHUB_TOKEN": cluster.token}
+        text, as_json = (
+            CliRunner().invoke(app, ["status", *each], env=environment).stdout for each in ([], ["--json"])
+        )
+        samples = scrape(address)
+    rows, _, memory, disk, hit_rate = wide = stats.tables["<wide>"]
+    assert (rows, hit_rate) == (4000, 0.75)
+    assert 0.5e6 < memory <= 1e6 < 3e6 < disk < 5e6
+    assert json.loads(as_json)["tables"] == {"<wide>": wide._asdict()}
+    assert re.search(r"<wide> +4,000 +\d+ kB +[\d.]+ MB +75\.0 %", text)
+    names = "memory_bytes", "disk_bytes", "hit_rate"
+    assert [samples[f"paramhub_table_{name}", "<wide>"] for name in names] == [memory, disk, 0.75]
+    stats.to_html(tmp_path / "report.html")
+    assert re.search(r"&lt;wide&gt;.*Hit rate.*75\.0 %", (tmp_path / "report.html").read_text(), re.DOTALL)

@@ -24,6 +24,7 @@ from paramhub._client.models import AttachedModel, ReadOnlyModel
 from paramhub._client.tasks import Tasks
 from paramhub._fit.fit import Fitted
 from paramhub._protocol.control import Process, Status
+from paramhub._stats.record import TableStats
 from paramhub._stats.stats import Series, Span
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -35,7 +36,7 @@ TOPICS: dict[str, list[str | type]] = {
     "Workers": ["connect", "Worker", Tasks, "fit", Fitted],
     "Tables and tensors": ["Table", "Tensor", "hash_ids", "rule", "function"],
     "Saved and live models": ["load", ReadOnlyModel, "attach", AttachedModel, "follow", Follower],
-    "Statistics": ["Stats", Series, Span],
+    "Statistics": ["Stats", Series, Span, TableStats],
     "Errors": [
         "Error",
         "WorkerFailed",

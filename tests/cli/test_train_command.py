@@ -169,3 +169,13 @@ def test_predict_needs_a_trained_model(command):
 @pytest.mark.parametrize("name", [entry.name or entry.callback.__name__ for entry in app.registered_commands])
 def test_every_help_has_an_example(command, name):
     assert f"paramhub {name}" in command(name, "--help").out.partition("Example")[2]
+
+
+def test_a_model_that_spills_is_the_same(command):
+    random = np.random.default_rng(0)
+    write("a.csv", "y,user", random.integers(2, size=4000), [f"u{each}" for each in random.integers(1500, size=4000)])
+    options = ["a.csv", "--label", "y", "--epochs", 2, "--factors", 64, "--workers", 1]
+    command("train", *options, "--out", "plain")
+    command("train", *options, "--out", "spilled", "--memory-limit", "300kB", "--spill-dir", "spill")
+    assert command("predict", "spilled", "a.csv").out == command("predict", "plain", "a.csv").out
+    assert "Hit rate" in Path("spilled/report.html").read_text()

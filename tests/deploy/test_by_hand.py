@@ -270,3 +270,17 @@ def test_a_script_keeps_its_own_options_of_the_names_that_run_has_gained(command
     Path("echo.py").write_text("import pathlib, sys; pathlib.Path('argv').write_text(' '.join(sys.argv[1:]))")
     command("run", "--no-encrypt", "--sync=asp", "echo.py", "--metrics", "auc", "--workers", "1", "--init-from=old")
     assert Path("argv").read_text() == "--metrics auc --init-from=old"
+
+
+def test_each_server_spills_under_its_own_limit_or_else_the_first_ones(serve, command, tmp_path):
+    first = serve("--servers", "3", "--workers", "1", "--memory-limit", "1MB", "--spill-dir", str(tmp_path / "first"))
+    serve("--join", first.address)
+    serve("--join", first.address, "--memory-limit", "1GB", "--spill-dir", str(tmp_path / "own"))
+    with ph.connect(first.address, token()) as worker:
+        table, rows = worker.table("t", 250, ph.rules.Add()), np.random.default_rng(0).random((9000, 250), np.float32)
+        table.assign(np.arange(9000), rows)
+        assert np.array_equal(table.pull(np.arange(9000)), rows)
+    status = json.loads(command("status", first.address, "--token-file", "token", "--json"))
+    assert 4e6 < status["tables"]["t"]["memory"] < 5.2e6
+    assert (tmp_path / "own").is_dir()
+    assert "must be a size" in command("serve", "--token-file", "token", "--memory-limit", "lots", fails=True)

@@ -117,3 +117,54 @@ import numpy as np, onnxruntime
 np.save("scores.npy", onnxruntime.InferenceSession("model.onnx").run(None, dict(np.load("inputs.npz")))[0])"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     torch.testing.assert_close(torch.from_numpy(np.load(tmp_path / "scores.npy")), trained(ids, offsets))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+def test_a_model_is_frozen_in_fewer_bits_and_still_exports(trained, tmp_path, dtype):
+    import onnxruntime
+
+    frozen, inputs = freeze(trained, dtype=dtype), example(60, torch.cat([KNOWN, UNKNOWN]))
+    rows = trained.tables["item"](KNOWN).detach()
+    scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+    expected = (rows / scales).round() * scales if dtype is torch.int8 else rows.bfloat16().float()
+    assert frozen.tables["item"].rows.weight.dtype is dtype
+    assert torch.equal(frozen.tables["item"](KNOWN), expected)
+    sizes = ({0: torch.export.Dim.DYNAMIC},) * 2
+    torch.onnx.export(frozen, example(5), tmp_path / "model.onnx", dynamic_shapes=sizes, verbose=False)
+    feed = {"ids": inputs[0].numpy(), "offsets": inputs[1].numpy()}
+    scores = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)[0]
+    torch.testing.assert_close(torch.from_numpy(scores), frozen(*inputs))
+    torch.testing.assert_close(frozen(*inputs), trained(*inputs), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_table_scores_alike_in_every_copy_of_its_model(job, tmp_path, dtype):
+    def new():
+        model = nn.Sequential(EmbeddingBag(5, dtype=dtype), nn.Linear(5, 1))
+        model.register_buffer("large", torch.tensor([2**40 + 12345]))
+        return model
+
+    def work(worker):
+        optimizer = job.wrap(optim.Adam((model := new()).parameters(), 0.1), model, worker)
+        model(ids[:10]).sum().backward()
+        optimizer.step()
+        states = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        model(ids).sum().backward()
+        optimizer.step()
+        model.load_state_dict(states[0])
+        optimizer.load_state_dict(states[1])
+        optimizer.flush()
+        return model(ids), states[0]["0.weight"], freeze(model), copy.deepcopy(model)
+
+    ids, loaded, small = torch.arange(40).view(20, 2), new(), new()
+    scores, rows, *copies = job.alone(work)
+    assert torch.equal(rows, rows.to(getattr(torch, dtype)).float())
+    job.cluster.save(tmp_path)
+    load(job.named(loaded), ph.load(tmp_path, mmap=True))
+    for each in (*copies, loaded):
+        torch.testing.assert_close(each(ids), scores, atol=1e-7, rtol=0)
+    small.large.zero_()
+    load(job.named(small), ph.load(tmp_path, dtype="int8"))
+    assert small.large.item() == 2**40 + 12345
+    with pytest.raises(TypeError, match=r"\.to\(dtype\)"):
+        Embedding(4, dtype=torch.bfloat16)

@@ -20,7 +20,8 @@ from paramhub._stats.record import TableStats
 from paramhub._stats.units import duration, hit_rate, size
 from paramhub._transport.endpoint import Endpoint, call_once
 
-_STATS_SECONDS = 2.0
+_STATS_SECONDS = 2.0  # the longest wait for the figures of the tables
+_TABLES_SECONDS = 5.0  # between two requests for them, since each asks every process
 
 
 def show(endpoint: Endpoint, as_json: bool) -> None:
@@ -32,11 +33,13 @@ def show(endpoint: Endpoint, as_json: bool) -> None:
 def watch(endpoint: Endpoint, as_json: bool) -> None:
     """Redraws the table on a terminal. A log gets it now and then, and at once when a process comes or goes."""
     pace, console = progress.Pace(), Console(stderr=True)
-    shown, shown_at = None, 0.0
+    shown, shown_at, tables, tables_at = None, 0.0, {}, -math.inf
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         for summary in _summaries(endpoint):
             now, processes = time.monotonic(), msgspec.structs.replace(summary.status, round=0)
-            table = _table(summary, pace.measure(summary.steps, now), tables := _tables(endpoint))
+            if now > tables_at + _TABLES_SECONDS:
+                tables, tables_at = _tables(endpoint), now
+            table = _table(summary, pace.measure(summary.steps, now), tables)
             if as_json:
                 print(_json(summary, tables), flush=True)
             elif console.is_interactive:
