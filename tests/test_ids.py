@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import paramhub as ph
 from paramhub._core.ids import hash_ids
 
 MASK = 2**64 - 1
@@ -74,8 +75,34 @@ def test_integers_have_the_ids_of_their_decimal_text(dtype):
 
 
 @pytest.mark.parametrize(
-    "strings", [[True, 2], np.ones(2), np.ones(2, "M8[ns]"), ["a", None], [1.5], [["a"], ["b", "c"]]]
+    "strings", [[True, 2], np.ones(2), np.ones(2, "M8[ns]"), [1.5], [["a"], ["b", "c"]]]
 )
 def test_other_types_are_refused(strings):
     with pytest.raises(TypeError, match="takes strings"):
         hash_ids(strings)
+
+
+@pytest.mark.parametrize("values", [["a", None, "größe", "", "a"], [2**62 + 1, None, -3, 0, 7]], ids=["text", "ints"])
+def test_columns_of_any_library_have_the_ids_of_their_values(values):
+    import pandas as pd
+    import polars as pl
+    import pyarrow as pa
+
+    expected, array = ph.hash_ids(values, "n"), pa.array(values)
+    assert expected[1] not in (*ph.hash_ids(["", "None", "nan"], "n"), *ph.hash_ids([None], "other"))
+    assert np.delete(expected, 1).tolist() == ph.hash_ids([each for each in values if each is not None], "n").tolist()
+    kind = "string" if isinstance(values[0], str) else "Int64"
+    for column in (
+        *(array, array.dictionary_encode(), pa.chunked_array([array[:1], array[1:2], array[2:]]), pl.Series(values)),
+        *(pd.Series(values, dtype=kind), pd.Series(values, dtype=kind).astype("category"), pd.Index(values, object)),
+        *(
+            pd.Series([np.nan if each is None else each for each in values], dtype=object),
+            pd.array(values, kind).tolist(),
+        ),
+        np.ma.array([each or type(values[0])() for each in values], mask=[each is None for each in values]),
+    ):
+        assert ph.hash_ids(column, "n").tolist() == expected.tolist(), column
+    with pytest.raises(TypeError, match="Int64"):
+        ph.hash_ids(pd.Series([1, None]))
+    with pytest.raises(TypeError, match="double"):
+        ph.hash_ids(pa.array([1.5]))

@@ -149,7 +149,7 @@ def test_every_view_shows_a_tables_memory_disk_and_hit_rate(tmp_path):
             CliRunner().invoke(app, ["status", *each], env=environment).stdout for each in ([], ["--json"])
         )
         samples = scrape(address)
-    rows, _, memory, disk, hit_rate = wide = stats.tables["<wide>"]
+    rows, _, memory, disk, hit_rate, *_ = wide = stats.tables["<wide>"]
     assert (rows, hit_rate) == (4000, 0.75)
     assert 0.5e6 < memory <= 1e6 < 3e6 < disk < 5e6
     assert json.loads(as_json)["tables"] == {"<wide>": wide._asdict()}
@@ -158,3 +158,21 @@ def test_every_view_shows_a_tables_memory_disk_and_hit_rate(tmp_path):
     assert [samples[f"paramhub_table_{name}", "<wide>"] for name in names] == [memory, disk, 0.75]
     stats.to_html(tmp_path / "report.html")
     assert re.search(r"&lt;wide&gt;.*Hit rate.*75\.0 %", (tmp_path / "report.html").read_text(), re.DOTALL)
+
+
+def test_the_report_splits_time_and_bytes_by_table_and_names_the_cure_for_many_pulls(tmp_path):
+    with ph.Cluster(1) as cluster:
+        with cluster.connect() as worker:
+            tables = [worker.table(f"t{dim}", dim, ph.rules.Add()) for dim in range(100, 108)]
+            for _ in range(300):
+                for table in tables:
+                    table.push([1, 2, 2], table.pull([1, 2, 2]))
+                worker.step()
+        stats = cluster.stats()
+    assert stats.tables["t100"][5:7] == (300 * 2 * 400, 300 * 2 * 408)
+    assert sum(each.seconds for each in stats.tables.values()) > 0
+    assert stats._record.traffic["t107"].pulls == 300
+    stats._record.phases["worker 0"].pop("worker.compile", None)
+    stats._record.phases["server 0"].pop("server.compile", None)
+    stats.to_html(tmp_path / "report.html")
+    assert re.search(r"EmbeddingCollection.*Pulled.*t100.*240 kB", (tmp_path / "report.html").read_text(), re.DOTALL)

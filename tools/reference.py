@@ -19,7 +19,8 @@ import paramhub as ph
 import paramhub.tabular
 import paramhub.torch
 from paramhub._cli import app
-from paramhub._client.follower import Follower
+from paramhub._client.batches import Batches
+from paramhub._client.follower import Follower, FollowerStatus
 from paramhub._client.models import AttachedModel, ReadOnlyModel
 from paramhub._client.tasks import Tasks
 from paramhub._fit.fit import Fitted
@@ -33,9 +34,9 @@ WIDTH = 120
 # The order of `paramhub.__all__` on the page. A class is one that calls return, and that `ph` does not export.
 TOPICS: dict[str, list[str | type]] = {
     "Clusters": ["Cluster", Status, Process, "BSP", "SSP", "ASP", "Groups", "Checkpoints", "BalanceCheck", "Ray"],
-    "Workers": ["connect", "Worker", Tasks, "fit", Fitted],
+    "Workers": ["connect", "Worker", Tasks, Batches, "fit", Fitted],
     "Tables and tensors": ["Table", "Tensor", "hash_ids", "rule", "function"],
-    "Saved and live models": ["load", ReadOnlyModel, "attach", AttachedModel, "follow", Follower],
+    "Saved and live models": ["load", ReadOnlyModel, "attach", AttachedModel, "follow", Follower, FollowerStatus],
     "Statistics": ["Stats", Series, Span, TableStats],
     "Errors": [
         "Error",

@@ -31,7 +31,7 @@ def no_catch_up():
 def lost_tasks():
     """The tasks that a worker holds when it dies count as done."""
 
-    def release(self, rank):
+    def release(self, rank, kept):
         self._run.takers.pop(rank, None)
         for tasks in self._run.tasks.values():
             tasks.finish(tasks.held.pop(rank, ()))

@@ -40,6 +40,7 @@ def _nothing(*args, **kwargs):
 
 class _NoRecorder:
     __init__ = span = count = hold = _nothing
+    traffic = SimpleNamespace(count=_nothing)
 
     def drain(self):
         return _NO_RECORD

@@ -1,7 +1,7 @@
 """What the coordinator and the driver do with saved models and folders of checkpoints."""
 
 from paramhub._checkpoint.claim import Claim
-from paramhub._checkpoint.layout import checkpoint_path, delta_path
+from paramhub._checkpoint.layout import checkpoint_path, delta_path, saved_path
 from paramhub._checkpoint.reading import Names, read
 from paramhub._checkpoint.storage import absolute, is_url, shown
 from paramhub._checkpoint.writing import abandon, begin, finish, prune
@@ -18,5 +18,6 @@ __all__ = [
     "is_url",
     "prune",
     "read",
+    "saved_path",
     "shown",
 ]

@@ -22,8 +22,11 @@ def is_url(path: str) -> bool:
     return bool(_URL.match(path))
 
 
-def absolute(path: "str | os.PathLike[str]") -> str:
-    """A user's path, in a form that means the same in processes with other working directories."""
+def absolute(path: "str | os.PathLike[str]", resolve: bool = True) -> str:
+    """A user's path, in a form that means the same in processes with other working directories.
+
+    With `resolve`, its symbolic links are followed now.
+    """
     if not (text := os.fspath(path)):
         raise ValueError("the path is empty")
     if text.lower().startswith("file:/"):
@@ -39,7 +42,7 @@ def absolute(path: "str | os.PathLike[str]") -> str:
         if scheme.lower() == "dbfs":
             cure = f"give the path under which it is mounted, such as /dbfs/{rest.lstrip('/')} or one in /Volumes"
         raise ValueError(f"a path that starts with {scheme}: is neither local nor a URL that paramhub can open; {cure}")
-    return str(Path(text).expanduser().resolve())
+    return str(Path(text).expanduser().resolve() if resolve else Path(text).expanduser().absolute())
 
 
 def join(path: str, *names: str) -> str:
@@ -113,6 +116,12 @@ class _Disk:
     def remove_tree(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
+    def move_tree(self, folder: str, target: str, mark: str) -> None:
+        """`mark` is the file that makes the folder count. Neither folder is ever seen with it, but without the rest."""
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder).rename(target)
+        self.sync(str(Path(folder).parent))
+
     def remove_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             Path(folder).rmdir()
@@ -124,7 +133,7 @@ class _Remote(_Disk):
     def sizes(self, folder: str) -> dict[str, int]:
         from pyarrow.fs import FileSelector
 
-        system, inner = _locate(folder)
+        system, inner = locate(folder)
         entries = system.get_file_info(FileSelector(inner, allow_not_found=True))
         return {entry.base_name: entry.size or 0 for entry in entries}
 
@@ -134,29 +143,29 @@ class _Remote(_Disk):
     def exists(self, path: str) -> bool:
         from pyarrow.fs import FileType
 
-        system, inner = _locate(path)
+        system, inner = locate(path)
         return bool(system.get_file_info(inner).type != FileType.NotFound)
 
     def open(self, file: str) -> Any:
-        system, inner = _locate(file)
+        system, inner = locate(file)
         return system.open_input_file(inner)
 
     def write(self, file: str, pieces: Iterable[bytes | memoryview], durable: bool = True) -> None:
-        system, inner = _locate(file)
+        system, inner = locate(file)
         with system.open_output_stream(inner, compression=None) as stream:
             for piece in pieces:
                 stream.write(piece)
 
     def publish(self, file: str, data: bytes, draft: str, durable: bool = True) -> None:
-        system, inner = _locate(file)
+        system, inner = locate(file)
         if system.type_name in ("s3", "gcs"):  # These show an object only once it is whole, and have no rename.
             self.write(file, [data])
             return
         self.write(draft, [data])
         try:
-            system.move(_locate(draft)[1], inner)
+            system.move(locate(draft)[1], inner)
         except NotImplementedError:  # Azure's plain Blob Storage has no rename, and empties a blob to write to it.
-            system.copy_file(_locate(draft)[1], inner)
+            system.copy_file(locate(draft)[1], inner)
             self.remove(draft)
 
     def make_folder(self, folder: str) -> None:
@@ -166,14 +175,24 @@ class _Remote(_Disk):
         pass
 
     def remove(self, file: str) -> None:
-        system, inner = _locate(file)
+        system, inner = locate(file)
         with contextlib.suppress(FileNotFoundError):
             system.delete_file(inner)
 
     def remove_tree(self, folder: str) -> None:
         with contextlib.suppress(OSError):
-            system, inner = _locate(folder)
+            system, inner = locate(folder)
             system.delete_dir(inner)
+
+    def move_tree(self, folder: str, target: str, mark: str) -> None:
+        from pyarrow.fs import FileSelector
+
+        (system, source), destination = locate(folder), locate(target)[1]
+        files = (entry for entry in system.get_file_info(FileSelector(source, recursive=True)) if entry.is_file)
+        for entry in sorted(files, key=lambda entry: entry.path == f"{source}/{mark}"):
+            system.copy_file(entry.path, destination + entry.path.removeprefix(source))
+        self.remove(join(folder, mark))
+        self.remove_tree(folder)
 
     def remove_if_empty(self, folder: str) -> None:
         with contextlib.suppress(OSError):
@@ -201,7 +220,7 @@ def read_small(file: str, most: int) -> bytes | None:
         return None
 
 
-def _locate(url: str) -> tuple[Any, str]:
+def locate(url: str) -> tuple[Any, str]:
     """The file system of a URL, and the path within it."""
     location, mark, options = url.partition("?")
     scheme, _, rest = location.partition("://")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import paramhub as ph
-from paramhub._cli import export, predict, run, serve, show, train
+from paramhub._cli import export, predict, rollback, run, serve, show, train
 from paramhub._cluster import signals
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,6 +42,7 @@ app.command()(serve.resize)
 app.command()(show.status)
 app.command()(show.inspect)
 app.command()(export.export)
+app.command()(rollback.rollback)
 
 
 def main() -> None:

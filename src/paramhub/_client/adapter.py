@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from paramhub._client import whole
 from paramhub._client.batch import Lookup
+from paramhub._client.local import LocalReader
 from paramhub._client.models import handle
 from paramhub._client.parameter import Parameter
 from paramhub._client.table import Table
@@ -116,6 +117,10 @@ class WorkerAdapter:
         """Keeps `callback` until the worker leaves, and then calls it unless there was an exception. It may step."""
         self._stepper.before_leaving = callback
 
+    def around_saved(self, manager: Callable[[bool], contextlib.AbstractContextManager[None]]) -> None:
+        """`worker.save` runs inside `manager(False)`, and `worker.load` inside `manager(True)`."""
+        self._stepper.around_saved = manager
+
     @property
     def has_left(self) -> bool:
         """Ask only after `before_leaving`."""
@@ -159,9 +164,10 @@ def are_joined(*handles: Table | Lookup) -> bool:
     return all(each._session is handles[0]._session for each in handles)
 
 
-def round_of(parameter: Table | Tensor) -> int:
-    """The number of rounds that the model of a handle is at."""
-    return parameter._session.reader.latest_round()
+def round_of(parameter: Table | Tensor) -> tuple[int, int]:
+    """The number of rounds that the model of a handle is at, and one that tells a follower's states apart."""
+    reader = parameter._session.reader
+    return reader.latest_round(), reader.states if isinstance(reader, LocalReader) else 0
 
 
 def read_part(parameter: Table | Tensor, part: queries.Part, only_rounds: bool = False) -> tuple[whole.Arrays, int]:

@@ -4,12 +4,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from paramhub._checkpoint import folder, parts, reading
+from paramhub._checkpoint import folder, layout, parts, reading
 from paramhub._client.local import LocalReader
 from paramhub._client.models import ReadOnlyModel
 from paramhub._client.overlay import Overlay
@@ -21,7 +21,7 @@ from paramhub._client.shared_lock import SharedLock
 from paramhub._core import limits
 from paramhub._core.errors import CheckpointError
 from paramhub._protocol import queries
-from paramhub._protocol.saved import Lineage, Source
+from paramhub._protocol.saved import Lineage, Model, Source
 from paramhub._store.shard import Part
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
@@ -37,20 +37,50 @@ _LONGEST_PAUSE = 5.0  # seconds, after failures
 def follow(path: "str | os.PathLike[str]", *, dtype: ServedDtype | None = None) -> "Follower":
     """Keeps the values of a folder of checkpoints in this process, and applies its deltas as they are written.
 
-    `path` is a local path or a URL. It needs no cluster and no token. `dtype` is as in `load`. Use it in a `with`
-    block, or call `close`:
+    `path` is a local path or a URL. It needs no cluster and no token. If it is a symbolic link, the follower goes
+    wherever that leads. `dtype` is as in `load`. Use it in a `with` block, or call `close`:
 
         with ph.follow("checkpoints") as follower, follower.read() as model:
             rows = model["items"].pull(ids)
     """
-    return Follower(folder.absolute(path), served_dtype(dtype))
+    return Follower(path, served_dtype(dtype))
+
+
+class FollowerStatus(NamedTuple):
+    """How a follower is doing.
+
+    `round` is the round that it serves, and `age` the seconds since that was applied, by the trainer's clock and this
+    host's. Both are None before the first checkpoint. `error` says why it cannot keep up, or is None. `ids_read` and
+    `ids_unknown` count, for each table, the ids that were pulled, and those of them that were not stored.
+    """
+
+    round: int | None
+    age: float | None
+    error: str | None
+    ids_read: dict[str, int]
+    ids_unknown: dict[str, int]
+
+
+class Subscriber(NamedTuple):
+    """Keeps a copy of a part of the model. It `checks` a new state, and `takes` it before any read of that."""
+
+    checks: Callable[[ReadOnlyModel], object]
+    takes: Callable[[ReadOnlyModel], object]
 
 
 class Follower:
     """What `ph.follow` returns. It serves its last round for as long as the folder is unreachable or damaged."""
 
-    def __init__(self, root: str, dtype: ServedDtype | None) -> None:
-        self._root, self._dtype, self._pid = root, dtype, os.getpid()
+    def __init__(
+        self, path: "str | os.PathLike[str]", dtype: ServedDtype | None, subscriber: Subscriber | None = None
+    ) -> None:
+        self._path = folder.absolute(path, resolve=False)  # A symbolic link in it may come to lead elsewhere.
+        self._root, self._dtype, self._pid = folder.absolute(self._path), dtype, os.getpid()
+        self._subscriber, self._taken, self._taking = subscriber, 0, threading.RLock()
+        self._is_handing_over = False
+        self._working = threading.Lock()  # Whoever has it may change the shards, and what says where they stand.
+        self._time: float | None = None
+        self._counts: dict[str, list[int]] = {}  # by table: those of its reads that its present shard lacks
         self._lock, self._closed = SharedLock(), threading.Event()
         self._shards: dict[str, AnyShard] = {}
         self._reader = _FollowedReader(self)
@@ -58,10 +88,11 @@ class Follower:
         self._loaded = False  # Whether it has found a first checkpoint.
         self._problem: Exception | None = None
         self._news = threading.Condition()  # Notified when `_loaded`, `_problem` or `_closed` may have changed.
-        # Where the shards stand in the folder. Only the background thread uses these.
+        # Where the shards stand in the folder.
         self._state: Lineage | None = None
         self._passed: dict[str, int] = {}  # The last position reached in each history since the last full load.
         self._checkpoint = ""  # The parts folder of the newest checkpoint that the shards are known to include.
+        self._checkpoint_round = 0
         self._last_number, self._last_parts = 0, ""  # Of the last delta that was applied or passed over.
         self._thread = threading.Thread(target=self._keep_up, name="paramhub follower", daemon=True)
         self._thread.start()
@@ -73,6 +104,30 @@ class Follower:
         threads may read at once. No delta is applied while one is in its block, so keep blocks short.
         """
         return _Read(self, None if timeout is None else limits.real("timeout", timeout, 0, threading.TIMEOUT_MAX))
+
+    def status(self) -> FollowerStatus:
+        """The round that it serves, how old that is, any error, and the counts of each table's reads."""
+        with self._lock.reading():
+            round, time_applied = self._reader.latest_round() if self._loaded else None, self._time
+            counts = {name: self._reads_of(name) for name, each in self._shards.items() if isinstance(each, TableShard)}
+        age = None if time_applied is None else max(time.time() - time_applied, 0)
+        read, unknown = ({name: each[at] for name, each in counts.items()} for at in range(2))
+        return FollowerStatus(round, age, str(self._problem) if self._problem else None, read, unknown)
+
+    def switch(self, path: "str | os.PathLike[str]") -> None:
+        """Serves another folder, and returns once it does. Until then it serves this one, so it needs memory for both.
+
+        If the folder has no checkpoint or cannot be read, it raises `CheckpointError`, and goes on as before.
+        """
+        path = folder.absolute(path, resolve=False)
+        if self._closed.is_set() or self._pid != os.getpid():
+            raise ValueError("the follower is closed")
+        if self._lock.is_reading():
+            raise RuntimeError("a switch waits for all `read` blocks, so it cannot be made inside one")
+        with self._working:
+            self._reload(folder.absolute(path))
+            self._path, self._problem = path, None
+        self._announce()
 
     def close(self) -> None:
         """Stops following. Blocks that are open finish with their round."""
@@ -98,6 +153,8 @@ class Follower:
         while (even_closed and self._loaded) or not self._closed.is_set():
             self._lock.enter(key)
             if self._loaded:
+                if self._subscriber and self._taken != self._reader.states:
+                    self._hand_over(key, self._subscriber)
                 return self._model
             self._lock.leave(key)
             with self._news:
@@ -107,21 +164,46 @@ class Follower:
                     raise CheckpointError(str(problem) or repr(problem))
         raise ValueError("the follower is closed")
 
+    def _hand_over(self, key: object, subscriber: Subscriber) -> None:
+        """The first reader of a state gives it to the subscriber, and the others wait. Its own reads pass through."""
+        with self._taking:
+            if self._taken != self._reader.states and not self._is_handing_over:
+                self._is_handing_over = True
+                try:
+                    subscriber.takes(self._model)
+                    self._taken = self._reader.states
+                except BaseException:
+                    self._lock.leave(key)
+                    raise
+                finally:
+                    self._is_handing_over = False
+
+    def _await_present_state(self) -> None:
+        """Returns at once if the folder has no checkpoint yet."""
+        if reading.newest(self._root):
+            with self.read():
+                pass
+
+    def _reads_of(self, name: str) -> list[int]:
+        counts, shard = self._counts.get(name, [0, 0]), self._shards.get(name)
+        own = shard.descriptor[["ids_read", "ids_unknown"]].item() if isinstance(shard, TableShard) else (0, 0)
+        return [counts[0] + own[0], counts[1] + own[1]]
+
     def _announce(self) -> None:
         with self._news:
             self._news.notify_all()
 
     def _keep_up(self) -> None:
-        interval = _REMOTE_POLL_SECONDS if folder.is_url(self._root) else _POLL_SECONDS
         pause, next_survey = 0.0, 0.0
         while not self._closed.wait(pause):
-            started = time.monotonic()
+            started, interval = time.monotonic(), _REMOTE_POLL_SECONDS if folder.is_url(self._root) else _POLL_SECONDS
             try:
-                if started >= next_survey or self._problem or not self._loaded:
-                    next_survey = started + _POLLS_PER_SURVEY * interval
-                    self._survey()
-                else:
-                    self._apply_deltas()
+                with self._working:
+                    if started >= next_survey or self._problem or not self._loaded:
+                        next_survey = started + _POLLS_PER_SURVEY * interval
+                        self._survey()
+                    else:
+                        self._apply_deltas()
                 self._problem, pause = None, interval
             except Exception as error:
                 if str(error) != str(self._problem):
@@ -132,25 +214,27 @@ class Follower:
 
     def _survey(self) -> None:
         """Catches up, and loads the folder anew if its deltas do not lead to what a resume would start from."""
-        if not (newest := reading.newest(self._root)):
+        root = folder.absolute(self._path)
+        if not (newest := reading.newest(root)) and not (self._loaded and root != self._root):
             return
-        if self._loaded and self._last_delta_stands(newest):
+        has_gone_back = not newest or newest.model.round < self._checkpoint_round
+        if newest and self._loaded and root == self._root and not has_gone_back and self._last_delta_stands(newest):
             try:
                 self._apply_deltas()
             except reading.BrokenChain:
-                self._reload()
+                self._reload(root)
                 return
             except CheckpointError:
                 if self._includes(newest):  # A new load would meet the same damaged delta.
                     raise
             if self._includes(newest):
                 return
-        self._reload()
+        self._reload(root)
 
     def _includes(self, checkpoint: reading.Save) -> bool:
         lineage = checkpoint.model.lineage
         if lineage and self._passed.get(lineage.history, -1) >= lineage.position:
-            self._checkpoint = checkpoint.model.parts
+            self._checkpoint, self._checkpoint_round = checkpoint.model.parts, checkpoint.model.round
         return self._checkpoint == checkpoint.model.parts
 
     def _last_delta_stands(self, checkpoint: reading.Save) -> bool:
@@ -182,25 +266,37 @@ class Follower:
         shards = parts.read_delta(Source("", "", state=False, dtype=self._dtype), delta, self._shards, note)
         for overlay in overlays.values():
             overlay.seal()
-        self._install(shards, overlays, delta.model.round, delta.model.lineage)
+        self._install(shards, overlays, delta.model, delta.model.lineage)
 
-    def _reload(self) -> None:
-        source, model, shards = read_whole(self._root, None, False, self._dtype)
-        self._passed.clear()
-        self._install(shards, {}, model.round, model.lineage if source.root else None)
+    def _reload(self, root: str) -> None:
+        source, model, shards = read_whole(root, None, False, self._dtype)
+        self._install(shards, {}, model, state := model.lineage if source.root else None)
+        self._root, self._passed = root, {state.history: state.position} if state else {}
+        self._checkpoint_round = layout.round_of(source.path)
         self._checkpoint, self._last_number, self._last_parts = source.parts, source.last_delta, source.last_parts
 
     def _install(
-        self, shards: dict[str, AnyShard], overlays: dict[str, Overlay], round: int, state: Lineage | None
+        self, shards: dict[str, AnyShard], overlays: dict[str, Overlay], model: Model, state: Lineage | None
     ) -> None:
+        try:
+            if self._subscriber:
+                self._subscriber.checks(ReadOnlyModel(Session(LocalReader(shards, model.round))))
+        except (KeyError, ValueError) as error:
+            raise CheckpointError(f"the state of round {model.round:,} does not fit: {error.args[0]}") from None
+        earlier = self._shards
         with self._lock.writing(self._closed.is_set) as allowed:
             if not allowed:
                 return
-            self._reader.replace(shards, round)
-            self._reader.overlays, self._loaded = overlays, True
-        self._shards, self._state = shards, state  # This frees the old shards, which readers need not wait for.
+            self._counts |= {name: self._reads_of(name) for name in earlier if earlier[name] is not shards.get(name)}
+            self._reader.replace(shards, model.round)
+            self._reader.overlays, self._loaded, self._shards, self._time = overlays, True, shards, model.time
+        self._state = state
+        del earlier  # This frees the old shards, which readers need not wait for.
         if state:
             self._passed[state.history] = state.position
+        if self._subscriber:
+            self._enter(key := object(), None, even_closed=True)
+            self._lock.leave(key)
 
 
 class _FollowedReader(LocalReader):
@@ -224,7 +320,8 @@ class _FollowedReader(LocalReader):
                 super().pull(plans, tensors)
                 for name, zeros, ids, out in (table for plan in plans for table in plan.by_table()):
                     if overlay := overlays.get(name):
-                        overlay.correct_rows(ids, zeros, out)
+                        more_unknown = overlay.correct_rows(ids, zeros, out)
+                        self._follower._counts.setdefault(name, [0, 0])[1] += more_unknown
         finally:
             self._follower._lock.leave(key)
 

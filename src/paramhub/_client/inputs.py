@@ -21,11 +21,19 @@ def name(value: object, of: str = "a parameter") -> str:
     return str(value)
 
 
+def as_array(value: Any) -> np.ndarray[Any, Any]:
+    """Also takes a torch tensor that NumPy does not: one with a gradient, on a GPU, or of bfloat16."""
+    if type(value) is np.ndarray or not hasattr(value, "detach"):
+        return np.asarray(value)
+    is_narrow = value.is_floating_point() and value.element_size() < 4
+    return np.asarray((value.float() if is_narrow else value).numpy(force=True))
+
+
 def ids(value: ArrayLike, dim: int) -> tuple[Ids, tuple[int, ...]]:
     """The flat ids, and their shape."""
     if type(value) is range:
         _check_count(len(value), dim)
-    array = np.asarray(value)
+    array = as_array(value)
     _check_count(array.size, dim)  # before a broadcast view becomes a copy
     if array.dtype.kind not in "iu" and array.size:
         cure = "turn strings into ids with ph.hash_ids" if array.dtype.kind in "USOT" else "convert them first"
@@ -37,7 +45,7 @@ def unflattened(value: ArrayLike) -> tuple[ArrayLike, int]:
     """The ids and their number, without a copy of an array or of a range."""
     if type(value) is range:
         return value, len(value)
-    return (array := np.asarray(value)), array.size
+    return (array := as_array(value)), array.size
 
 
 def _check_count(count: int, dim: int) -> None:
@@ -74,7 +82,7 @@ def bits(value: object, of: str, *choices: int) -> int | None:
 
 
 def numbers(value: ArrayLike, what: str, name: str) -> np.ndarray[Any, Any]:
-    array = np.asarray(value)
+    array = as_array(value)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{what} {name!r} must be real numbers, not {array.dtype}")
     return array

@@ -19,6 +19,7 @@ class LocalReader:
     """Reads shards in this process, from any number of threads at once."""
 
     shards, may_move = 1, False
+    states = 0  # that it has had
 
     def __init__(self, shards: Mapping[str, AnyShard], round: int) -> None:
         self.replace(shards, round)
@@ -28,7 +29,7 @@ class LocalReader:
         parameters = ParameterStore(0, 1)
         for shard in shards.values():
             parameters.install(shard)
-        self.parameters, self._round = parameters, round
+        self.parameters, self._round, self.states = parameters, round, self.states + 1
 
     def names(self) -> list[str]:
         return list(self.parameters.by_name)

@@ -43,12 +43,14 @@ class Overlay:
         self._rows = np.flatnonzero(written.occupied(0, written.end))
         self.rows_after += self._table.rows.index.find(written.ids[self._rows])[1] - len(self._leaving)
 
-    def correct_rows(self, ids: Ids, zeros: bool, out: Floats) -> None:
-        """`out` has what the main table gave for these ids."""
-        if len(changed := np.flatnonzero(self._written.contains(ids) | self._was_deleted(ids))):
-            rows = np.empty((len(changed), self._table.spec.dim), np.float32)
-            self._readers[zeros].read(np.array([len(changed)]), ids[changed], rows.reshape(-1))
-            out.reshape(len(ids), -1)[changed] = rows
+    def correct_rows(self, ids: Ids, zeros: bool, out: Floats) -> int:
+        """`out` has what the main table gave for these ids. Returns how many more of them are unknown than there."""
+        if not len(changed := np.flatnonzero(self._written.contains(ids) | self._was_deleted(ids))):
+            return 0
+        rows, its = np.empty((len(changed), self._table.spec.dim), np.float32), ids[changed]
+        self._readers[zeros].read(np.array([len(its)]), its, rows.reshape(-1))
+        out.reshape(len(ids), -1)[changed] = rows
+        return self._written.rows.index.find(its)[1] - self._table.rows.index.find(its)[1]
 
     def contains(self, ids: Ids) -> Mask:
         return self._written.contains(ids) | (self._table.contains(ids) & ~self._was_deleted(ids))

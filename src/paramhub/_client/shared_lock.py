@@ -53,6 +53,11 @@ class SharedLock:
                 self._holding_back = self._writer_waits = False
                 self._changed.notify_all()
 
+    def is_reading(self) -> bool:
+        """Whether the calling thread is."""
+        with self._mutex:
+            return threading.get_ident() in self._readers.values()
+
     def wake(self) -> None:
         with self._mutex:
             self._changed.notify_all()

@@ -150,6 +150,10 @@ class StepBuffer:
             self._encode(layout, grad, residuals.get(layout.key), requests)
         return requests
 
+    def pushed_rows(self) -> list[tuple[TableList, Ids]]:
+        """After `requests`: the distinct ids of each table."""
+        return [(rows.tables, rows.merge.counts) for rows in self._rows]
+
     def sparse_loads(self) -> dict[str, tuple[list[int], int]]:
         """After `requests`: for each table, its distinct ids on each shard, and the bytes of a row."""
         return {

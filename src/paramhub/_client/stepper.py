@@ -16,14 +16,15 @@ from paramhub._client.reader import ServerReader
 from paramhub._client.step_buffer import Residuals, RoutedSums, StepBuffer
 from paramhub._client.tasks import TaskLoops
 from paramhub._client.timer import PhaseTimer
-from paramhub._core.errors import ClusterLost, JournalFull
+from paramhub._core.errors import CheckpointError, ClusterLost, JournalFull, OutOfMemory
 from paramhub._core.spec import Change, Spec
 from paramhub._protocol import control, queries
 from paramhub._transport.endpoint import Outdated
 from paramhub._transport.link import ShardRequest
 
 _T = TypeVar("_T")
-_REFUSALS = (Outdated, KeyError, ValueError, JournalFull)  # A call that raises one of these has had no effect.
+# After one of these it is known what became of a call, so the worker can go on.
+_REFUSALS = (Outdated, KeyError, ValueError, JournalFull, CheckpointError, OutOfMemory)
 
 
 class Stepper:
@@ -40,6 +41,11 @@ class Stepper:
         self.specs: dict[str, Spec] = {}  # of the opened parameters, with the settings that this worker has given
         self.changes: dict[str, Change] = {}  # the settings that are yet to be sent
         self.before_leaving: Callable[[], None] | None = None  # a training loop's chance to send what it still holds
+        # A training loop's chance to send what it holds before a save or a load, and to take the values of a load.
+        self.around_saved: Callable[[bool], contextlib.AbstractContextManager[None]] = lambda _: (
+            contextlib.nullcontext()
+        )
+        self._traffic = member.recorder.traffic
         self._residuals: Residuals = {}
         self._drops = member.joined.drops
         self._seed = (member.config.seed * 0x9E3779B1 + member.joined.rank << 40) % 2**62 + 1
@@ -53,7 +59,9 @@ class Stepper:
         with self._router.lock:
             self._begin()
             self._prefetcher.pull(plans, tensors)
-            self.timer.end("worker.pull")
+            seconds = self.timer.end("worker.pull")
+            for plan in plans:
+                self._traffic.count(plan.tables, plan.merge.counts if plan.merge else plan.sizes, seconds / len(plans))
 
     def prefetch(self, plans: Sequence[ReadPlan], tensors: Sequence[TensorRead], stale: bool) -> None:
         with self._router.lock:
@@ -92,7 +100,7 @@ class Stepper:
             self.timer.begin()
             buffer, done, steps = self._buffer, self.tasks.done(), self.steps
             names = list(buffer.names) if weight else []
-            requests: list[ShardRequest] = []
+            requests, applied = list[ShardRequest](), False
 
             def build(shards: int) -> list[ShardRequest]:
                 requests[:] = buffer.requests(shards, self._residuals, self._seed + steps) if names else ()
@@ -101,7 +109,7 @@ class Stepper:
             def commit(stage: int, epoch: int) -> bool:
                 self.timer.end("worker.push")
                 extras = self.changes, self._prefetcher.has_hints, self.metrics.values(), done, clip if names else None
-                return self._commit(control.Commit(stage, epoch, weight, names, *extras))
+                return self._commit(control.Commit(stage, epoch, weight, names, *extras, self.tasks.advanced()))
 
             try:
                 applied = self._router.stage(build, commit)
@@ -110,6 +118,8 @@ class Stepper:
                     self._buffer, self._last_buffer = self._last_buffer, buffer
                     sent = sum(each.array.nbytes for request in requests for each in request.inputs)
                     self._member.recorder.count("bytes_pushed", sent)
+                    for tables, rows in buffer.pushed_rows():
+                        self._traffic.count(tables, rows)
                     if applied and buffer.residuals:
                         self._residuals |= buffer.residuals
             except Exception:
@@ -118,7 +128,7 @@ class Stepper:
                 raise
             finally:
                 self._buffer.clear(self._router.shards, buffer.nbytes)
-                self.tasks.end_step()
+                self.tasks.end_step(applied)
                 self._prefetcher.end_step(committed=self.steps > steps)
                 self._must_begin = self._may_drop
             if names and buffer.has_whole_rule:  # Plain Python may raise, which belongs to this step.
@@ -127,16 +137,35 @@ class Stepper:
                 self._balance.note(buffer.sparse_loads())
             return applied
 
-    def barrier(self, point: control.Point) -> None:
+    def barrier(
+        self, point: control.Point, purpose: control.Gather | control.UseSaved | None = None
+    ) -> control.Reached:
         with self._router.lock, self.timer.outside_compute():
-            if self._buffer.names and self.tasks.done():
+            if self._buffer.names and self.tasks.has_done_tasks:
                 raise ValueError("a barrier deals unfinished tasks again, so call worker.step() after work.done first")
             self._router.settle()
-            self._wait(control.Barrier(self.changes, point))
+            try:
+                reached = self._wait(control.Barrier(self.changes, point, purpose, self.tasks.kept()))
+            finally:  # A barrier whose purpose has failed has been passed nonetheless.
+                self.tasks.release()
             self.changes = {}
-            self.tasks.release()
             if not self._buffer.names:
                 self._must_begin = self._may_drop
+            return reached
+
+    def use_saved(self, point: control.Point, command: control.UseSaved) -> bool:
+        """Has the model saved or loaded at a barrier. Returns False if the other workers have done that already."""
+        with self._router.lock, self.around_saved(command.load):
+            reached = self.barrier(point, command)
+            if reached.applied and command.load:
+                self._router.position.edited = reached.written
+                for spec in filter(None, map(self._reader.find, list(self.specs))):
+                    self.adopt(spec)
+            return reached.applied
+
+    def open_files(self, command: control.OpenFiles) -> bool:
+        with self._router.lock:
+            return self._member.call(command, control.Reached).applied
 
     def meet(self, offers: dict[str, int], everyone: bool) -> dict[int, dict[str, int]]:
         """See `control.Meet`. Returns the offers of all ranks that were there."""
@@ -207,7 +236,7 @@ class Stepper:
         self.timer.end("worker.wait")
         return reached.applied
 
-    def _take_task(self, name: str, count: int) -> None:
+    def _take_task(self, name: str, count: int | None) -> None:
         with self._router.lock, self.timer.outside_compute("worker.wait"):
             self._router.settle()
             self.tasks.receive(self._wait(control.TakeTask(name, count)).tasks)

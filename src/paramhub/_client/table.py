@@ -1,13 +1,13 @@
 """`Table`: rows by id."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paramhub._client import inputs, scan
+from paramhub._client import inputs, retrieval, scan
 from paramhub._client.inputs import FLOAT32
 from paramhub._client.parameter import Parameter
 from paramhub._client.plan import ReadPlan, TableList
@@ -106,6 +106,23 @@ class Table(Parameter[TableSpec]):
         routed = np.concatenate([extras[0].view(np.bool) for _, extras in self._session.reader.query(build)])
         return routed[merges[-1].routed_positions()].reshape(shape)
 
+    def top_k(self, queries: ArrayLike, k: int, *, exclude: Sequence[ArrayLike] | None = None) -> tuple[Ids, Floats]:
+        """The `k` stored rows with the greatest dot product with each query, as `(ids, scores)`, best first.
+
+        Both have the shape `(len(queries), k)`. `exclude` has one array of ids for each query. Of equal scores the
+        lower id comes first. If there are too few rows, the rest has the id -1 and the score minus infinity.
+        The search runs on a snapshot, and holds up no round.
+        """
+        return retrieval.top_k(self._session.reader, self._spec, queries, k, exclude)
+
+    def sample(self, n: int, seed: int | None = None) -> Ids:
+        """`n` stored ids, drawn uniformly and with replacement, in a time that does not grow with the table.
+
+        A `seed` gives the same ids whenever the table stores the same ones, on any number of servers.
+        """
+        n, seed = limits.whole("n", n, 0, limits.IDS_PER_CALL), None if seed is None else limits.whole("seed", seed)
+        return retrieval.sample(self._session.reader, self.name, n, seed)
+
     def set_limits(
         self,
         *,
@@ -124,9 +141,7 @@ class Table(Parameter[TableSpec]):
 
     def __len__(self) -> int:
         """The number of stored rows."""
-        query = queries.CountRows(self.name)
-        responses = self._session.reader.query(lambda shards: [ShardRequest(shard, query) for shard in range(shards)])
-        return sum(reply.body_as(queries.RowCount).rows for reply, _ in responses)
+        return retrieval.count_rows(self._session.reader, self.name)
 
     def __bool__(self) -> bool:
         return True

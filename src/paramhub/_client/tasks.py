@@ -1,11 +1,14 @@
 """`Tasks`: numbers that the coordinator deals to the workers, each to be done in exactly one applied step."""
 
 import collections
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING, Self
 
 from paramhub._core import limits
-from paramhub._protocol.control import Dealt
+from paramhub._protocol.control import Dealt, OpenFiles
+
+if TYPE_CHECKING:
+    from paramhub._client.batches import Batches, Request
 
 
 class Tasks:
@@ -44,32 +47,69 @@ class Tasks:
 
 
 class TaskLoops:
-    """All of one worker's `Tasks`."""
+    """All of one worker's `Tasks` and `Batches`."""
 
-    def __init__(self, take: Callable[[str, int], None]) -> None:
+    def __init__(self, take: Callable[[str, int | None], None]) -> None:
         self._take = take
         self._loops: dict[str, Tasks] = {}
+        self._batches: dict[str, Batches] = {}
+        self._holding: dict[str, Batches] = {}  # those of them that hold a row group
         self._done: dict[str, list[int]] = {}  # in the current step
 
     def open(self, name: str, count: int) -> Tasks:
+        self._require_unlike(name, self._batches)
         loop = self._loops.setdefault(name, Tasks(name, count, self._take, self._done))
         if loop._count != count:
             raise ValueError(f"the tasks {name!r} have count={loop._count} in this run, not {count}")
         return loop
 
-    def done(self) -> dict[str, list[int]]:
-        return self._done.copy()
+    def open_batches(self, name: str, request: "Request", declare: Callable[[OpenFiles], bool]) -> "Batches":
+        from paramhub._client.batches import Batches  # It imports Arrow.
 
-    def end_step(self) -> None:
+        self._require_unlike(name, self._loops)
+        loop = self._batches.setdefault(name, Batches(name, lambda: self._take(name, None), declare))
+        loop._open(request)
+        return loop
+
+    @property
+    def has_done_tasks(self) -> bool:
+        return bool(self._done)
+
+    def done(self) -> dict[str, list[int]]:
+        if not self._holding:
+            return self._done.copy()
+        return self._done | {name: its for name, loop in self._holding.items() if (its := loop._done())}
+
+    def advanced(self) -> dict[str, dict[int, int]]:
+        return {name: its for name, loop in self._holding.items() if (its := loop._advanced())} if self._holding else {}
+
+    def end_step(self, applied: bool) -> None:
         self._done.clear()
+        if self._holding:
+            self._holding = {name: loop for name, loop in self._holding.items() if loop._end_step(applied)}
 
     def receive(self, dealt: dict[str, Dealt]) -> None:
         for name, its in dealt.items():
-            self._loops[name]._dealt += its.numbers
-            self._loops[name]._finished = its.finished
+            if loop := self._batches.get(name):
+                self._holding[name] = loop
+                loop._receive(its)
+            else:
+                self._loops[name]._dealt += its.numbers
+                self._loops[name]._finished = its.finished
+
+    def kept(self) -> dict[str, list[int]]:
+        """The row groups that the current step has rows of."""
+        return {name: its for name, loop in self._holding.items() if (its := [*loop._done(), *loop._advanced()])}
 
     def release(self) -> None:
-        """The coordinator takes all numbers back at a barrier."""
+        """The coordinator takes all numbers back at a barrier, but for those that are `kept`."""
         self._done.clear()
         for loop in self._loops.values():
             loop._dealt, loop._held = collections.deque(), set()
+        for batches in self._batches.values():
+            batches._release()
+
+    @staticmethod
+    def _require_unlike(name: str, others: Container[str]) -> None:
+        if name in others:
+            raise ValueError(f"{name!r} is the name of both tasks and batches; give each its own")

@@ -17,10 +17,11 @@ class PhaseTimer:
     def begin(self) -> None:
         self.end("worker.compute")
 
-    def end(self, key: Key) -> None:
-        """Records the time since the last `begin` or `end` under `key`."""
+    def end(self, key: Key) -> float:
+        """Records the time since the last `begin` or `end` under `key`, and returns it."""
         start, self._since = self._since, perf_counter()
         self._recorder.span(key, start, self._since)
+        return self._since - start
 
     @contextlib.contextmanager
     def outside_compute(self, key: Key | None = None) -> Iterator[None]:

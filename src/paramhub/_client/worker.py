@@ -5,12 +5,15 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from paramhub._checkpoint import storage
 from paramhub._client import exits, inputs
 from paramhub._client.batch import TableBatch
 from paramhub._client.declaring import declare
@@ -24,9 +27,11 @@ from paramhub._client.table import Table
 from paramhub._client.tasks import Tasks
 from paramhub._client.tensor import Tensor, setting
 from paramhub._core import limits
+from paramhub._core.errors import CheckpointError
 from paramhub._core.rule import Rule, checked_rule
 from paramhub._core.spec import Placement, Reduce, Spec, TableSpec, TensorSpec
-from paramhub._protocol import queries
+from paramhub._protocol import control, queries
+from paramhub._protocol import values as encoding
 from paramhub._store.arrays import Floats
 from paramhub._transport.endpoint import Endpoint
 from paramhub._transport.link import ShardRequest
@@ -34,7 +39,13 @@ from paramhub._transport.membership import Membership
 from paramhub._transport.memory import NO_IDS, Buffer
 from paramhub.init import Zeros, _Initialiser
 
+if TYPE_CHECKING:
+    from paramhub._client.batches import Batches
+
+_T = TypeVar("_T")
 Read = Tensor | tuple[Table, ArrayLike]
+At = int | tuple[int, ...] | None
+Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Worker:
@@ -215,6 +226,35 @@ class Worker:
         """
         return self._stepper.tasks.open(inputs.name(name, "tasks"), limits.whole("count", count, 0, limits.TASKS))
 
+    def batches(
+        self, name: str, files: Files, batch_size: int, *, columns: Iterable[str] | None = None, shuffle: bool = False
+    ) -> "Batches":
+        """This worker's share of the rows of Parquet files, in batches. Make the same call on every worker.
+
+            for batch in worker.batches("epoch 0", "clicks/2026-12-*/", batch_size=1024):
+                ...  # pull, compute, push
+                worker.step()  # Every batch taken since the last step is done with this one.
+
+        `files` are paths, folders, globs or URLs. A batch is a dict of NumPy arrays, for all `columns` or those given.
+        A list column is `(values, offsets)`, where `offsets` has the start of each list, as `EmbeddingBag` takes it.
+        With `shuffle`, the row groups come in a random order, and so do the rows of each.
+
+        Each row is in exactly one applied step, whoever dies and across a resume. Progress is kept by name and file:
+        use a new name for each epoch, while new or changed files under an old name are new work.
+        """
+        from paramhub._client.batches import Request
+
+        paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+        names = None if columns is None else list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+        if not paths or names == []:
+            raise ValueError(f"{'columns' if paths else 'files'} is empty")
+        patterns = [storage.absolute(path, resolve=False) for path in paths]
+        request = Request(
+            patterns, limits.whole("batch_size", batch_size, 1, limits.IDS_PER_CALL), names, bool(shuffle)
+        )
+        with self._stepper.timer.outside_compute():
+            return self._stepper.tasks.open_batches(inputs.name(name, "batches"), request, self._stepper.open_files)
+
     def step(self, weight: float = 1.0) -> bool:
         """Ends a step, whose pushes count on all servers or on none, and waits as the sync mode asks.
 
@@ -224,7 +264,7 @@ class Worker:
         """
         return self._stepper.step(limits.real("weight", weight, 0, 1e308))
 
-    def barrier(self, at: int | tuple[int, ...] | None = None) -> None:
+    def barrier(self, at: At = None) -> None:
         """Waits for all live workers, and is out of the rounds meanwhile. Then pulls see all earlier steps.
 
         `at` is a point that grows from call to call, such as `epoch` or `(epoch, 0)`. The barrier waits until every
@@ -233,20 +273,41 @@ class Worker:
         Without `at`, barriers are matched by count. Where a restart or a resume leaves the count in doubt, the barrier
         raises a `ph.Error`. Those before the first step need no `at`.
         """
-        if at is None:
-            if self._warns_of_count and self.steps > self._member.joined.steps:
-                self._warns_of_count = False
-                text = (
-                    "this job can be restarted, and a barrier without `at` may then raise an error; give each barrier "
-                    "a point that grows, as in worker.barrier(at=(epoch, 0))"
-                )
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
-            self._stepper.barrier(())
-            return
-        if (point := inputs.point(at)) <= self._point:
-            raise ValueError(f"a barrier's point must grow from call to call, but {point} follows {self._point}")
-        self._stepper.barrier(point)
-        self._point = point
+        self._at(at, self._stepper.barrier, stacklevel=3)
+
+    def all_gather(self, array: ArrayLike, *, at: At = None) -> list[np.ndarray] | None:
+        """A `barrier` that returns the arrays of all live workers, in the order of their ranks. Nothing is stored.
+
+        The arrays may differ in shape, and have 32 MiB together. A rank that has gone past `at` is left out, and one
+        that comes after the others have gone on gets None.
+        """
+        return self._gather(control.Gather(_encoded(array, self.size)), at)
+
+    def broadcast(self, array: ArrayLike | None, rank: int = 0, *, at: At = None) -> np.ndarray | None:
+        """A `barrier` that returns the array of one rank. The others' arrays are ignored, and may be None.
+
+        It returns None if that rank is gone or has gone past `at`, and to a rank that comes too late.
+        """
+        rank = limits.whole("rank", rank, 0, self.size - 1)
+        arrays = self._gather(control.Gather(_encoded(array, 1) if rank == self.rank else None, rank), at)
+        return arrays[0] if arrays else None
+
+    def save(self, name: str, *, at: At = None) -> bool | None:
+        """A `barrier` at which the servers save the whole model, with the optimiser's state.
+
+        It goes to `saved/NAME` in the cluster's folder of checkpoints, and replaces what is there. The call returns
+        True once that is written, and None to a rank that comes too late.
+        """
+        return self._use_saved(name, False, at)
+
+    def load(self, name: str, *, at: At = None) -> bool | None:
+        """A `barrier` at which the servers restore the model that `save` has kept under this name.
+
+        `steps`, tasks and batches are not rolled back. A PyTorch model gets the dense weights too, and its optimiser
+        keeps its present settings. The call returns True, or None if the load is not made again: to a rank that comes
+        too late, and to workers that repeat it after a resume, before their first step.
+        """
+        return self._use_saved(name, True, at)
 
     def close(self) -> None:
         """Leaves the cluster, so that the others go on without this rank. Pending pushes are discarded."""
@@ -260,6 +321,41 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<Worker {self.rank} of {self.size}>"
+
+    def _at(self, at: At, barrier: Callable[[control.Point], _T], stacklevel: int = 4) -> _T:
+        if at is None:
+            if self._warns_of_count and self.steps > self._member.joined.steps:
+                self._warns_of_count = False
+                text = (
+                    "this job can be restarted, and a barrier without `at` may then raise an error; give each barrier "
+                    "a point that grows, as in worker.barrier(at=(epoch, 0))"
+                )
+                warnings.warn(text, RuntimeWarning, stacklevel=stacklevel)
+            return barrier(())
+        if (point := inputs.point(at)) <= self._point:
+            raise ValueError(f"a barrier's point must grow from call to call, but {point} follows {self._point}")
+        try:
+            result, self._point = barrier(point), point
+        except (CheckpointError, ValueError):  # The ranks have met, though their call has failed.
+            self._point = point
+            raise
+        return result
+
+    def _gather(self, gather: control.Gather, at: At) -> list[np.ndarray] | None:
+        reached = self._at(at, lambda point: self._stepper.barrier(point, gather))
+        return (
+            [encoding.decode(np.frombuffer(each, np.uint8)) for each in reached.gathered] if reached.applied else None
+        )
+
+    def _use_saved(self, name: str, load: bool, at: At) -> bool | None:
+        try:
+            command = control.UseSaved(msgspec.convert(inputs.name(name, "a saved model"), control.SavedName), load)
+        except msgspec.ValidationError:
+            raise ValueError(
+                f"the name of a saved model is no path: it has up to 100 letters, digits, blanks and any of . _ - =, "
+                f"and cannot be {name!r:.120}"
+            ) from None
+        return self._at(at, lambda point: self._stepper.use_saved(point, command)) or None
 
     def _leave(self, failed: bool, unfinished: bool = False) -> None:
         atexit.unregister(self._leave_at_exit)
@@ -300,6 +396,16 @@ class Worker:
             arrays[number] = plan.out[start : start + size].reshape(shape)
             start += size
         return [plan], tensors, arrays
+
+
+def _encoded(array: ArrayLike | None, workers: int) -> bytes:
+    """These bytes pass through the coordinator, which bounds them."""
+    given, most = inputs.as_array(array), limits.GATHERED_BYTES // workers
+    if given.dtype.hasobject:
+        raise TypeError(f"workers can share arrays of numbers or strings, not {array!r:.80}")
+    if given.nbytes > most:
+        raise ValueError(f"an array of {given.nbytes:,} bytes is past the limit of {most:,}; send a summary, or parts")
+    return encoding.encode(given).tobytes()
 
 
 def _is_failure(error: BaseException | None) -> bool:

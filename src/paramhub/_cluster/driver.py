@@ -309,11 +309,11 @@ def _open_standard_streams() -> None:
 
 def _newest_checkpoint(claim: folder.Claim, config: ClusterConfig) -> tuple[Source, Model] | None:
     found = claim.newest()
-    if found and len(found[1].steps) != config.workers and not found[1].tasks:
+    if found and len(found[1].steps) != config.workers and not (found[1].tasks or found[1].batches):
         raise CheckpointError(
             f"{folder.shown(found[0].path)} holds the steps of {len(found[1].steps)} workers, and cannot resume with "
-            f"workers={config.workers}, as its run did not use worker.tasks; to go on from its values, load it, with "
-            "another folder for checkpoints"
+            f"workers={config.workers}, as its run did not use worker.tasks or batches; to go on from its values, load "
+            "it, with another folder for checkpoints"
         )
     return found
 
@@ -321,4 +321,4 @@ def _newest_checkpoint(claim: folder.Claim, config: ClusterConfig) -> tuple[Sour
 def _initial_model(path: str) -> tuple[Source, Model]:
     """A model to resume from, without its progress. That loads it before any worker can declare a parameter."""
     source, model = folder.read(folder.absolute(path))
-    return source, structs.replace(model, steps=[], tasks={}, lineage=None)
+    return source, structs.replace(model, steps=[], tasks={}, batches={}, lineage=None)

@@ -22,6 +22,7 @@ class BarriersState(Struct):
     waiting: dict[Point, set[int]] = {}
     reached: dict[int, Point] = {}  # each rank's latest point
     inherited: set[int] = set()  # the ranks whose latest point is that of a process that has ended
+    opened: Point = COUNTED  # the highest point that any rank has gone on from
     # The rest is about the counted barriers.
     passed: int = 0
     in_set_up: int = 0  # how many of those were passed before the first round
@@ -62,8 +63,11 @@ class Barriers:
         """A restarted process takes its first step, so it will not repeat any more of the set-up's barriers."""
         self._state.to_repeat.pop(rank, None)
 
-    def arrive(self, rank: int, point: Point) -> bool:
-        """Returns True if the others have gone on from this barrier already. Otherwise the rank now waits at it."""
+    def arrive(self, rank: int, point: Point, joins: bool = False) -> bool:
+        """Returns True if the others have gone on from this barrier already. Otherwise the rank now waits at it.
+
+        A rank that `joins` also waits if any other does, so that they leave together.
+        """
         state = self._state
         if point == COUNTED:
             if state.to_repeat.get(rank):
@@ -73,26 +77,32 @@ class Barriers:
         else:
             state.reached[rank] = point
             state.inherited.discard(rank)
-            if self._rounds.active_beside(rank) and self._all_have_reached(point):
+            has_company = joins and point in state.waiting
+            if not has_company and self._rounds.active_beside(rank) and self._all_have_reached(point):
                 return True
         state.waiting.setdefault(point, set()).add(rank)
         return False
 
-    def open(self) -> tuple[list[int], Failure | None]:
-        """Takes out the ranks that wait no longer. They may get an error."""
+    def open(self) -> tuple[list[int], Point, Failure | None]:
+        """Takes out the ranks that wait no longer, with their point. They may get an error."""
         state = self._state
         lowest = min((point for point in state.waiting if point != COUNTED), default=None)
         if lowest is not None and self._all_have_reached(lowest):
-            return sorted(state.waiting.pop(lowest)), None
+            return sorted(state.waiting.pop(lowest)), lowest, None
         if COUNTED not in state.waiting or any(True for _ in self._rounds.live):
-            return [], None
+            return [], COUNTED, None
         ranks = sorted(state.waiting.pop(COUNTED))
         if lowest is not None:
             text = f"this barrier has no point, while other workers wait at the barrier {lowest}; {_CURE}"
-            return ranks, Failure.of(BarrierInDoubt(text))
+            return ranks, COUNTED, Failure.of(BarrierInDoubt(text))
         state.passed, state.rounds_at_last = state.passed + 1, self._rounds.closed
         state.in_set_up += not self._rounds.closed
-        return ranks, None
+        return ranks, COUNTED, None
+
+    def go_on_from(self, point: Point) -> bool:
+        """Notes that some ranks do so, and returns whether others have done it before them."""
+        is_repeat, self._state.opened = COUNTED != point <= self._state.opened, max(self._state.opened, point)
+        return is_repeat
 
     def _all_have_reached(self, point: Point) -> bool:
         earlier = (ranks for other, ranks in self._state.waiting.items() if other < point)

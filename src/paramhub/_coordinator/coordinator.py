@@ -7,7 +7,16 @@ from paramhub._coordinator import disk
 from paramhub._coordinator.barriers import BarriersState
 from paramhub._coordinator.catalog import Catalog
 from paramhub._coordinator.disk_queue import DiskQueue
-from paramhub._coordinator.events import Events, MapSwitched, ParametersLoaded, Polled, SaveFirst, SendStats, ServerLost
+from paramhub._coordinator.events import (
+    Called,
+    Events,
+    MapSwitched,
+    ParametersLoaded,
+    Polled,
+    SaveFirst,
+    SendStats,
+    ServerLost,
+)
 from paramhub._coordinator.groups import ServerGroups
 from paramhub._coordinator.loads import Loads
 from paramhub._coordinator.log import Log, PendingEntry
@@ -30,11 +39,12 @@ from paramhub._protocol.control import Answer, CallId
 _CHANGES = (
     *(control.Commit, control.Barrier, control.Meet, control.Leave, control.TakeTask, control.Declare, control.Act),
     *(control.Set, control.SetOptions, control.LoadModel, control.DropParameter, entries.Publish, control.EndRun),
+    *(control.OpenFiles, control.UseSaved),
 )
 # These calls are refused while there is no journal.
 _WRITES = (
     *(control.Commit, control.Declare, control.Act, control.Set, control.SetOptions),
-    *(control.LoadModel, control.DropParameter),
+    *(control.LoadModel, control.DropParameter, control.UseSaved),
 )
 
 
@@ -115,7 +125,9 @@ class Coordinator:
                 case MapSwitched():
                     self._saves.map_switched()
                 case ParametersLoaded() if self._run:
-                    self._run.names_added()
+                    self._run.loaded(event.call)
+                case Called():
+                    self.state.held.append(event.call)
                 case Polled(then=SendStats()):
                     self.members.answer(event.call, control.Pong(0, self.state.tally.record()))
                 case Polled(then=SaveFirst()):
@@ -228,11 +240,11 @@ class Coordinator:
         last_incarnation = self._run.state.last_incarnation if self._run else 0
         self._run = self.state.run = None  # The new run's steps count from the start, or from the checkpoint.
         resumed = bool(self.state.loads.resume and self.state.loads.resume.steps)
-        steps, tasks, _ = self.state.progress()
-        ranks = [Rank(number, count, resumed) for number, count in enumerate(steps)]
+        progress = self.state.progress()
+        ranks = [Rank(number, count, resumed) for number, count in enumerate(progress.steps)]
         self.state.run = RunState(restarts, ranks, RoundsState(), BarriersState(), last_incarnation=last_incarnation)
         self._run = Run(self.state.run, self._shared, self._set_up, self._saves)
-        self._run.scheduler.restore(tasks)
+        self._run.scheduler.restore(progress)
         self._catalog.begin_run()
         return self._run
 
@@ -252,6 +264,9 @@ class Coordinator:
                 raise JournalFull(_refusal(self.state.journal_failure))
             if isinstance(command, control.VisitorCommand):
                 answer = self._serve_visitor(call.id, command)
+            elif isinstance(command, control.UseSaved):
+                self._use_saved(call.id, command)
+                return
             elif isinstance(command, control.WorkerCommand):
                 answer = self._serve_worker(call.id, self.members.living(call.id[0]), command)
             elif isinstance(command, control.DriverCommand):
@@ -267,6 +282,17 @@ class Coordinator:
             answer = Failure.of(error)
         if answer:
             self.members.answer(call.id, answer)
+
+    def _use_saved(self, call: CallId, command: control.UseSaved) -> None:
+        if not (policy := self._saves.policy):
+            raise ValueError(
+                f"worker.{'load' if command.load else 'save'} keeps models in the cluster's folder of checkpoints, and "
+                "this cluster has none; give it checkpoints=ph.Checkpoints(path)"
+            )
+        if self.members.lost:
+            raise ClusterLost(self.members.lost)
+        path = folder.saved_path(policy.root, command.name)
+        self._loads.load(call, control.LoadModel(path)) if command.load else self._saves.save(call, path)
 
     def _run_of(self, member: Member) -> Run:
         if not (self._run and self._run.has(member)):  # the servers have forgotten it, and what it staged
@@ -296,6 +322,8 @@ class Coordinator:
                 run.barrier(member, call, command)
             case control.Meet():
                 run.meet(member, call, command)
+            case control.OpenFiles():
+                return self.log.reached(applied=run.open_files(command))
             case control.TakeTask():
                 run.take_task(member, call, command)
             case control.ReturnTasks():

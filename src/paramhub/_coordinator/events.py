@@ -40,9 +40,17 @@ class MapSwitched:
     """A new shard map has taken effect."""
 
 
-class ParametersLoaded:
+class ParametersLoaded(NamedTuple):
     """A load has added parameters to the catalog."""
 
+    call: control.CallId | None
 
-Event = Polled | ServerLost | MapSwitched | ParametersLoaded
+
+class Called(NamedTuple):
+    """The coordinator makes this call to itself, for the ranks that a barrier has released."""
+
+    call: control.Call
+
+
+Event = Polled | ServerLost | MapSwitched | ParametersLoaded | Called
 Events = collections.deque[Event]

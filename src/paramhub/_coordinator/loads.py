@@ -65,7 +65,7 @@ class Loads:
         self._groups.level()
         self._log.append_pending(entries.Install(pending.position, not failure), "change", pending.call, failure)
         if not failure:
-            self._add(model)
+            self._add(model, pending.call)
 
     def _refusal(self, model: Model) -> Failure | None:
         try:
@@ -75,8 +75,9 @@ class Loads:
             return Failure.of(error)
         return None
 
-    def _add(self, model: Model) -> None:
-        self._log.state.round = max(self._log.state.round, model.round)
+    def _add(self, model: Model, call: control.CallId | None = None) -> None:
+        if model.round > self._log.state.round:
+            self._log.state.round, self._log.state.round_time = model.round, model.time
         for parameter in model.parameters:
             self._catalog.add(parameter.spec, loaded=True)
-        self._events.append(ParametersLoaded())
+        self._events.append(ParametersLoaded(call))

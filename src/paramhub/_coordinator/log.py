@@ -35,6 +35,7 @@ class LogState(Struct):
     position: int = 0
     written: int = 0  # the position of the last entry that changed a parameter
     round: int = 0
+    round_time: float | None = None  # the wall-clock time of the last round
     drops: int = 0  # of parameters
     kept: list[bytes] = []  # the last entries, until every server has applied them
     applied: dict[int, int] = {}  # by server, for each one that is live or yet to join
@@ -45,8 +46,9 @@ class Log:
     def __init__(self, state: LogState, outbox: Outbox) -> None:
         self.state, self._outbox = state, outbox
 
-    def reached(self, applied: bool = True) -> control.Reached:
-        return control.Reached(self.state.position, self.state.written, applied, drops=self.state.drops)
+    def reached(self, applied: bool = True, gathered: list[bytes] | None = None) -> control.Reached:
+        state = self.state
+        return control.Reached(state.position, state.written, applied, drops=state.drops, gathered=gathered or [])
 
     def append(self, entry: entries.Entry) -> int:
         state = self.state

@@ -48,6 +48,7 @@ class MembersState(Struct):
     polls: dict[int, Poll] = {}
     last_poll: int = 0
     leases: dict[int, int] = {}  # the ticks for which a dead worker may still use what it prefetched; see `Renew`
+    riders: list[tuple[CallId, CallId]] = []  # Each first call gets the answer of the second.
     lost: str | None = None  # why the cluster cannot go on
 
 
@@ -94,6 +95,13 @@ class Members:
         if (member := self.find(call[0])) and member.calls[call[1]][0] == call[2]:
             member.calls[call[1]] = call[2], answer
         self._outbox.answers.append((call, answer))
+        if riders := self._state.riders:
+            self._state.riders = [each for each in riders if each[1] != call]
+            for rider in (rider for rider, leader in riders if leader == call):
+                self.answer(rider, answer)
+
+    def share_answer(self, leader: CallId, riders: Iterable[CallId]) -> None:
+        self._state.riders += [(rider, leader) for rider in riders]
 
     def fail(self, call: CallId, error: Exception) -> None:
         self.answer(call, Failure.of(error))

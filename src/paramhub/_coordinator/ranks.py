@@ -23,6 +23,7 @@ class Rank(Struct):
     waiting: control.CallId | None = None  # for the answer to a commit, a barrier, a name or a task
     waited: int = 0  # ticks since that call, or since the rank was expected
     changes: dict[str, Change] = {}  # that it brought to the barrier
+    purpose: control.Gather | control.UseSaved | None = None  # of that barrier
     unsettled: int = 0
     launches: int = 0
     incarnation: int = 0
@@ -55,5 +56,6 @@ class RunState(Struct):
     measuring: int = 0  # the position of the `Measure` entry
     halted: bool = False  # a rank has failed for good: no round may close without it, and reach a checkpoint
     parked: list[CommittedStep] = []  # committed since then
+    restoring: tuple[control.CallId, control.SetUpCall] | None = None  # the last `worker.load`, to note once it is made
     evicted: list[int] = []  # incarnations
     last_incarnation: int = 0

@@ -6,12 +6,13 @@ from paramhub._coordinator.barriers import Barriers
 from paramhub._coordinator.clipping import clip_factor, clips_of
 from paramhub._coordinator.log import PendingEntry
 from paramhub._coordinator.members import Member
+from paramhub._coordinator.purposes import Purposes
 from paramhub._coordinator.ranks import CommittedStep, Rank, RunState
 from paramhub._coordinator.rounds import Outcome, Rounds
 from paramhub._coordinator.saves import Saves
 from paramhub._coordinator.set_up import SetUpRecord
 from paramhub._coordinator.shared import Shared
-from paramhub._coordinator.task_scheduler import TaskScheduler
+from paramhub._coordinator.task_scheduler import TaskScheduler, numbers_in
 from paramhub._core.errors import ClusterLost, Failure, RankTaken
 from paramhub._core.spec import Change
 from paramhub._protocol import control, entries
@@ -25,6 +26,7 @@ class Run:
         self._groups, self._catalog, self._tally = shared.groups, shared.catalog, shared.tally
         self._rounds = Rounds(shared.config, state.rounds)
         self._barriers, self._set_up = Barriers(state.barriers, self._rounds), set_up
+        self._purposes = Purposes(state, shared, set_up)
         self.scheduler = TaskScheduler(state, shared.config, self._rounds)
 
     @property
@@ -84,8 +86,8 @@ class Run:
 
     def commit(self, member: Member, call: CallId, commit: control.Commit) -> None:
         rank, step = self._idle_rank(member), CommittedStep(member.rank, call, commit)
-        if commit.done:
-            self.scheduler.hand_in(rank.number, commit.done)
+        if commit.done or commit.advanced:
+            self.scheduler.hand_in(rank.number, numbers_in(commit))
         if rank.repeats_set_up:
             rank.repeats_set_up = False
             self._barriers.end_set_up(rank.number)
@@ -98,11 +100,11 @@ class Run:
 
     def barrier(self, member: Member, call: CallId, barrier: control.Barrier) -> None:
         rank = self._idle_rank(member)
-        is_repeat = self._barriers.arrive(rank.number, barrier.point)
-        rank.waiting, rank.changes = call, barrier.changes
-        self.scheduler.release(rank.number)
+        is_repeat = self._barriers.arrive(rank.number, barrier.point, joins=bool(barrier.purpose))
+        rank.waiting, rank.changes, rank.purpose = call, barrier.changes, barrier.purpose
+        self.scheduler.release(rank.number, barrier.kept)
         if is_repeat:  # The rank stays in the rounds, so that none closes without it.
-            self._pass_barrier([rank.number])
+            self._pass_barrier([rank.number], barrier.point, is_late=not barrier.point)
         if not self.state.halted:
             self._carry_out(Outcome() if is_repeat else self._rounds.barrier(rank.number))
 
@@ -119,6 +121,15 @@ class Run:
         self._apply(steps, clip_factor(steps, pending))
         self._saves.after_rounds(1)
         self._carry_out(None)
+
+    def open_files(self, command: control.OpenFiles) -> bool:
+        has_work = self.scheduler.open_files(command)
+        self._carry_out(Outcome())
+        return has_work
+
+    def loaded(self, call: CallId | None) -> None:
+        self._purposes.loaded(call)
+        self.names_added()
 
     def take_task(self, member: Member, call: CallId, command: control.TakeTask) -> None:
         rank = self._idle_rank(member)
@@ -248,7 +259,7 @@ class Run:
         self.state.awaited.pop(rank.number, None)
         self.state.meeting.pop(rank.number, None)
         self._barriers.leave(rank.number)
-        self.scheduler.release(rank.number)
+        self.scheduler.release(rank.number, {})
         if member:
             steps = self._unsettled() if rank.unsettled else []
             self._log.append(entries.Forget(member, [step.commit.stage for step in steps if step.call[0] == member]))
@@ -300,7 +311,7 @@ class Run:
             self.state.awaited.clear()
 
     def _apply(self, steps: list[CommittedStep], factor: float = 1.0) -> None:
-        self._log.state.round += 1
+        self._log.state.round, self._log.state.round_time = self._log.state.round + 1, self._tally.now
         self._tally.rounds += 1
         for step in steps:
             self._settle(step, applied=True)
@@ -315,8 +326,8 @@ class Run:
         self._tally.count_step(step.rank, applied)
         if commit.metrics:
             self._tally.log(self._log.state.round, commit.metrics)
-        if commit.done:
-            self.scheduler.settle(commit.done, applied)
+        if commit.done or commit.advanced:
+            self.scheduler.settle_step(step, applied)
 
     def _discard(self, step: CommittedStep) -> None:
         self._log.append(entries.Discard((step.call[0], step.commit.stage)))
@@ -333,19 +344,25 @@ class Run:
                 self._answer(ranks[step.rank], structs.replace(reached, tasks=dealt[step.rank]) if dealt else reached)
 
     def _open_barrier(self) -> None:
-        ranks, failure = self._barriers.open()
+        ranks, point, failure = self._barriers.open()
         for rank in ranks:
             self._rounds.enter(rank)
         if ranks:
-            self._pass_barrier(ranks, failure)
+            self._pass_barrier(ranks, point, failure)
 
-    def _pass_barrier(self, numbers: list[int], failure: Failure | None = None) -> None:
+    def _pass_barrier(
+        self, numbers: list[int], point: control.Point, failure: Failure | None = None, is_late: bool = False
+    ) -> None:
         ranks = [self.state.ranks[number] for number in numbers]
         self._catalog.configure(_merged([rank.changes for rank in ranks]))
         self._catalog.pass_barrier()
         self._groups.level()
+        is_late |= self._barriers.go_on_from(point) and len(ranks) < self._config.workers
+        answer = failure or self._purposes.fulfil(ranks, point, is_late)
         for rank in ranks:
-            self._answer(rank, failure or self._log.reached())
+            rank.purpose = None
+            if answer:
+                self._answer(rank, answer)
 
     def _answer_taker(self, rank: Rank, name: str, dealt: control.Dealt) -> None:
         self._answer(rank, structs.replace(self._log.reached(), tasks={name: dealt}))

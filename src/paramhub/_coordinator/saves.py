@@ -19,7 +19,7 @@ from paramhub._core import code
 from paramhub._core.errors import ClusterLost, Failure
 from paramhub._core.spec import TensorSpec
 from paramhub._protocol import control, entries
-from paramhub._protocol.saved import Lineage, Model, SavedParameter, SetUp, TaskProgress
+from paramhub._protocol.saved import FileProgress, Lineage, Model, SavedParameter, SetUp, TaskProgress
 
 _MOST_COPIED = 64 << 20  # bytes of tensors for which more than one checkpoint may wait, each with its own copy
 _LONGEST_PAUSE = 5.0  # seconds between two attempts while deltas fail
@@ -31,6 +31,7 @@ class Progress(NamedTuple):
     steps: list[int]  # by rank
     tasks: dict[str, TaskProgress]
     set_up: SetUp
+    batches: list[FileProgress]
 
 
 class CheckpointPolicy(Struct, frozen=True):
@@ -257,10 +258,9 @@ class Saves:
         save.writers = [map.replica_servers[partition][0] for partition in map.with_state]
         entry = entries.Snapshot(save.writers, save.kind == "delta", state.delta_failed, starts_chain, save.optional)
         save.stage, save.snapshot, save.holds = "taken", self._log.append_pending(entry, "save"), log.written
-        (steps, tasks, set_up), parts = self._progress(), f"parts-{self._digest(save.snapshot)}"
-        save.model = Model(
-            log.round, steps, map.shards, parts, [], tasks, lineage, {} if save.kind == "save" else set_up
-        )
+        (steps, tasks, set_up, batches), parts = self._progress(), f"parts-{self._digest(save.snapshot)}"
+        set_up, time = {} if save.kind == "save" else set_up, log.round_time or self._tally.now
+        save.model = Model(log.round, steps, map.shards, parts, [], tasks, lineage, set_up, batches, time)
 
     def _give_up(self, save: Save) -> None:
         save.again = True

@@ -36,6 +36,9 @@ class SetUpRecord:
         if self._state.calls.pop(name, None):
             self._recount()
 
+    def has(self, call: control.SetUpCall, rank: int) -> bool:
+        return call.digest in self._state.calls.get(call.name, {}).get(rank, {})
+
     def is_due(self, call: control.SetUpCall, rank: int, steps: int, restarted: bool, round: int) -> bool:
         """Notes a call that a process makes before its first step, and says whether it is to be performed."""
         state = self._state

@@ -5,6 +5,7 @@ from msgspec import Struct
 from paramhub._coordinator.catalog import CatalogState
 from paramhub._coordinator.disk import DiskDone
 from paramhub._coordinator.disk_queue import DiskState
+from paramhub._coordinator.files import progress_of
 from paramhub._coordinator.groups import GroupsState
 from paramhub._coordinator.loads import LoadsState
 from paramhub._coordinator.log import LogState
@@ -81,11 +82,12 @@ class State(Struct):
     def progress(self) -> Progress:
         set_up = SetUpRecord(self.set_up).copy()
         if self.run:
-            tasks = {name: each.progress() for name, each in self.run.tasks.items()}
-            return Progress([rank.steps for rank in self.run.ranks], tasks, set_up)
+            tasks = {name: each.progress() for name, each in self.run.tasks.items() if not each.files}
+            batches = progress_of({name: each.files for name, each in self.run.tasks.items() if each.files})
+            return Progress([rank.steps for rank in self.run.ranks], tasks, set_up, batches)
         resume, workers = self.loads.resume, self.config.workers
         steps = ((resume.steps if resume else []) + [0] * workers)[:workers]
-        return Progress(steps, resume.tasks if resume else {}, set_up)
+        return Progress(steps, resume.tasks if resume else {}, set_up, resume.batches if resume else [])
 
     @classmethod
     def first(

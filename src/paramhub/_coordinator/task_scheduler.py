@@ -6,8 +6,10 @@ so neither does who gets which number.
 
 from collections.abc import Callable, Mapping
 
+from paramhub._coordinator.files import Files
 from paramhub._coordinator.ranks import CommittedStep, Rank, RunState
 from paramhub._coordinator.rounds import Outcome, Rounds
+from paramhub._coordinator.saves import Progress
 from paramhub._coordinator.tasks import TaskSet
 from paramhub._core.settings import ClusterConfig
 from paramhub._protocol import control
@@ -18,17 +20,34 @@ class TaskScheduler:
     def __init__(self, run: RunState, config: ClusterConfig, rounds: Rounds[CommittedStep]) -> None:
         self._run, self._rounds, self._lockstep = run, rounds, config.in_lockstep
         self._stripes = config.workers if config.in_lockstep else 1
+        self._seed = config.seed
 
-    def restore(self, progress: Mapping[str, TaskProgress]) -> None:
-        self._run.tasks = {name: TaskSet.new(each, self._stripes) for name, each in progress.items()}
+    def restore(self, progress: Progress) -> None:
+        self._run.tasks = {name: TaskSet.new(each, self._stripes) for name, each in progress.tasks.items()}
+        for each in progress.batches:
+            self._run.tasks |= {name: self._of_files(Files.restore(each)) for name in each.names}
 
     def open(self, command: control.TakeTask) -> None:
-        if command.name not in self._run.tasks:
-            self._run.tasks[command.name] = TaskSet.new(TaskProgress(command.count, []), self._stripes)
-        if (count := self._run.tasks[command.name].count) != command.count:
-            raise ValueError(f"the tasks {command.name!r} have count={count} in this run, not {command.count}")
+        name, count = command.name, command.count
+        if name not in self._run.tasks:
+            self._run.tasks[name] = TaskSet.new(TaskProgress(count or 0, []), self._stripes)
+        if ((tasks := self._run.tasks[name]).files is None) == (count is None):
+            raise ValueError(f"{name!r} is the name of both tasks and batches; give each its own")
+        if count is not None and tasks.count != count:
+            raise ValueError(f"the tasks {name!r} have count={tasks.count} in this run, not {count}")
         if count:
-            self._run.found_done.setdefault(command.name, self._run.tasks[command.name].finished)
+            self._run.found_done.setdefault(name, tasks.finished)
+
+    def open_files(self, command: control.OpenFiles) -> bool:
+        """Returns whether any of the files has rows that are not done."""
+        tasks = self._run.tasks.setdefault(command.name, self._of_files(Files()))
+        if tasks.files is None:
+            raise ValueError(f"{command.name!r} is the name of both tasks and batches; give each its own")
+        added = tasks.files.add(command, self._seed)
+        tasks.count, tasks.left = tasks.count + added, tasks.left + added
+        if added or command.name not in self._run.found_done:
+            self._run.found_done[command.name] = tasks.finished
+        return any(key in tasks.files.sizes for key, _ in command.files)
 
     def hand_in(self, rank: int, numbers: Mapping[str, list[int]]) -> None:
         for name, its in numbers.items():
@@ -38,17 +57,29 @@ class TaskScheduler:
             self._run.tasks[name].hand_in(rank, its)
 
     def hand_back(self, step: CommittedStep) -> None:
-        for name, numbers in step.commit.done.items():
+        for name, numbers in numbers_in(step.commit).items():
             self._run.tasks[name].hand_back(step.rank, numbers)
 
     def settle(self, numbers: Mapping[str, list[int]], done: bool) -> None:
         for name, its in numbers.items():
             (self._run.tasks[name].finish if done else self._run.tasks[name].free)(its)
 
-    def release(self, rank: int) -> None:
+    def settle_step(self, step: CommittedStep, applied: bool) -> None:
+        """A row group that the step has done in part goes back to its worker, unless that is gone."""
+        for name, rows in step.commit.advanced.items():
+            tasks = self._run.tasks[name]
+            for number in rows if applied and tasks.files else ():
+                tasks.files.advance(number, rows[number])  # type: ignore[union-attr]
+            if self._run.ranks[step.rank].member == step.call[0]:
+                tasks.hand_back(step.rank, rows)
+            else:
+                tasks.free(rows)
+        self.settle(step.commit.done, applied)
+
+    def release(self, rank: int, kept: Mapping[str, list[int]]) -> None:
         self._run.takers.pop(rank, None)
-        for tasks in self._run.tasks.values():
-            tasks.release(rank)
+        for name, tasks in self._run.tasks.items():
+            tasks.release(rank, kept.get(name, ()))
 
     def replenish(self, steps: list[CommittedStep]) -> dict[int, dict[str, control.Dealt]]:
         """Gives each step's rank as many numbers as it handed in, so that its next step needs no further call."""
@@ -65,7 +96,7 @@ class TaskScheduler:
                         and (new := self._run.tasks[name].deal(step.rank, from_others)) is not None
                     ):
                         numbers.append(new)
-        return dealt
+        return {rank: {name: self._described(name, each) for name, each in its.items()} for rank, its in dealt.items()}
 
     def serve(self, answer: Callable[[Rank, str, control.Dealt], None]) -> Outcome[CommittedStep] | None:
         """Answers the ranks that wait for a task, if it can. If one must leave the rounds, it returns the outcome."""
@@ -89,4 +120,18 @@ class TaskScheduler:
 
     def _end_wait(self, rank: int, answer: Callable[[Rank, str, control.Dealt], None], dealt: control.Dealt) -> None:
         self._rounds.enter(rank)
-        answer(self._run.ranks[rank], self._run.takers.pop(rank), dealt)
+        answer(self._run.ranks[rank], name := self._run.takers.pop(rank), self._described(name, dealt))
+
+    def _described(self, name: str, dealt: control.Dealt) -> control.Dealt:
+        files = self._run.tasks[name].files
+        return control.Dealt(dealt.numbers, dealt.finished, list(map(files.piece, dealt.numbers))) if files else dealt
+
+    def _of_files(self, files: Files) -> TaskSet:
+        tasks = TaskSet.new(TaskProgress(0, []), self._stripes)
+        tasks.files = files
+        return tasks
+
+
+def numbers_in(commit: control.Commit) -> dict[str, list[int]]:
+    """The tasks that a step has done, wholly or in part."""
+    return commit.done | {name: [*commit.done.get(name, ()), *rows] for name, rows in commit.advanced.items()}

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from paramhub._coordinator.files import Files
 from paramhub._protocol.saved import TaskProgress
 
 _LISTED = 16  # While the stripes are at most this many places apart, progress is saved as plain ranges of numbers.
@@ -23,6 +24,8 @@ class TaskSet(Struct):
     done: list[list[int]]  # by stripe: the start and the exclusive end of each range of places, in order
     held: dict[int, set[int]] = {}  # by rank
     returned: list[int] = []  # a heap
+    gave_back: dict[int, list[int]] = {}  # by rank: the returned numbers that it gets first
+    files: Files | None = None  # what the numbers stand for, in a loop of `worker.batches`
 
     @classmethod
     def new(cls, progress: TaskProgress, stripes: int) -> "TaskSet":
@@ -63,7 +66,12 @@ class TaskSet(Struct):
     def deal(self, rank: int, from_others: bool) -> int | None:
         """A free number for a rank, if there is one in its own stripe or, with `from_others`, anywhere."""
         stripes = len(self.done)
-        if from_others and self.returned:
+        own = self.gave_back.get(rank, [])
+        own[:] = [number for number in own if number in self.returned]
+        if own:
+            self.returned.remove(number := own.pop(0))
+            heapq.heapify(self.returned)
+        elif from_others and self.returned:
             number = heapq.heappop(self.returned)
         else:
             number = self._peek(rank) if rank < stripes else self.count
@@ -89,13 +97,21 @@ class TaskSet(Struct):
         for number in numbers:
             place, stripe = divmod(number, len(self.done))
             self._mark(stripe, place, place + 1)
+            if self.files:
+                self.files.advance(number)
 
     def free(self, numbers: Iterable[int]) -> None:
         for number in sorted(numbers):
             heapq.heappush(self.returned, number)
 
-    def release(self, rank: int) -> None:
-        self.free(self.held.pop(rank, ()))
+    def release(self, rank: int, kept: Iterable[int] = ()) -> None:
+        """A rank has decoded the row groups that it gives back, so it gets those again if no other has taken them."""
+        held = self.held.pop(rank, set())
+        self.free(released := held.difference(kept))
+        if held - released:
+            self.held[rank] = held - released
+        if self.files and released:
+            self.gave_back[rank] = sorted(released)
 
     def _mark(self, stripe: int, start: int, stop: int) -> None:
         """Adds a range of places that were not done. It joins the ranges that it touches."""

@@ -5,8 +5,11 @@ With all arithmetic modulo 2**64, and text as its UTF-8 bytes:
     digest(seed, bytes) = mix(FNV-1a of the bytes, starting from seed)
     id = digest(digest(0xCBF29CE484222325, namespace), string), read as a signed number
 
+A missing value is the bytes `\\xffmissing`, which are no UTF-8 text.
 `mix` is SplitMix64's finaliser. FNV-1a alone leaves the low bits of similar strings alike.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +19,7 @@ from paramhub._core.jit import inline, kernel
 _FNV_BASIS = np.uint64(0xCBF29CE484222325)
 _FNV_PRIME = np.uint64(0x100000001B3)
 _MINUS, _ZERO = b"-0"
+_MISSING = b"\xffmissing"
 
 
 @inline
@@ -68,12 +72,20 @@ def hash_ids(strings: ArrayLike, namespace: str = "") -> NDArray[np.int64]:
 
     An id depends on the UTF-8 bytes of the string and of `namespace` alone, and is the same in every process and
     release. Give each column its own namespace, so that user "7" and item "7" differ. An integer has the id of its
-    decimal text, and bytes are hashed as they are. Anything else is a `TypeError`, as a float or a boolean has no one
-    spelling.
+    decimal text, and bytes are hashed as they are. A missing value, such as None or NaN, has one id for each namespace.
+    Anything else is a `TypeError`, as a float or a boolean has no one spelling.
+
+    It takes lists, NumPy arrays, torch tensors, Arrow arrays, and pandas and Polars series.
     """
     if not isinstance(namespace, str):
         raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")
     seed = namespace_seed(namespace)
+    if (column := _as_arrow(strings)) is not None:
+        return _hash_arrow(column, namespace)
+    if isinstance(strings, np.ma.MaskedArray):
+        return np.where(
+            np.ma.getmaskarray(strings), hash_ids([_MISSING], namespace)[0], hash_ids(strings.filled(), namespace)
+        )
     # A list is kept as objects, because NumPy would turn [True, 2] into integers and [1.5, "a"] into strings.
     items = np.asarray(strings, dtype=None if hasattr(strings, "__array__") else object)
     if items.dtype.kind in "iu":
@@ -90,4 +102,44 @@ def _text(item: object) -> bytes:
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool | np.timedelta64):
         return b"%d" % int(item)
-    raise TypeError(f"hash_ids takes strings or integers, but got {item!r:.60} of type {type(item).__name__}")
+    if item is None or type(item).__name__ == "NAType" or (isinstance(item, float | np.floating) and np.isnan(item)):
+        return _MISSING
+    cure = '; if they are integers with gaps, use astype("Int64") in pandas' if isinstance(item, float) else ""
+    raise TypeError(f"hash_ids takes strings or integers, but got {item!r:.60} of type {type(item).__name__}{cure}")
+
+
+def _as_arrow(values: Any) -> Any:
+    """Returns a column as a chunked array, or None if it is none. NumPy would round integers with gaps to floats."""
+    is_pandas = hasattr(values, "isna") and values.ndim == 1 and not isinstance(values.dtype, np.dtype)
+    is_arrow = not hasattr(values, "isna") and any(
+        hasattr(values, f"__arrow_c_{kind}__") for kind in ("array", "stream")
+    )
+    if not (is_pandas or is_arrow):
+        return None
+    import pyarrow as pa
+
+    column = pa.chunked_array(values) if is_arrow and hasattr(values, "__arrow_c_stream__") else pa.array(values)
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+
+
+def _hash_arrow(column: Any, namespace: str) -> NDArray[np.int64]:
+    import pyarrow as pa
+
+    missing, parts = hash_ids([_MISSING], namespace)[0], [np.empty(0, np.int64)]
+    for chunk in column.chunks:
+        if chunk.null_count == len(chunk):
+            hashes = np.empty(len(chunk), np.int64)
+        elif pa.types.is_dictionary(chunk.type):
+            hashes = hash_ids(chunk.dictionary, namespace)[chunk.indices.fill_null(0).to_numpy()]
+        elif pa.types.is_integer(chunk.type):
+            hashes = hash_ids(chunk.fill_null(0).to_numpy(), namespace)
+        elif "string" in str(chunk.type).partition("<")[0] or "binary" in str(chunk.type).partition("<")[0]:
+            text = chunk.cast(pa.large_binary())
+            _, offsets, data = text.buffers()
+            edges = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1].copy()
+            content = np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8)
+            hashes = _digest_all(namespace_seed(namespace), content, edges).view(np.int64)
+        else:
+            raise TypeError(f"hash_ids takes strings or integers, but got a column of {chunk.type}")
+        parts.append(np.where(chunk.is_null().to_numpy(False), missing, hashes) if chunk.null_count else hashes)
+    return np.concatenate(parts)

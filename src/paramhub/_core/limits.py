@@ -14,6 +14,7 @@ ROWS_PER_SHARD = 2**32 - 2
 SPILLED_ROWS = 2**30  # of a shard, on a server with a spill_dir
 EXPIRY_ROUNDS = 2**40
 TASKS = 2**40
+GATHERED_BYTES = 2**25  # of all workers' arrays in one `all_gather` or `broadcast`
 POINT_LENGTH = 16  # numbers in a barrier's point
 SET_UP_CALLS = 2**16  # changes before the workers' first steps that a job remembers
 METRICS = 256  # names in one cluster

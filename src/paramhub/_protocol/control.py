@@ -153,6 +153,7 @@ class Commit(Message, frozen=True):
     metrics: dict[Name, float] = {}
     done: dict[Name, list[Count]] = {}  # tasks
     clip: Clip | None = None
+    advanced: dict[Name, dict[Count, Count]] = {}  # row groups that the step has done in part, with their rows so far
 
 
 class Meet(Message, frozen=True):
@@ -165,9 +166,30 @@ class Meet(Message, frozen=True):
     everyone: bool = False
 
 
+SavedName = Annotated[str, Meta(pattern=r"\A\w([\w .=-]{0,98}[\w=-])?\Z")]
+
+
+class Gather(Message, frozen=True):
+    """The ranks at a barrier get each other's `data`. With a `root`, only that rank has any."""
+
+    data: bytes | None
+    root: Count | None = None
+
+
+class UseSaved(Message, frozen=True):
+    """The servers save the model under a name, or `load` it. The coordinator makes this call once a barrier opens."""
+
+    name: SavedName
+    load: bool
+
+
 class Barrier(Message, frozen=True):
+    """With a `purpose`, the answer is not `applied` if the other ranks have fulfilled that without this one."""
+
     changes: dict[Name, Change]
     point: Annotated[Point, Meta(max_length=limits.POINT_LENGTH)] = ()  # empty if it is matched by count
+    purpose: Gather | UseSaved | None = None
+    kept: dict[Name, list[Count]] = {}  # the row groups that its current step has rows of, which it goes on holding
 
 
 class Leave(Message, frozen=True):
@@ -177,9 +199,20 @@ class Leave(Message, frozen=True):
     unfinished: bool = False  # it is closed while an exception is under way, so another process may continue its rank
 
 
+class OpenFiles(Message, frozen=True):
+    """Makes tasks of the row groups of these files, each of which is its key and the rows of its groups.
+
+    The answer is not `applied` if all of these files are done.
+    """
+
+    name: Name
+    files: list[tuple[Count, list[Count]]]
+    shuffle: bool
+
+
 class TakeTask(Message, frozen=True):
     name: Name
-    count: Count
+    count: Count | None  # None for the row groups of files
 
 
 class ReturnTasks(Message, frozen=True):
@@ -330,14 +363,14 @@ class Shutdown(Message, frozen=True):
     cause: str
 
 
-WorkerCommand = Commit | Barrier | Meet | Leave | TakeTask | ReturnTasks
+WorkerCommand = Commit | Barrier | Meet | Leave | OpenFiles | TakeTask | ReturnTasks
 ChangeCommand = Declare | Act | Abandon | Collected | Set | SetOptions
 MemberCommand = Begin | Renew | Open | ListNames | Unreachable | Checkpoint
 VisitorCommand = GetStatus | GetSummary | GetStats | Resize
 DriverCommand = (
     StartRun | Launch | EndRun | ServerEnded | SaveModel | LoadModel | DropParameter | AwaitResume | Shutdown | Publish
 )
-Command = WorkerCommand | ChangeCommand | MemberCommand | VisitorCommand | DriverCommand
+Command = WorkerCommand | ChangeCommand | MemberCommand | VisitorCommand | DriverCommand | UseSaved
 CallId = tuple[Count, Count, Count]
 
 
@@ -348,9 +381,19 @@ class Call(Message, frozen=True):
     command: Command
 
 
+class Piece(Struct, frozen=True, array_like=True):
+    """The row group that a task stands for. Its rows before `start` are done."""
+
+    file: Count
+    group: Count
+    start: Count
+    shuffled: bool
+
+
 class Dealt(Struct, frozen=True, array_like=True):
     numbers: list[Count]
     finished: bool = False  # all numbers are done
+    pieces: list[Piece] = []  # one for each number, if they are row groups
 
 
 class Reached(Message, frozen=True):
@@ -362,6 +405,7 @@ class Reached(Message, frozen=True):
     tasks: dict[Name, Dealt] = {}
     offers: dict[Count, dict[str, Count]] = {}  # of the ranks that have met
     drops: Count = 0  # how many parameters have been dropped so far
+    gathered: list[bytes] = []  # in the order of ranks
 
 
 class Restage(Message, frozen=True):

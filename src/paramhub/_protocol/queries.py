@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from msgspec import Meta, Struct
 
+from paramhub._core import limits
 from paramhub._core.errors import Failure
 from paramhub._core.spec import Bits, Change, Count, Name, Spec
 from paramhub._protocol.base import Message
@@ -122,6 +123,20 @@ class Compute(Message, frozen=True):
     slot: int | None
 
 
+class TopK(Message, frozen=True):
+    """In: the queries, the ids that they leave out, and each query's start among those. Extras: ids and scores."""
+
+    name: Name
+    k: Annotated[int, Meta(ge=1, le=limits.IDS_PER_CALL)]
+
+
+class Windows(Message, frozen=True):
+    """In: some of `count` equal windows of the ids' hashes. Extras: the stored ids in those."""
+
+    name: Name
+    count: Annotated[int, Meta(ge=1, le=2**32)]
+
+
 class Prepare(Message, frozen=True):
     """Compiles another definition of a parameter's rule, or fails."""
 
@@ -226,6 +241,8 @@ Query = (
     | ReadChunk
     | ReadPart
     | Compute
+    | TopK
+    | Windows
     | Prepare
     | Stage
     | Collect

@@ -38,6 +38,18 @@ class TaskProgress(Struct, frozen=True, omit_defaults=True):
     stripes: list[list[tuple[Count, Count]]] = []
 
 
+class FileProgress(Struct, frozen=True):
+    """Which rows the `worker.batches` loops of these names have done. A file's key is a hash of its path and its end.
+
+    A file that is `begun` has a number for each of its row groups: how many of its first rows are done or, below zero,
+    how many of its shuffled rows.
+    """
+
+    names: list[Name]
+    finished: bytes  # the keys of the files that are done, as little-endian int64s
+    begun: dict[Count, list[int]]
+
+
 # The changes that ranks made before a process's first step: by parameter, rank and digest of the call, the round of the
 # change and the rank's steps when a process last made the call. The steps stay 0 for the rank's first set-up.
 SetUp = dict[Name, dict[Count, dict[str, tuple[Count, Count]]]]
@@ -69,6 +81,8 @@ class Model(Struct, frozen=True, omit_defaults=True):
     tasks: dict[str, TaskProgress] = {}
     lineage: Lineage | None = None
     set_up: SetUp = {}
+    batches: list[FileProgress] = []
+    time: float | None = None  # at which its round was applied, in seconds since the epoch
 
 
 class Source(Struct, frozen=True):

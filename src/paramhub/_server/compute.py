@@ -1,5 +1,7 @@
 """Running a user's function over a shard."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from paramhub._core import code
@@ -8,18 +10,28 @@ from paramhub._core.function import Function
 from paramhub._protocol import values
 from paramhub._protocol.queries import Compute
 from paramhub._store.arrays import Bytes
+from paramhub._store.scan import Chunk
 from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 
 
-def compute(shard: AnyShard, query: Compute, arguments: Bytes, writing_at: int | None = None) -> Bytes:
-    """The encoded results of each chunk. Without `writing_at`, a writing function changes only copies."""
+def compute(
+    shard: AnyShard,
+    query: Compute,
+    arguments: Bytes,
+    writing_at: int | None = None,
+    chunks: Iterable[Chunk] | None = None,
+) -> Bytes:
+    """The encoded results of each chunk. Without `writing_at`, a writing function changes only copies.
+
+    The `chunks` are by default the shard's as it is now.
+    """
     function = code.find(query.code)
     if not isinstance(function, Function):
         raise TypeError(f"{function.__name__} is a rule, not a function")
     args, kwargs = values.decode(arguments)
     results: list[Bytes] = []
-    for ids, rows in shard.chunks(query.slot, writing_at):
+    for ids, rows in shard.chunks(query.slot, writing_at) if chunks is None else chunks:
         rows.flags.writeable = function.writes
         try:
             result = function.function(ids, rows, *args, **kwargs)

@@ -1,23 +1,27 @@
 """The queries that only read parameters. A model that is loaded into a process answers them too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from paramhub._core import limits
 from paramhub._protocol import queries
 from paramhub._protocol.queries import CHANGE, FULL, INLINE, PIECE, ROUNDED, UNCHANGED, Reply, Request
 from paramhub._server.compute import compute
 from paramhub._server.parameters import ParameterStore
-from paramhub._store import codec, moves
+from paramhub._store import codec, moves, search
 from paramhub._store.arrays import Bytes, Floats
 from paramhub._store.pager import Hold
 from paramhub._store.paging import ColdRows
 from paramhub._store.reading import Located
+from paramhub._store.scan import Chunk
+from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 Arrays = list[np.ndarray]
+Scanning = queries.Compute | queries.TopK
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
 _ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
@@ -39,13 +43,42 @@ def answer(parameters: ParameterStore, query: object, inputs: list[Bytes]) -> tu
         case queries.ReadPart():
             values, its_ids, ages, following = (shard := parameters.get(query.name)).read_part(query.part, query.start)
             return Reply(queries.Page(following, shard.t)), [values.reshape(-1), its_ids, ages]
-        case queries.Compute():
-            (arguments,) = inputs
-            return Reply(), [compute(parameters.get(query.name), query, arguments)]
+        case queries.Compute() | queries.TopK():
+            shard, slot = scanned(parameters, query)
+            return Reply(), go_through(shard, shard.chunks(slot), query, inputs)
+        case queries.Windows():
+            (windows,) = (each.view(np.int64) for each in inputs)
+            if len(windows) and not 0 <= windows.min() <= windows.max() < query.count:
+                raise ValueError("a window is out of range")
+            return Reply(), [parameters.find(query.name, TableShard).rows.index.ids_in(windows, query.count)]
         case queries.Prepare():
             parameters.get(query.name).try_change(query.change)
             return Reply(), []
     raise ValueError(f"{type(query).__name__} is out of place")
+
+
+def scanned(parameters: ParameterStore, query: Scanning) -> tuple[AnyShard, int | None]:
+    """The shard that a query goes through, and its slot."""
+    if isinstance(query, queries.TopK):
+        return parameters.find(query.name, TableShard), None
+    return parameters.get(query.name), query.slot
+
+
+def go_through(shard: AnyShard, chunks: Iterable[Chunk], query: Scanning, inputs: list[Bytes]) -> Arrays:
+    """Returns the extra arrays of the query's reply."""
+    if isinstance(query, queries.Compute):
+        (arguments,) = inputs
+        return [compute(shard, query, arguments, chunks=chunks)]
+    assert isinstance(shard, TableShard)
+    flat, excluded, edges = (
+        each.view(kind) for each, kind in zip(inputs, (np.float32, np.int64, np.int64), strict=True)
+    )
+    if (len(edges) - 1) * shard.spec.dim != len(flat) or (len(edges) - 1) * query.k > limits.IDS_PER_CALL:
+        raise ValueError(f"the queries do not fit {shard.spec}")
+    if not 0 <= edges.min() <= edges.max() <= len(excluded):
+        raise ValueError("the ids to leave out do not fit the queries")
+    found = search.top_k(chunks, flat.reshape(-1, shard.spec.dim), query.k, excluded, edges)
+    return [each.reshape(-1) for each in found]
 
 
 def read(

@@ -17,7 +17,7 @@ from paramhub._core.settings import MemorySettings
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.queries import Attach, Reply, Request
 from paramhub._protocol.shard_map import ShardMap
-from paramhub._server import snapshots
+from paramhub._server import reads, snapshots
 from paramhub._server.copying import ReplicaCopier
 from paramhub._server.lock import ReadWriteLock
 from paramhub._server.read_ahead import ReadAhead
@@ -25,6 +25,8 @@ from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
 from paramhub._store.arrays import Bytes
 from paramhub._store.rehearsal import rehearse
+from paramhub._store.scan import Scan, start_scan
+from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._transport.link import Link, Response, ShardRequest
 from paramhub._transport.membership import Membership
@@ -53,6 +55,8 @@ class RunningState:
     def answer(
         self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
     ) -> tuple[Reply, Arrays]:
+        if isinstance(request.query, reads.Scanning):
+            return self._answer_on_snapshot(attach, request, request.query, inputs)
         state, lock, exclusive = self.state, self.lock, isinstance(request.query, EXCLUSIVE)
         if state.pager.failure:  # The disk may have room again.
             self._alone(state.pager.settle)
@@ -137,14 +141,40 @@ class RunningState:
         finally:
             self.lock.release_write()
 
-    def _between_rounds(self, work: Callable[[], _T]) -> _T:
+    def _between_rounds(self, work: Callable[[], _T], ready: Callable[[], bool] = lambda: True) -> _T:
         """Reads go on meanwhile, but no other such work does."""
-        with self._taking:
-            self.lock.acquire_read(bool, True)
-            try:
+        self.lock.acquire_read(ready)
+        try:
+            with self._taking:
                 return work()
-            finally:
-                self.lock.release_read()
+        finally:
+            self.lock.release_read()
+
+    def _answer_on_snapshot(
+        self, attach: Attach, request: Request, query: reads.Scanning, inputs: list[Bytes]
+    ) -> tuple[Reply, Arrays]:
+        state, begun = self.state, list[tuple[AnyShard, Scan]]()
+
+        def begin(shard: AnyShard, slot: int | None) -> None:
+            begun.append((shard, start_scan(shard, slot)))
+            state.scans.append(begun[0][1])
+
+        reply, _ = self._between_rounds(
+            lambda: state.answer(attach, request, inputs, [], begin), lambda: state.can_answer(attach, request)
+        )
+        if not begun:
+            return reply, []
+        ((shard, scan),), extras = begun, Arrays()
+        self.busy[thread := threading.get_ident()] = query
+        try:
+            extras = reads.go_through(shard, iter(lambda: self._between_rounds(scan.next_chunk), None), query, inputs)
+        except Exception as error:
+            reply.failure = Failure.of(error)
+        finally:
+            del self.busy[thread]
+            state.scans.remove(scan)
+            self._between_rounds(scan.cancel)
+        return reply, extras
 
     def _write(self, event: control.Write) -> None:
         position, all_taken = event.snapshot, self.state.taken

@@ -27,6 +27,7 @@ from paramhub._store.applying import PreparedRound
 from paramhub._store.arrays import Bytes
 from paramhub._store.pager import Pager
 from paramhub._store.paging import ColdRows
+from paramhub._store.scan import Scan
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Snapshot
 from paramhub._store.table import TableShard
@@ -63,6 +64,7 @@ class ServerState:
         self._group = ServerGroup(map, self.replicas, query_master) if map and len(map.group_ends) > 1 else None
         self.room = Room(self.index, on_host, self._group, pager)
         self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
+        self.scans: list[Scan] = []
         self.copier: ReplicaCopier | None = None
         self._copy_started_at = 0  # the position of the `StartCopy` that is under way
         # By member, partition and the member's new shard:
@@ -77,7 +79,7 @@ class ServerState:
 
     @property
     def has_snapshots(self) -> bool:
-        return bool(self.taken or self._copy_sources)
+        return bool(self.taken or self._copy_sources or self.scans)
 
     def set_aside(self) -> int:
         """The bytes of old rows that snapshots hold."""
@@ -91,7 +93,9 @@ class ServerState:
         for snapshot in self.snapshots() if everything else ():
             snapshot.cancel(CheckpointError("the snapshot was given up, as its writing had stalled the rounds"))
 
-    def snapshots(self) -> Iterator[Snapshot]:
+    def snapshots(self) -> Iterator[Snapshot | Scan]:
+        """Those that rounds may have to wait for. A scan is among them only if its copies could pass a memory limit."""
+        yield from list(self.scans) if self.pager.limit < math.inf else ()
         for taken in self.taken.values():
             yield from taken.by_shard.values()
         yield from (source.snapshot for source in self._copy_sources.values() if source.snapshot)
@@ -105,9 +109,17 @@ class ServerState:
         return self._settled.get(attach.member, 0) >= query.after or not self.map or self.map.epoch != attach.epoch
 
     def answer(
-        self, attach: Attach, request: Request, inputs: list[Bytes], outputs: list[Bytes]
+        self,
+        attach: Attach,
+        request: Request,
+        inputs: list[Bytes],
+        outputs: list[Bytes],
+        begin_scan: Callable[[AnyShard, int | None], None] | None = None,
     ) -> tuple[Reply, Arrays]:
-        """Fills the outputs as `reads.read` does, and returns the reply with its extra arrays."""
+        """Fills the outputs as `reads.read` does, and returns the reply with its extra arrays.
+
+        With `begin_scan`, a query that goes through a whole parameter only calls that, and the caller does the rest.
+        """
         query, member, extras = request.query, attach.member, list[Bytes]()
         replica = self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
         try:
@@ -127,6 +139,9 @@ class ServerState:
                 # A late copy of a stage must not stay for ever. If the member is gone, its commit will say so.
                 if query.number > self._settled.get(member, 0):
                     self._stage(attach, replica, query, inputs)
+                reply = Reply()
+            elif begin_scan and isinstance(query, reads.Scanning):
+                begin_scan(*reads.scanned(replica.parameters, query))
                 reply = Reply()
             elif type(query) is queries.ReadAhead:
                 reply, self.read_ahead[member] = Reply(), reads.cold_rows(replica.parameters, query, inputs)

@@ -76,6 +76,9 @@ def _csv_rows(record: Record) -> Iterator[dict[str, object]]:
         for name, use in record.disk.get(who, {}).items():
             for kind, count in zip(("disk", "ids_read", "misses"), use, strict=True):
                 yield {"kind": kind, "key": name, "who": who, "count": count}
+    for name, traffic in record.traffic.items():
+        yield {"kind": "pulled", "key": name, "count": traffic.bytes_pulled, "seconds": traffic.pull_seconds}
+        yield {"kind": "pushed", "key": name, "count": traffic.bytes_pushed}
     for name, curve in record.metrics.items():
         for point in curve.points():
             yield {"kind": "metric", "key": name, "start": point.time, "round": point.round, "value": point.value}

@@ -54,10 +54,20 @@ class DiskUse(NamedTuple):
     misses: _Amount = 0
 
 
+class Traffic(NamedTuple):
+    """What the workers moved of one table. Tables that are pulled together share that pull, by their bytes."""
+
+    pulls: float = 0.0
+    pull_seconds: float = 0.0
+    bytes_pulled: _Amount = 0
+    bytes_pushed: _Amount = 0
+
+
 class TableStats(NamedTuple):
     """One table over all servers. Its bytes of `memory` and `disk` include replicas, and its `rows` do not.
 
     `hit_rate` is the share of the ids that were read without the disk. It is None without a `spill_dir` or a read.
+    `seconds` is the workers' time for its pulls and its share, by bytes, of their time for pushing.
     """
 
     rows: int
@@ -65,6 +75,9 @@ class TableStats(NamedTuple):
     memory: int
     disk: int
     hit_rate: float | None
+    bytes_pulled: int
+    bytes_pushed: int
+    seconds: float
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
@@ -94,6 +107,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     metrics: dict[str, Curve] = {}  # Only the coordinator records this field and the next.
     marks: list[Mark] = []
     disk: dict[str, dict[str, DiskUse]] = {}
+    traffic: dict[str, Traffic] = {}  # by table, over all workers
 
     def __add__(self, other: Record) -> Record:
         """Adds times and counts. Sizes and numbers of rows are not added: those of `other` replace the earlier."""
@@ -105,6 +119,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
             _merge(self.metrics, other.metrics, operator.add),
             self.marks + other.marks,
             _merge(self.disk, other.disk, operator.or_),
+            _merge(self.traffic, other.traffic, lambda a, b: Traffic._make(map(operator.add, a, b))),
         )
 
     def processes(self, role: str = "") -> list[str]:
@@ -134,12 +149,15 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         return totals
 
     def table_stats(self) -> dict[str, TableStats]:
-        stats = {}
+        stats, pushing = {}, sum(self.seconds(who, "worker.push") for who in self.processes("worker"))
         for name, (rows, evictions) in self.rows().items():
+            _, pulling, pulled, pushed = self.traffic.get(name, Traffic())
+            seconds = pulling + pushing * min(pushed / max(self.counted("bytes_pushed"), 1), 1)
             memory = sum(sizes.get(name, 0) for sizes in self.parameters.values())
             uses = [each[name] for each in self.disk.values() if name in each]
             disk, ids_read, misses = map(sum, zip(DiskUse(), *uses, strict=True))
-            stats[name] = TableStats(rows, evictions, memory, disk, max(1 - misses / ids_read, 0) if ids_read else None)
+            hit_rate = max(1 - misses / ids_read, 0) if ids_read else None
+            stats[name] = TableStats(rows, evictions, memory, disk, hit_rate, pulled, pushed, seconds)
         return {name: each for name, each in stats.items() if each.rows or each.evictions}
 
     def counted(self, name: CounterName) -> int:

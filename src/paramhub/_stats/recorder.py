@@ -11,6 +11,7 @@ from msgspec import structs
 from paramhub._core import compile_times
 from paramhub._stats.phase import Activity, Floats, Phase
 from paramhub._stats.record import COUNTERS, KEYS, CounterName, DiskUse, Key, Record
+from paramhub._stats.traffic import TrafficCounter
 
 # This many clock readings are summarised at a time: enough to spread NumPy's fixed costs, and few enough to stay in the
 # cache.
@@ -34,6 +35,7 @@ class Recorder:
         self._clock_to_wall = time.time() - time.perf_counter()
         self._readings: dict[str, list[float]] = {key: [] for key in KEYS}
         self._totals: dict[str, int] = dict.fromkeys(COUNTERS, 0)
+        self.traffic = TrafficCounter()
         self._held: dict[str, _Held] = {}
         self._lock = threading.Lock()  # This guards the attributes below, and any removal from the readings.
         self._folded: dict[Key, Phase] = {}
@@ -85,6 +87,7 @@ class Recorder:
             {self._who: parameters} if parameters else {},
             {self._who: rows} if rows else {},
             disk={self._who: disk} if disk else {},
+            traffic=self.traffic.drain(),
         )
 
     def _fold(self, key: Key) -> None:

@@ -174,14 +174,17 @@ def _parameters(record: Record) -> str:
 
 
 def _tables(record: Record) -> str:
-    tables = sorted(record.table_stats().items(), key=lambda each: -each[1].rows)
+    tables = sorted(record.table_stats().items(), key=lambda each: (-each[1].seconds, -each[1].rows))
     if not tables:
         return ""
     spills = any(table.disk or table.hit_rate is not None for _, table in tables)
     rows = (
         [
             f'<code title="{escape(name)}">{escape(name)}</code>',
-            _bar([("held", f"{table.rows:,} rows", table.rows)], tables[0][1].rows),
+            _bar([("held", duration(table.seconds), table.seconds)], tables[0][1].seconds or 1),
+            duration(table.seconds),
+            size(table.bytes_pulled),
+            size(table.bytes_pushed),
             f"{table.rows:,}",
             f"{table.evictions:,}",
             size(table.memory),
@@ -189,8 +192,20 @@ def _tables(record: Record) -> str:
         ]
         for name, table in tables
     )
-    head = ["Name", "", "Rows", "Evicted", "Memory", *(["Disk", "Hit rate"] if spills else [])]
-    return _section("Tables", "Memory and disk include replicas, and rows do not", _table("tables", head, rows))
+    head = [
+        "Name",
+        "",
+        "Time",
+        "Pulled",
+        "Pushed",
+        "Rows",
+        "Evicted",
+        "Memory",
+        *(["Disk", "Hit rate"] if spills else []),
+    ]
+    return _section(
+        "Tables", "The workers' time and bytes for each. Memory and disk include replicas", _table("tables", head, rows)
+    )
 
 
 def _section(title: str, subtitle: str, body: str) -> str:

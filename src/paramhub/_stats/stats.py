@@ -67,7 +67,7 @@ class Stats(Mapping[str, Series]):
         """Each table's `rows`, `evictions`, bytes of `memory` and of `disk`, and `hit_rate`, over all servers.
 
         The bytes include replicas. `hit_rate` is the share of the ids that were read without the disk, and is None
-        without a `spill_dir`.
+        without a `spill_dir`. Each table also has the `bytes_pulled`, `bytes_pushed` and `seconds` of all workers.
         """
         return self._record.table_stats()
 

@@ -19,6 +19,7 @@ _MOSTLY_COMPILING = 0.5  # This is a share of the workers' time.
 _NOTABLE_COMPILING = 0.05  # So is this.
 _MOSTLY_COMPUTING = 0.6  # This is a share of the workers' time.
 _SERVER_EXPLAINS = 0.5  # This is a share of the time in which a worker does not compute.
+_MANY_PULLS = 4  # in a step, and of as many tables
 
 
 class Verdict(NamedTuple):
@@ -50,7 +51,7 @@ class _Worker(NamedTuple):
 
 
 def judge(record: Record) -> Verdict:
-    """Tries the causes in turn: compiling, a slow worker, computing, a busy server, the network, uneven steps."""
+    """Tries the causes in turn: compiling, a slow worker, computing, many pulls, a busy server, the network, waits."""
     workers = _workers(record)
     if not workers:
         return Verdict("No worker has recorded any time.", "Statistics appear once workers pull, push and step.")
@@ -63,7 +64,10 @@ def judge(record: Record) -> Verdict:
             "or waiting for others to.",
             "That happens only at the start, and compiled code is kept on disk. Run again, or for longer.",
         )
-    verdict = _slow_worker(workers) or _computing(workers) or _busy_server(record, workers) or _in_between(workers)
+    verdict = _slow_worker(workers) or _computing(workers)
+    if many_pulls := _many_pulls(record, workers):
+        verdict = verdict._replace(advice=f"{verdict.advice} {many_pulls.advice}") if verdict else many_pulls
+    verdict = verdict or _busy_server(record, workers) or _in_between(workers)
     if share >= _NOTABLE_COMPILING:
         return verdict._replace(evidence=f"{verdict.evidence} This leaves out {duration(compiling)} of compiling.")
     return verdict
@@ -134,6 +138,17 @@ def _computing(workers: list[_Worker]) -> Verdict | None:
         "The time went to the workers' own computing.",
         _shares(workers),
         "Faster training code or more workers would help most.",
+    )
+
+
+def _many_pulls(record: Record, workers: list[_Worker]) -> Verdict | None:
+    steps, pulls = sum(worker.steps for worker in workers), sum(each.pulls for each in record.traffic.values())
+    if not steps or len(record.traffic) < _MANY_PULLS or round(pulls / steps) < _MANY_PULLS:
+        return None
+    return Verdict(
+        "The time went to many separate pulls.",
+        f"A step pulls {pulls / steps:.0f} times, and waits for the servers each time. {_shares(workers)}",
+        "Read the tables with one request: put their modules in an EmbeddingCollection, or use worker.pull.",
     )
 
 

@@ -34,7 +34,7 @@ TABLE = record_type(
     *_ANY_SHARD,
     "stride",  # the words of 32 bits in a row with its optimiser state
     *("dtype", "mapped", "words"),  # how the values are stored, and the words that they take; see `formats.py`
-    "ids_read",  # counted only if its rows may be spilled or are narrow
+    *("ids_read", "ids_unknown"),  # counts of all reads, and of the ids in them that were not stored
     *("places_at", "uses_at"),  # 0 unless some rows may be on the disk; see `paging.py`
     *("buckets_at", "buckets", "earlier_buckets", "frontier"),  # the hash index; see `index.py`
     "ids_at",  # the id of each row
@@ -43,6 +43,7 @@ TABLE = record_type(
     "moves",  # the number of changes to the index, other than appending
     *("key", "knots_at", "knots"),  # the initial rows; see `initial.py`
 )
+IDS_READ_AT, IDS_UNKNOWN_AT = (TABLE.fields[name][1] for name in ("ids_read", "ids_unknown"))  # type: ignore[index]
 TENSOR = record_type(
     *_ANY_SHARD,
     *("state_at", "state_stride"),  # the optimiser's state, and its values for each block

@@ -83,6 +83,10 @@ class Index:
         rows = np.empty(len(ids), np.int64)
         return rows, find(self._address, ids, rows)
 
+    def ids_in(self, windows: Ids, count: int) -> Ids:
+        """The ids whose hashes lie in these of `count` equal windows."""
+        return _ids_in(self._address, windows, count)
+
     def growth(self, count: int) -> int:
         """The bytes that the buckets grow by if the index is to hold this many ids."""
         return 8 * _WORDS * max(_buckets_for(max(count / self._per_bucket, 1)) - self._buckets, 0)
@@ -305,3 +309,44 @@ def _remove(address: int, ids: Ids) -> None:
                 break
             numbers[_PASSED_AT] -= 1
             bucket = _next(bucket, buckets)
+
+
+@kernel
+def windows_of(ids: Ids, count: int) -> Ids:
+    windows = empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        windows[i] = scaled(_hash(ids[i]), count)
+    return windows  # type: ignore[no-any-return]
+
+
+@inline
+def _window_start(window: int, count: int) -> int:
+    if window >= count:
+        return _HASHES
+    return np.int64((np.uint64(window) * np.uint64(_HASHES) + np.uint64(count - 1)) // np.uint64(count))  # type: ignore[return-value]
+
+
+@kernel
+def _ids_in(address: int, windows: Ids, count: int) -> Ids:
+    table, found, used = table_at(address), empty(2 * len(windows) + 64, np.int64), 0
+    words, buckets, frontier = ids_at(table.buckets_at, 0), table.buckets, table.frontier
+    for i in range(len(windows)):
+        if i + _AHEAD < len(windows):
+            prefetch(words, scaled(np.uint64(_window_start(windows[i + _AHEAD], count)), buckets) * _WORDS)
+        start, stop = _window_start(windows[i], count), _window_start(windows[i] + 1, count)
+        for has_moved in range(2):
+            low, high = (max(start, frontier), stop) if has_moved else (start, min(stop, frontier))
+            spread = buckets if has_moved else table.earlier_buckets
+            bucket, homes = scaled(np.uint64(low), spread), scaled(np.uint64(high - 1), spread) + 1
+            homes -= bucket
+            for visit in range(buckets if low < high else 0):
+                if used + _PLACES > len(found):
+                    found = np.concatenate((found, found))
+                keys, numbers = pointer(words, bucket * _WORDS), words32(words, bucket * _WORDS)
+                for place in range(_PLACES):
+                    found[used], its = keys[place], np.int64(_hash(keys[place]))
+                    used += (numbers[_ROWS_AT + place] != 0) & (low <= its) & (its < high)
+                if visit + 1 >= homes and not numbers[_PASSED_AT]:
+                    break
+                bucket = _next(bucket, buckets)
+    return found[:used]  # type: ignore[no-any-return]

@@ -177,6 +177,12 @@ def prefetch_row(builder: Any, values: Any, start: Any, width: Any) -> None:
     _start_loading(builder, values, builder.add(start, builder.sub(width, _I64(1))))
 
 
+@operation(types.void, types.int64, types.int64)
+def count_up(builder: Any, address: Any, amount: Any) -> None:
+    """Adds to the int64 at an address, even if other threads do so too."""
+    builder.atomic_rmw("add", builder.inttoptr(address, _I64.as_pointer()), amount, "monotonic")
+
+
 def _pointer(_: Any, array: Any, index: Any) -> Any:
     """The address of `array[index]`. Indexing it needs no check for negative numbers."""
 

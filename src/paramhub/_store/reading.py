@@ -11,11 +11,11 @@ from paramhub._core.jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
-from paramhub._store.descriptor import Records, floats_at, table_at
+from paramhub._store.descriptor import IDS_READ_AT, IDS_UNKNOWN_AT, Records, floats_at, table_at
 from paramhub._store.formats import gather_wide
 from paramhub._store.index import find
 from paramhub._store.initial import fill_initial
-from paramhub._store.intrinsics import clear_row, empty, part
+from paramhub._store.intrinsics import clear_row, count_up, empty, part
 from paramhub._store.paging import find_slots
 from paramhub._store.pushes import LOCATION
 
@@ -183,8 +183,9 @@ def _read(
                 if table.places_at and find_slots(descriptors[k], rows, slots):
                     cold[k] = True
                 gather_wide(floats_at(table.values_at, 0), table.stride, slots, target, dim, table.dtype, table.mapped)
-                table.ids_read += len(rows)
+            count_up(descriptors[k] + IDS_READ_AT, len(rows))
             if missing:
+                count_up(descriptors[k] + IDS_UNKNOWN_AT, missing)
                 absent, absent_ids, count = empty(missing + 1, np.int64), empty(missing, np.int64), np.uint64(0)
                 for i in range(len(rows)):
                     absent[count] = i

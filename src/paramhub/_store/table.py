@@ -138,13 +138,19 @@ class TableShard(Shard[TableSpec]):
         rows, stop = self._occupied_from(start)
         return self.rows.index.ids[rows], self._values_in(rows), stop * (stop < self.rows.index.end)
 
+    @property
+    def rows_a_chunk(self) -> int:
+        return max(CHUNK // self.spec.dim, 1)
+
+    def columns_of(self, slot: int | None) -> tuple[RowFormat, slice]:
+        """How and where a row has its values, or a slot."""
+        if slot is None:
+            return self.format, self._values
+        start, stop, _ = self.slot_columns(slot, self.spec.dim).indices(self.rows.width)
+        return RowFormat(stop - start, "float32"), slice(self._state.start + start, self._state.start + stop)
+
     def chunks(self, slot: int | None, writing_at: int | None = None) -> Iterator[tuple[Ids, Floats]]:
-        format, columns = self.format, self._values
-        if slot is not None:
-            in_state = self.slot_columns(slot, self.spec.dim)
-            format = RowFormat(in_state.stop - in_state.start, "float32")
-            columns = slice(self._state.start + in_state.start, self._state.start + in_state.stop)
-        start = 0
+        (format, columns), start = self.columns_of(slot), 0
         while start < self.rows.index.end:
             rows, start = self._occupied_from(start)
             if len(rows):
@@ -291,7 +297,7 @@ class TableShard(Shard[TableSpec]):
             self.last_stamp = int(stamps.max(initial=self.last_stamp))
 
     def _occupied_from(self, start: int) -> tuple[Ids, int]:
-        stop = max(min(start + max(CHUNK // self.spec.dim, 1), self.rows.index.end), start)
+        stop = max(min(start + self.rows_a_chunk, self.rows.index.end), start)
         return start + np.flatnonzero(self.rows.index.occupied(start, stop)), stop
 
     def _store(self, ids: Ids, rows: Ids, absent: Ids, stamp: int) -> int:

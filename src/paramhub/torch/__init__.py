@@ -14,8 +14,18 @@ except ModuleNotFoundError as error:
 from paramhub.torch._collection import EmbeddingCollection
 from paramhub.torch._convert import convert
 from paramhub.torch._embedding import Embedding, EmbeddingBag
+from paramhub.torch._following import follow
 from paramhub.torch._freezing import freeze
 from paramhub.torch._loading import load
 from paramhub.torch._optimizer import DistributedOptimizer
 
-__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag", "EmbeddingCollection", "convert", "freeze", "load"]
+__all__ = [
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "convert",
+    "follow",
+    "freeze",
+    "load",
+]

@@ -123,9 +123,16 @@ class _Frozen(nn.Module):
     def weight(self) -> torch.Tensor:
         return self.rows.matrix()
 
+    def _tensor(self, values: Any) -> Any:
+        if not isinstance(values, np.ndarray):
+            return values
+        kind = self.rows.initial.knots.dtype if values.dtype.kind == "f" else None
+        return torch.tensor(values, dtype=kind, device=self.rows.ids.device)
+
 
 class FrozenEmbedding(_Frozen):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        input = self._tensor(input)
         rows: torch.Tensor = self.rows(input.reshape(-1).long(), self.padding_id, self.missing == "zeros")
         return rows.view(*input.shape, self.dim)
 
@@ -139,6 +146,7 @@ class FrozenEmbeddingBag(_Frozen):
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
+        input, offsets, per_sample_weights = map(self._tensor, (input, offsets, per_sample_weights))
         ids = input.reshape(-1).long()
         if offsets is None:
             count = input.shape[0]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import paramhub as ph
 from paramhub._client.adapter import round_of
@@ -28,6 +28,17 @@ def load(model: nn.Module, source: Source) -> None:
         ValueError: A part has another shape in the source. The model is then unchanged.
     """
     stored = source if isinstance(source, Mapping) else ph.load(source, state=False)
+    contents, targets, found = matched(model, stored)
+    rounds = {name: round_of(found[name]) for name in contents.tables}
+    pull_into([found[name] for name in targets], list(targets.values()))
+    for name in set(stored) & {name + EXACT for name in contents.buffers}:
+        put(contents.attributes[name.removesuffix(EXACT)], read_exact(stored[name]))
+    for name, table in contents.tables.items():
+        table.rows.load(found[name], rounds[name])
+
+
+def matched(model: nn.Module, stored: Mapping[str, Any]) -> tuple[ModelContents, dict[str, Tensor], dict[str, Any]]:
+    """Raises unless the source fits the model. Returns its parts, the tensors to fill, and the source's handles."""
     contents = ModelContents(model, names := set(stored))
     tables, exact = contents.tables, [name for name in contents.buffers if name + EXACT in names]
     buffers = {name: each for name, each in contents.buffers.items() if name in names or fits_float32(each)}
@@ -47,9 +58,4 @@ def load(model: nn.Module, source: Source) -> None:
     for name, table in tables.items():
         if not isinstance(found[name], ph.Table) or found[name].dim != table.rows.dim:
             raise ValueError(f"the model has a table of dim {table.rows.dim}, but {found[name]} was saved")
-    rounds = {name: round_of(found[name]) for name in tables}
-    pull_into([found[name] for name in targets], list(targets.values()))
-    for name in exact:
-        put(contents.attributes[name], read_exact(stored[name + EXACT]))
-    for name, table in tables.items():
-        table.rows.load(found[name], rounds[name])
+    return contents, targets, found

@@ -61,6 +61,10 @@ class Mode(ABC):
         self._hooks = [hook for each in optimizers for hook in self.checkpoints.hook_into(each)]
         self._hooks += [each.register_step_pre_hook(_Guard(self)) for each in optimizers]
 
+    @property
+    def is_in_use(self) -> bool:
+        return not self._is_unwrapped and self.claims.is_in_use()
+
     @abstractmethod
     def step(self, weight: float, max_norm: float | None) -> None:
         """Uses the gradients of the optimisers' parameters, unless `weight` is 0."""
@@ -102,7 +106,7 @@ class Mode(ABC):
 
     def finish(self) -> None:
         """Sends what the servers still lack, as the worker leaves."""
-        if not self._is_unwrapped and self.claims.is_in_use():
+        if self.is_in_use:
             self.registry.settle_set_up()
             self.end_local_steps()
             self._send_writes(thorough=True, pushing=False, wait=self.registry.adapter.is_launched)

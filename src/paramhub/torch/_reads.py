@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from paramhub._client import inputs
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import number_distinct
 from paramhub._store.pooling import Bags
@@ -64,6 +65,7 @@ class BagRead(Read):
         weights: torch.Tensor | None,
     ) -> None:
         super().__init__(ids, dim, padding_id)
+        weights = torch.tensor(weights) if isinstance(weights, np.ndarray) else weights
         if weights is not None and mode != "sum":
             raise NotImplementedError(f"per_sample_weights is only supported for mode='sum', not {mode!r}")
         if weights is not None and weights.shape != ids.shape:
@@ -126,9 +128,11 @@ class Landing:
         ]
 
 
-def integers(values: torch.Tensor, what: str = "ids") -> Ids:
+def integers(values: torch.Tensor | np.ndarray, what: str = "ids") -> Ids:
+    if isinstance(values, np.ndarray):
+        return inputs.ids(values, 1)[0].reshape(values.shape)
     if not isinstance(values, torch.Tensor):
-        raise TypeError(f"{what} must be a tensor of integers, not {type(values).__name__}")
+        raise TypeError(f"{what} must be a tensor or a NumPy array of integers, not {type(values).__name__}")
     if values.is_nested:
         raise TypeError(f"{what} cannot be a nested tensor; pass its `values()`, and to a bag also its `offsets()`")
     if values.dtype is torch.int64:

@@ -1,9 +1,10 @@
 """What all models and optimisers of one worker have in common: the names in use, and the way to change the servers."""
 
+import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from paramhub._client.adapter import WorkerAdapter
 from paramhub._client.whole import Replacement
 from paramhub._client.worker import Worker
+from paramhub._core.spec import Change
 from paramhub.torch._buffers import SharedBuffer
 from paramhub.torch._host import checksum, pull_into
 from paramhub.torch._shared import Shared, SharedTable, SharedTensor
@@ -48,10 +50,28 @@ class Registry:
         if self.resuming:
             _WatchForTraining(self)
         adapter.before_leaving(self._leave)
+        adapter.around_saved(self._around_saved)
 
     @classmethod
     def of(cls, worker: Worker) -> "Registry":
         return _registries.get(id(worker)) or _registries.setdefault(id(worker), cls(worker))
+
+    @contextlib.contextmanager
+    def _around_saved(self, loading: bool) -> Iterator[None]:
+        """A save has all that the models hold. After a load they have its values, and keep their present settings."""
+        modes = [mode for mode in self.modes if mode.is_in_use]
+        for mode in modes:
+            mode.flush()
+        shared = [part for part in self.parts.values() if isinstance(part, Shared) and not part.replaced]
+        rules = {part: part.spec.rule for part in shared} if loading else {}
+        yield
+        for part, rule in rules.items():
+            if (part.spec.rule.code, part.spec.rule.slots) == (rule.code, rule.slots):
+                self.adapter.configure(part.name, Change(rule.settings, notes=rule.notes))
+            elif claim := part.state_owner:  # It was saved under another optimiser, so this one starts afresh.
+                part.state_owner, claim.has_state, claim.sent, claim.options = None, False, None, None
+        for mode in modes if loading else ():
+            mode.sync.refresh()
 
     def together(self, offers: dict[str, int], act: Callable[[list[str]], None], everyone: bool = False) -> set[str]:
         """Has each change made once, by the lowest rank that offers it, while no worker reads the model.

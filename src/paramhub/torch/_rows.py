@@ -68,7 +68,7 @@ class TableRows:
         self.has_local_steps = False  # whether the held rows differ from their base by local steps, and not by a write
         self.next_step_commits = True  # A local step sends nothing, so it has no reply that could bring rows.
         self.trainer: Trainer | None = None
-        self.round: int | None = None  # the round that the rest of a loaded model is from
+        self.round: tuple[int, int] | None = None  # the round that the rest of a loaded model is from
         self.lost = ""  # why it has no rows any longer
         self.last_batch: tuple[object, Any] | None = None  # the look-up that last began with this table, and its key
         self._blank: Table | None = None
@@ -90,12 +90,12 @@ class TableRows:
         """Whether the held rows are all that it has."""
         return self.held is not None and self.held.base is None
 
-    def connect(self, source: Table, round: int | None = None) -> None:
+    def connect(self, source: Table, round: tuple[int, int] | None = None) -> None:
         self.source, self.spec, self.round, self._blank = source, source._spec, round, None
         self.lost = ""
         self.take_source()
 
-    def load(self, source: Table, round: int) -> None:
+    def load(self, source: Table, round: tuple[int, int]) -> None:
         """Reads another table from now on. If a worker trains this one, those rows are written into it instead."""
         if self.is_trained:
             rows, ids, _ = adapter.read_part(source, "values")[0]
@@ -131,9 +131,9 @@ class TableRows:
     def _require_its_round(self) -> None:
         if self.round is not None and self.source and (now := adapter.round_of(self.source)) != self.round:
             raise RuntimeError(
-                f"this model was loaded at round {self.round:,}, but its table {self.source.name!r} follows a source "
-                f"that is now at round {now:,}. Call `load` and the model in one `with follower.read()` block, or keep "
-                "a `freeze` or `copy.deepcopy` of the model, which stays at its round"
+                f"this model was loaded at round {self.round[0]:,}, but its table {self.source.name!r} follows a "
+                f"source that has changed since, and is at round {now[0]:,}. Use paramhub.torch.follow, or call "
+                "`load` and the model in one `with follower.read()` block. A `freeze` of the model stays at its round"
             )
 
     def overlay(self, ids: Ids, rows: Floats) -> None:
