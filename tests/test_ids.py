@@ -74,9 +74,7 @@ def test_integers_have_the_ids_of_their_decimal_text(dtype):
     assert hash_ids([2**70, "a", np.dtype(dtype).type(7)]).tolist() == hash_ids([str(2**70), "a", "7"]).tolist()
 
 
-@pytest.mark.parametrize(
-    "strings", [[True, 2], np.ones(2), np.ones(2, "M8[ns]"), [1.5], [["a"], ["b", "c"]]]
-)
+@pytest.mark.parametrize("strings", [[True, 2], np.ones(2), np.ones(2, "M8[ns]"), [1.5], [["a"], ["b", "c"]]])
 def test_other_types_are_refused(strings):
     with pytest.raises(TypeError, match="takes strings"):
         hash_ids(strings)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
@@ -16,6 +17,7 @@ from test_following import at_round, bits, crashing, step, with_deltas
 
 import paramhub as ph
 from paramhub._checkpoint.folder import Claim
+from paramhub._checkpoint.rollback import roll_back
 
 ENDPOINT, ROOT = "http://127.0.0.1:8333", "s3://models/the ranker"
 
@@ -87,6 +89,12 @@ def main(folder, store):
     ]
     subprocess.run(command, check=True)
     assert dict(zip(*pq.read_table(f"{folder}/rows.parquet").to_pydict().values(), strict=True)) == expected
+    assert roll_back(ROOT, 6).round == ph.load(ROOT).round == 6
+    pq.write_table(pa.table({"n": range(10)}), "models/day 1/part.parquet", filesystem=store, row_group_size=4)
+    with ph.Cluster(1) as cluster, cluster.connect() as worker:
+        for files in "s3://models/day 1", "s3://models/day */*.parquet":
+            assert [batch["n"].tolist() for batch in worker.batches(files, files, 100)] == [list(range(10))]
+            worker.step()
     with pytest.raises(ph.CheckpointError, match="ACCESS_DENIED") as refused:
         ph.load("s3://stranger:hush@models/plain")
     assert "hush" not in str(refused.value)
