@@ -17,6 +17,7 @@ from paramhub._core.errors import (
     WorkerFailed,
 )
 from paramhub._core.settings import ASP, BSP, SSP, BalanceCheck, Checkpoints, Groups
+from paramhub._core.spec import Decay
 
 if TYPE_CHECKING:
     from paramhub import functions, init, rules
@@ -62,6 +63,7 @@ __all__ = [
     "Checkpoints",
     "Cluster",
     "ClusterLost",
+    "Decay",
     "Error",
     "Groups",
     "OutOfMemory",

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from paramhub._core import limits
 from paramhub._core.function import function
 
-__all__ = ["fill", "max", "min", "nnz", "norm", "scale", "sum", "top_k"]
+__all__ = ["axpy", "copy", "dot", "fill", "max", "min", "nnz", "norm", "scale", "sum", "top_k"]
 
 _Ids = NDArray[np.int64]
 _Rows = NDArray[np.float32]
@@ -62,6 +62,30 @@ def scale(ids: _Ids, rows: _Rows, factor: float) -> None:
 def fill(ids: _Ids, rows: _Rows, value: float) -> None:
     """Sets every value to `value`."""
     rows[:] = value
+
+
+def _checked(other: object, rows: _Rows) -> _Rows:
+    if not isinstance(other, np.ndarray) or other.flags.writeable or other.shape != rows.shape:
+        raise ValueError("other must be a tensor of the same shape, or a table of the same dim")
+    return other
+
+
+@function(merge=math.fsum)
+def dot(ids: _Ids, rows: _Rows, other: Any) -> float:
+    """The sum of the products of all values with those of the tensor or table `other`."""
+    return float(np.einsum("ij,ij", rows, _checked(other, rows), dtype=np.float64))
+
+
+@function(writes=True)
+def axpy(ids: _Ids, rows: _Rows, alpha: float, other: Any) -> None:
+    """Adds `alpha` times the values of the tensor or table `other`."""
+    rows += np.float32(limits.real("alpha", alpha, -3e38, 3e38)) * _checked(other, rows)
+
+
+@function(writes=True)
+def copy(ids: _Ids, rows: _Rows, other: Any) -> None:
+    """Takes the values of the tensor or table `other`."""
+    rows[:] = _checked(other, rows)
 
 
 def _best(ids: _Ids, scores: _Rows, k: int) -> tuple[_Ids, _Rows]:

@@ -1,8 +1,10 @@
 """The manifest of a saved model, a checkpoint or a delta. A save takes effect at the moment that it is replaced."""
 
+import zlib
+
 import msgspec
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from paramhub._checkpoint import storage
 from paramhub._checkpoint.storage import join, naming, shown
@@ -29,8 +31,9 @@ def encode(model: Model) -> bytes:
     fields = msgspec.to_builtins(model)
     for spec in (parameter["spec"] for parameter in fields["parameters"]):
         spec.pop("bits", None)  # It describes the wire, and the next job may choose another.
-        if spec.get("expire_after") is None:
-            spec.pop("expire_after", None)
+        for option in ("expire_after", "decay", "secure_range"):
+            if spec.get(option) is None:
+                spec.pop(option, None)
     body = msgspec.Raw(msgspec.json.encode(fields))
     text = msgspec.json.format(msgspec.json.encode(_Manifest(FORMAT, VERSION, _checksum(body), body)), indent=1)
     if len(text) > limits.HEADER_BYTES:  # No reader would open it.
@@ -55,7 +58,20 @@ def parse(text: bytes, file: str) -> Model:
             raise ValueError("two parameters have one name")
         for parameter in model.parameters:
             _check_size(parameter)
-        return model
+        return model if head.version >= 3 else _placed_by_size(model)
+
+
+def _placed_by_size(model: Model) -> Model:
+    """Before version 3, a tensor's name chose the order of its shards. This gives its files today's shards."""
+
+    def renumbered(saved: SavedParameter) -> SavedParameter:
+        if not isinstance(saved.spec, TensorSpec):
+            return saved
+        shift = zlib.crc32(saved.spec.name.encode()) - saved.spec.turn
+        files = [structs.replace(file, shard=(file.shard + shift) % model.shards) for file in saved.files]
+        return structs.replace(saved, files=files)
+
+    return structs.replace(model, parameters=list(map(renumbered, model.parameters)))
 
 
 def read_text(path: str) -> bytes | None:

@@ -18,7 +18,7 @@ from paramhub._core.spec import Spec, TableSpec
 from paramhub._protocol.saved import File, SavedParameter, Source
 from paramhub._store.arrays import Floats, Ids, zeros
 from paramhub._store.cores import threads
-from paramhub._store.formats import ARRAY_TYPES, widened
+from paramhub._store.formats import ARRAY_TYPES, RowFormat, widened
 from paramhub._store.index import Index
 from paramhub._store.pager import Pager
 from paramhub._store.shard import Part
@@ -93,16 +93,21 @@ def table_rows(source: Source) -> Iterator[tuple[Ids, Floats]]:
 
     It reads the newest save first, and remembers only the ids that the deltas write or delete.
     """
-    settled = Index()
+    settled, rounds = Index(), None
     for save in reversed(list(reading.chain(source))):
         for saved, _ in reading.chosen(source, save.model):
             spec = saved.spec
             assert isinstance(spec, TableSpec)
+            rounds, format = (
+                saved.rounds if rounds is None else rounds,
+                RowFormat(spec.dim, spec.dtype, False, spec.decay),
+            )
             folder, named = join(save.path, save.model.parts), [np.empty(0, np.int64)]
             for part in overlapped(functools.partial(_read_file, spec, folder), saved.files):
                 if "ids" in part:
                     current = settled.find(part["ids"])[0] < 0 if len(settled) else slice(None)
-                    yield part["ids"][current], np.ascontiguousarray(widened(part["rows"][current, : spec.dim]))
+                    packed = format.from_array(part["rows"][:, : spec.dim], part.get("decayed"))[current]
+                    yield part["ids"][current], np.ascontiguousarray(format.unpack(packed, rounds))
                 if saved.partial:
                     named += [part[key].copy() for key in ("ids", "deleted") if key in part]
             if not saved.partial:
@@ -118,13 +123,15 @@ def read_delta(
     """The shards after a delta, for a reader of values only. It changes no value of the `held` ones.
 
     Tensors, and tables that come whole, are built aside. Any other table is in the result as it was held, and
-    `on_change` gets it with each part of its changes.
+    `on_change` gets it with each part of its changes. The caller gives such a table its new count of rounds.
     """
     plan = _plan(source, save, held, 0, 1)
     for at, item in enumerate(plan):
         if item.loaded.partial and item.files and isinstance(item.target, TensorShard):
             plan[at] = item._replace(target=(copy := TensorShard(item.target.spec, 0, 1)))
             copy.values[:] = item.target.values
+        elif item.loaded.partial:
+            plan[at] = item._replace(loaded=structs.replace(item.loaded, rounds=item.target.t))
 
     def parts_built_aside() -> Iterator[tuple[_Item, str, Part]]:
         for item, path, part in _read_parts(plan):
@@ -153,7 +160,7 @@ def _plan(
     plan = []
     for saved, loaded in reading.chosen(source, save.model):
         spec = loaded.spec
-        # A tensor's blocks are placed by its name and its rule, so with either changed they lie on other shards.
+        # A tensor with another rule or name may lie on other shards.
         placed_alike = save.model.shards == shards and (isinstance(spec, TableSpec) or spec == saved.spec)
         files = [file for file in saved.files if not placed_alike or file.shard == shard]
         if not saved.partial:
@@ -224,12 +231,13 @@ def _fits(part: Part, spec: Spec) -> bool:
         if (key := prefix + "ids") in part:
             ids = ("int64", (part[key].size,))
             rows = {key: ids} | {name: (kind, (part[key].size, width)) for name, (kind, width) in matrices.items()}
+            rows |= {"decayed": ids} if spec.decay and not prefix else {}
             return found in (rows, rows | {prefix + "ages": ids})
     return False
 
 
 def _extent(spec: Spec) -> tuple[object, ...]:
-    return (spec.dim, spec.dtype) if isinstance(spec, TableSpec) else spec.shape
+    return (spec.dim, spec.dtype, spec.decay) if isinstance(spec, TableSpec) else spec.shape
 
 
 def _is_finite(part: Part, spec: Spec) -> bool:

@@ -132,10 +132,11 @@ def chosen(source: Source, model: Model) -> Iterator[tuple[SavedParameter, Saved
             spec = structs.replace(saved.spec, name=source.names[saved.spec.name]) if source.names else saved.spec
             if source.dtype and isinstance(spec, TableSpec) and not saved.spec.name.endswith(EXACT):
                 spec = structs.replace(spec, dtype=source.dtype)
+            decays = isinstance(spec, TableSpec) and spec.decay is not None  # Its rows' stamps are rounds.
             if source.state:
                 yield saved, structs.replace(saved, spec=spec)
             else:  # The count of rounds is part of the optimiser's state: Adam corrects its bias by it.
-                yield saved, structs.replace(saved, spec=spec.values_only(), rounds=0)
+                yield saved, structs.replace(saved, spec=spec.values_only(), rounds=saved.rounds * decays)
 
 
 def retrying(path: str, attempt: Callable[[], _Result]) -> _Result:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub._client import whole
+from paramhub._client.background import BackgroundStep
 from paramhub._client.batch import Lookup
 from paramhub._client.local import LocalReader
 from paramhub._client.models import handle
@@ -112,6 +113,13 @@ class WorkerAdapter:
     def step(self, weight: float, clip: control.Clip | None) -> bool:
         """`Worker.step`, with a bound on the norm of the round's mean gradient."""
         return self._stepper.step(weight, clip)
+
+    def in_background(self, work: Callable[[], None]) -> BackgroundStep:
+        return BackgroundStep(self._stepper, self._router.lock, work)
+
+    @property
+    def deals_tasks(self) -> bool:
+        return self._stepper.tasks.is_in_use
 
     def before_leaving(self, callback: Callable[[], None]) -> None:
         """Keeps `callback` until the worker leaves, and then calls it unless there was an exception. It may step."""

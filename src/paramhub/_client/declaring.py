@@ -15,7 +15,7 @@ from paramhub._core.spec import Spec, TableSpec, TensorSpec
 from paramhub._protocol import control
 
 _Spec = TypeVar("_Spec", TableSpec, TensorSpec)
-_LIMITS = ("min_count", "max_rows", "expire_after")
+_LIMITS = ("min_count", "max_rows", "expire_after", "decay")
 
 
 def declare(
@@ -81,6 +81,11 @@ def _matching(
         if option in _LIMITS and restarted:  # The job may have called `set_limits` since its set-up code first ran.
             _warn_of_restart(existing.name, f"{option}={has!r}", f"{option}={value!r}")
             continue
+        if option == "secure_range" and has is None:
+            raise ValueError(
+                f"{existing.name!r} is not secure, but is declared here with secure=True; to go on securely from its "
+                "values, load the model with state=False"
+            )
         cure = "; change it with set_limits" if option in _LIMITS else ""
         raise ValueError(f"{existing.name!r} has {option}={has!r}, but is declared here with {option}={value!r}{cure}")
     return existing

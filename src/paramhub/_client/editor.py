@@ -7,7 +7,7 @@ from paramhub._client.router import Router
 from paramhub._client.set_up import Call, SetUpCalls
 from paramhub._client.trimming import KEPT_BYTES
 from paramhub._core.code import Definition
-from paramhub._core.spec import Change, Spec
+from paramhub._core.spec import Change, Decay, Spec, TableSpec
 from paramhub._protocol import control, queries
 from paramhub._store.arrays import Bytes
 from paramhub._transport.link import ShardRequest
@@ -72,8 +72,11 @@ class Editor:
         assert spec
         self._router.member.call(control.Set({name: change(spec)}), control.Reached)
 
-    def set_options(self, name: str, options: Mapping[Any, int | None]) -> None:
+    def set_options(self, name: str, options: Mapping[Any, int | Decay | None]) -> None:
         with self._router.lock:
+            spec = self._router.open(control.Open(name)).spec if "decay" in options else None
+            if isinstance(spec, TableSpec) and spec.decay != options["decay"]:
+                self._router.broadcast(queries.RequireRoom(name))
             self._router.position.edit(control.SetOptions(name, dict(options)))
 
     def redefine(self, name: str, change: Change) -> None:

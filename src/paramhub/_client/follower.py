@@ -20,6 +20,7 @@ from paramhub._client.session import Session
 from paramhub._client.shared_lock import SharedLock
 from paramhub._core import limits
 from paramhub._core.errors import CheckpointError
+from paramhub._core.spec import TableSpec
 from paramhub._protocol import queries
 from paramhub._protocol.saved import Lineage, Model, Source
 from paramhub._store.shard import Part
@@ -264,8 +265,8 @@ class Follower:
             overlays[table.spec.name].add(part)
 
         shards = parts.read_delta(Source("", "", state=False, dtype=self._dtype), delta, self._shards, note)
-        for overlay in overlays.values():
-            overlay.seal()
+        for name, overlay in overlays.items():
+            overlay.seal(_decay_rounds(delta.model).get(name, 0))
         self._install(shards, overlays, delta.model, delta.model.lineage)
 
     def _reload(self, root: str) -> None:
@@ -288,6 +289,8 @@ class Follower:
             if not allowed:
                 return
             self._counts |= {name: self._reads_of(name) for name in earlier if earlier[name] is not shards.get(name)}
+            for name, rounds in _decay_rounds(model).items():
+                shards[name].t = rounds
             self._reader.replace(shards, model.round)
             self._reader.overlays, self._loaded, self._shards, self._time = overlays, True, shards, model.time
         self._state = state
@@ -345,6 +348,12 @@ class _FollowedReader(LocalReader):
             for overlay in self.overlays.values():
                 overlay.merge(lambda: self._memory.writing(lambda: False))
             self.overlays = {}
+
+
+def _decay_rounds(model: Model) -> dict[str, int]:
+    """The round that each decaying table's rows are to be read at."""
+    tables = (each for each in model.parameters if isinstance(each.spec, TableSpec) and each.spec.decay)
+    return {each.spec.name: each.rounds for each in tables}
 
 
 def _count_or_find(request: ShardRequest, overlay: Overlay) -> Response:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from paramhub._core import limits
-from paramhub._core.spec import Dtype
+from paramhub._core.spec import Decay, Dtype
 from paramhub._store.arrays import Floats, Ids
 
 INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
@@ -73,6 +73,21 @@ def point(value: object) -> tuple[int, ...]:
 def limit(option: str, value: object) -> int | None:
     """One of a table's limits."""
     return None if value is None else limits.whole(option, value, 1, _MOST[option])
+
+
+def decay(value: object) -> Decay | None:
+    if not isinstance(value, Decay | None):
+        raise TypeError(f"decay must be ph.Decay(l2=..., l1=...) or None, not {value!r:.80}")
+    return None if value == Decay() else value
+
+
+def secure_range(secure: object, range: object) -> float | None:
+    """The range of a secure tensor, or None for any other."""
+    if not isinstance(secure, bool | None):
+        raise TypeError(f"secure must be True or False, not {secure!r:.80}")
+    if range is not None and not secure:
+        raise ValueError("secure_range needs secure=True")
+    return limits.real("secure_range", 8 if range is None else range, 1e-30, 1e30) if secure else None
 
 
 def bits(value: object, of: str, *choices: int) -> int | None:

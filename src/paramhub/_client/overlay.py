@@ -36,8 +36,9 @@ class Overlay:
             ids = np.unique(part["deleted"])
             self._deleted.add(ids[self._deleted.find(ids)[0] < 0])
 
-    def seal(self) -> None:
-        """Works out which ids leave the table, and how many rows it will have."""
+    def seal(self, rounds: int) -> None:
+        """Works out which ids leave the table, and how many rows it will have after this many `rounds`."""
+        self._written.t = rounds
         deleted, written = self._deleted.ids, self._written.rows.index
         self._leaving = deleted[self._table.contains(deleted) & ~self._written.contains(deleted)]
         self._rows = np.flatnonzero(written.occupied(0, written.end))

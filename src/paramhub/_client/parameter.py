@@ -6,7 +6,7 @@ from paramhub._client.session import Session
 from paramhub._client.set_up import Call
 from paramhub._core import limits
 from paramhub._core.declaration import configured_change
-from paramhub._core.function import Bound, Function
+from paramhub._core.function import Bound, Function, require_matching
 from paramhub._core.spec import TableSpec, TensorSpec
 from paramhub._protocol import values
 from paramhub._protocol.queries import Compute
@@ -39,6 +39,8 @@ class Parameter(Generic[_Spec]):
     def compute(self, function: Function | Bound, /, *args: Any, slot: int | None = None, **kwargs: Any) -> Any:
         """Runs a `@ph.function` on the servers, over the stored values or a `slot` of the optimiser's state.
 
+        Other tensors or tables among the arguments arrive as their matching chunks, and no values leave the servers.
+
         Returns its merged result. An exception in it is raised here, with its traceback, and changes nothing.
         """
         if isinstance(function, Bound):
@@ -50,8 +52,16 @@ class Parameter(Generic[_Spec]):
             function.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{function.__name__} takes {function.__signature__}: {error}") from None
-        query = Compute(self.name, function.key, None if slot is None else limits.whole("slot", slot))
-        session, arguments = self._session, [Buffer(values.encode([args, kwargs]))]
+        session, given = self._session, dict[int | str, Any](enumerate(args)) | kwargs
+        operands = [(place, each.name) for place, each in given.items() if isinstance(each, Parameter)]
+        for place, _ in operands:
+            operand, given[place] = given[place], None
+            if operand._session is not session:
+                raise ValueError(f"{operand!r} is not from the same worker, cluster or model as {self!r}")
+            require_matching(self._spec, operand._spec)
+        query = Compute(self.name, function.key, None if slot is None else limits.whole("slot", slot), operands)
+        plain = [given[place] for place in range(len(args))], {keyword: given[keyword] for keyword in kwargs}
+        arguments = [Buffer(values.encode(plain))]
         session.publish(function)
 
         def build(shards: int) -> list[ShardRequest]:
@@ -59,7 +69,7 @@ class Parameter(Generic[_Spec]):
 
         encoded = None
         if function.writes:
-            call = Call(self.name, f"{function.key} {query.slot}", (arguments[0].array,))
+            call = Call(self.name, f"{function.key} {query.slot}{operands or ''}", (arguments[0].array,))
             encoded = session.editor.perform(lambda _, shards: build(shards), results=True, call=call)
         if encoded is None:  # A writing function that repeats the set-up still gives results, from a copy of the rows.
             encoded = [extras[0] for _, extras in session.reader.query(build, state=slot is not None)]

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.plan import TableList, TensorLayout
 from paramhub._client.trimming import Trimmer
+from paramhub._core.spec import TensorSpec
 from paramhub._protocol.queries import Section, Step
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Floats, Ids
@@ -85,7 +86,8 @@ class StepBuffer:
         self.has_whole_rule = self._has_repeats = False
         self.residuals: Residuals = {}  # as they will be if the step is applied
         self._rows: list[_Rows] = []
-        self._rounded: dict[str, tuple[TensorLayout, Floats]] = {}
+        self._encoded: dict[str, tuple[TensorLayout, Floats]] = {}  # the tensors that travel rounded or masked
+        self._masked: dict[str, Buffer] = {}
         self._clear_tensors(shards)
 
     def add_rows(self, tables: TableList, merge: Merge, grads: Floats, summed: bool = False) -> None:
@@ -103,10 +105,10 @@ class StepBuffer:
 
     def add_values(self, layout: TensorLayout, grad: Floats) -> None:
         name, finite = layout.name, True
-        if name in self._rounded:
-            finite = moves.add(grad, self._rounded[name][1], False)
-        elif layout.spec.bits < 32:
-            self._rounded[name] = layout, (total := np.empty_like(grad))
+        if name in self._encoded:
+            finite = moves.add(grad, self._encoded[name][1], False)
+        elif layout.spec.bits < 32 or layout.spec.secure_range:
+            self._encoded[name] = layout, (total := np.empty_like(grad))
             finite = moves.add_to_zero(grad, total)
         elif name in self._tensors:
             for part, (_, start, stop) in zip(self._parts_of(name), layout.ranges(self._shards), strict=True):
@@ -123,11 +125,27 @@ class StepBuffer:
         if not finite:
             self.not_finite = name
 
+    def secure_specs(self) -> list[TensorSpec]:
+        """The secure tensors that were pushed to. It raises if a gradient cannot be masked."""
+        secure = [(layout.spec, grad) for layout, grad in self._encoded.values() if layout.spec.secure_range]
+        for spec, grad in secure:
+            self._require_finite()
+            if (largest := max(grad.max(initial=0), -grad.min(initial=0))) > spec.secure_range:
+                raise ValueError(
+                    f"the push to {spec.name!r} has a value of size {largest:.6g}, beyond its secure_range of "
+                    f"{spec.secure_range:g}; the step is discarded. Clip the values, or declare a wider range"
+                )
+        return [spec for spec, _ in secure]
+
+    def mask(self, name: str, masker: Callable[[str, Floats, np.ndarray], None]) -> None:
+        layout, grad = self._encoded[name]
+        self._masked[name] = self._region.take(layout.size, FLOAT32)
+        masker(name, grad, self._masked[name].array.view(np.uint32))
+
     def requests(self, shards: int, residuals: Residuals, seed: int) -> list[ShardRequest]:
         """Each shard's part of the step. Rows are rounded at random, by `seed`, which must not be 0."""
         self._lay_out(shards)
-        if self.not_finite:
-            raise ValueError(f"the gradient of {self.not_finite!r} has NaN or infinity; the step is discarded")
+        self._require_finite()
         requests = []
         for shard in range(shards):
             sections: list[Section] = []
@@ -146,8 +164,16 @@ class StepBuffer:
                 sections.append(Section(tuple(names), bytes(8 * len(names))))
                 inputs += NO_IDS, self._tensor_regions[shard].contents(FLOAT32)
             requests.append(ShardRequest(shard, Step(sections), inputs))
-        for layout, grad in self._rounded.values():
-            self._encode(layout, grad, residuals.get(layout.key), requests)
+        for layout, grad in self._encoded.values():
+            if not layout.spec.secure_range:
+                self._encode(layout, grad, residuals.get(layout.key), requests)
+                continue
+            for shard, start, stop in layout.ranges(shards):
+                _add_section(
+                    requests[shard],
+                    Section((layout.name,), bytes(8), masked=True),
+                    self._masked[layout.name].part(start, stop),
+                )
         return requests
 
     def pushed_rows(self) -> list[tuple[TableList, Ids]]:
@@ -161,6 +187,10 @@ class StepBuffer:
             for rows in self._rows
             for spec, counts in zip(rows.tables.specs, rows.merge.by_shard.T.tolist(), strict=True)
         }
+
+    def _require_finite(self) -> None:
+        if self.not_finite:
+            raise ValueError(f"the gradient of {self.not_finite!r} has NaN or infinity; the step is discarded")
 
     def _append(self, tables: TableList, merge: Merge, routed: Buffer, finite: bool) -> None:
         (ids := self._region.take(len(merge.routed), INT64)).array[:] = merge.routed
@@ -183,8 +213,7 @@ class StepBuffer:
         for shard, start, stop in layout.ranges(len(requests)):
             code = codec.encode_blocks(part := wanted[start:stop], bits)
             codec.add_blocks(code, bits, np.negative(part, out=part))
-            requests[shard].query.sections.append(Section((layout.name,), bytes(8), (bits,)))  # type: ignore[union-attr]
-            requests[shard].inputs.extend((NO_IDS, Buffer(code)))  # type: ignore[attr-defined]
+            _add_section(requests[shard], Section((layout.name,), bytes(8), (bits,)), Buffer(code))
         self.residuals[layout.key] = wanted
 
     def _lay_out(self, shards: int) -> None:
@@ -228,3 +257,8 @@ class StepBuffer:
         layout, offsets = self._tensors[name]
         for offset, (shard, start, stop) in zip(offsets, layout.ranges(self._shards), strict=True):
             yield self._tensor_regions[shard].contents(FLOAT32).array[offset : offset + stop - start]
+
+
+def _add_section(request: ShardRequest, section: Section, values: Buffer) -> None:
+    request.query.sections.append(section)  # type: ignore[union-attr]
+    request.inputs.extend((NO_IDS, values))  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import structs
 
@@ -17,10 +17,13 @@ from paramhub._client.step_buffer import Residuals, RoutedSums, StepBuffer
 from paramhub._client.tasks import TaskLoops
 from paramhub._client.timer import PhaseTimer
 from paramhub._core.errors import CheckpointError, ClusterLost, JournalFull, OutOfMemory
-from paramhub._core.spec import Change, Spec
+from paramhub._core.spec import Change, Spec, TensorSpec
 from paramhub._protocol import control, queries
 from paramhub._transport.endpoint import Outdated
 from paramhub._transport.link import ShardRequest
+
+if TYPE_CHECKING:
+    from paramhub._client.masking import Masker
 
 _T = TypeVar("_T")
 # After one of these it is known what became of a call, so the worker can go on.
@@ -38,6 +41,7 @@ class Stepper:
         self._member = member = reader.router.member
         self.steps, self.timer = member.joined.steps, PhaseTimer(member.recorder)
         self.metrics, self.tasks = PendingMetrics(), TaskLoops(self._take_task)
+        self.logged_meanwhile: PendingMetrics | None = None  # while another thread takes a step
         self.specs: dict[str, Spec] = {}  # of the opened parameters, with the settings that this worker has given
         self.changes: dict[str, Change] = {}  # the settings that are yet to be sent
         self.before_leaving: Callable[[], None] | None = None  # a training loop's chance to send what it still holds
@@ -85,6 +89,13 @@ class Stepper:
         finally:
             self._router.lock.release()
 
+    def log(self, values: dict[str, Any]) -> None:
+        if self.logged_meanwhile:
+            self.logged_meanwhile.add(values)
+            return
+        with self._router.lock:
+            self.metrics.add(values)
+
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
         with self._router.lock:
             self._member.view.check()
@@ -100,7 +111,7 @@ class Stepper:
             self.timer.begin()
             buffer, done, steps = self._buffer, self.tasks.done(), self.steps
             names = list(buffer.names) if weight else []
-            requests, applied = list[ShardRequest](), False
+            requests, applied, masker = list[ShardRequest](), False, None
 
             def build(shards: int) -> list[ShardRequest]:
                 requests[:] = buffer.requests(shards, self._residuals, self._seed + steps) if names else ()
@@ -109,9 +120,12 @@ class Stepper:
             def commit(stage: int, epoch: int) -> bool:
                 self.timer.end("worker.push")
                 extras = self.changes, self._prefetcher.has_hints, self.metrics.values(), done, clip if names else None
-                return self._commit(control.Commit(stage, epoch, weight, names, *extras, self.tasks.advanced()))
+                last = self.tasks.advanced(), masker.attempt if masker else 0
+                return self._commit(control.Commit(stage, epoch, weight, names, *extras, *last), masker)
 
             try:
+                if names and (secure := buffer.secure_specs()):
+                    masker = self._mask(buffer, secure, weight)
                 applied = self._router.stage(build, commit)
                 if names:
                     # Servers read a step from shared memory when they apply it. They have once they accept the next.
@@ -224,8 +238,20 @@ class Stepper:
         finally:
             self._member.call(control.Leave(self.changes, failed, self.metrics.values(), unfinished), control.Reached)
 
-    def _commit(self, commit: control.Commit) -> bool:
+    def _mask(self, buffer: StepBuffer, specs: list[TensorSpec], weight: float) -> "Masker":
+        from paramhub._client.masking import Masker
+
+        self._router.settle()
+        masker = Masker(self._member.joined.rank, weight, specs, self._wait)
+        self.timer.end("worker.wait")
+        for spec in specs:
+            buffer.mask(spec.name, masker.mask)
+        return masker
+
+    def _commit(self, commit: control.Commit, masker: "Masker | None") -> bool:
         reached = self._wait(commit, self._prefetcher.before_commit(commit.stage))
+        if masker and reached.included:
+            reached = self._wait(masker.reveal(reached.included))
         self.steps += 1
         self._editor.set_up = None
         self.metrics.clear()

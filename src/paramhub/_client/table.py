@@ -15,7 +15,7 @@ from paramhub._client.session import Session
 from paramhub._client.set_up import Call
 from paramhub._client.step_buffer import StepBuffer
 from paramhub._core import limits
-from paramhub._core.spec import TableSpec
+from paramhub._core.spec import Decay, TableSpec
 from paramhub._protocol import queries
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
@@ -129,15 +129,16 @@ class Table(Parameter[TableSpec]):
         min_count: int | EllipsisType | None = ...,
         max_rows: int | EllipsisType | None = ...,
         expire_after: int | EllipsisType | None = ...,
+        decay: Decay | EllipsisType | None = ...,
     ) -> None:
         """Changes the limits that are given, between two rounds; `None` removes one.
 
         Rows past the new limits leave at once. If the table had neither `max_rows` nor `expire_after`, its rows count
-        as written in this round.
+        as written in this round. Another `decay` has the servers copy the table, and needs the memory for that.
         """
         given = {"min_count": 1 if min_count is None else min_count, "max_rows": max_rows, "expire_after": expire_after}
         checked = {name: inputs.limit(name, value) for name, value in given.items() if value is not ...}
-        self._session.editor.set_options(self.name, checked)
+        self._session.editor.set_options(self.name, checked | ({} if decay is ... else {"decay": inputs.decay(decay)}))
 
     def __len__(self) -> int:
         """The number of stored rows."""

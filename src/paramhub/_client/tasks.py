@@ -72,6 +72,10 @@ class TaskLoops:
         return loop
 
     @property
+    def is_in_use(self) -> bool:
+        return bool(self._loops or self._batches)
+
+    @property
     def has_done_tasks(self) -> bool:
         return bool(self._done)
 

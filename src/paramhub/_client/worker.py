@@ -29,7 +29,7 @@ from paramhub._client.tensor import Tensor, setting
 from paramhub._core import limits
 from paramhub._core.errors import CheckpointError
 from paramhub._core.rule import Rule, checked_rule
-from paramhub._core.spec import Placement, Reduce, Spec, TableSpec, TensorSpec
+from paramhub._core.spec import Decay, Placement, Reduce, Spec, TableSpec, TensorSpec
 from paramhub._protocol import control, queries
 from paramhub._protocol import values as encoding
 from paramhub._store.arrays import Floats
@@ -104,6 +104,7 @@ class Worker:
         min_count: int | None = None,
         max_rows: int | None = None,
         expire_after: int | None = None,
+        decay: Decay | None = None,
         bits: int | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     ) -> Table:
@@ -131,6 +132,7 @@ class Worker:
             min_count=inputs.limit("min_count", min_count),
             max_rows=inputs.limit("max_rows", max_rows),
             expire_after=inputs.limit("expire_after", expire_after),
+            decay=inputs.decay(decay),
             bits=inputs.bits(bits, "a table", 32, 16, 8),
             dtype=inputs.dtype(dtype),
         )
@@ -161,6 +163,8 @@ class Worker:
         *,
         reduce: Reduce | None = None,
         bits: int | None = None,
+        secure: bool | None = None,
+        secure_range: float | None = None,
     ) -> Tensor:
         """Creates a tensor, or opens it and changes no value. With the name alone, it waits for another to create it.
 
@@ -176,6 +180,7 @@ class Worker:
             shape=None if values is None else values.shape,
             reduce=None if reduce is None else limits.one_of("reduce", reduce, "mean", "sum"),
             bits=inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1),
+            secure_range=inputs.secure_range(secure, secure_range),
         )
         rule = None if rule is None else checked_rule(rule)
 
@@ -209,8 +214,7 @@ class Worker:
 
     def log(self, /, **values: Any) -> None:
         """Notes numbers such as `loss=0.31` for `stats.metrics`. They travel with the next step."""
-        with self._router.lock:
-            self._stepper.metrics.add(values)
+        self._stepper.log(values)
 
     def tasks(self, name: str, count: int) -> Tasks:
         """The numbers of `range(count)` that this worker is dealt. Make the same call on every worker.

@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Struct, structs
 
 from paramhub._coordinator.log import Log
+from paramhub._core import limits
 from paramhub._core.builtins import is_additive
 from paramhub._core.declaration import Standing
 from paramhub._core.settings import BSP, ClusterConfig
-from paramhub._core.spec import Change, Setting, Spec, TableSpec
+from paramhub._core.spec import Change, Setting, Spec, TableSpec, TensorSpec
 from paramhub._protocol import entries
 
 _Settings = dict[str, Setting]
@@ -49,9 +50,9 @@ class Catalog:
 
     def check(self, spec: Spec) -> None:
         """Raises unless this parameter can work in this cluster."""
-        limited = isinstance(spec, TableSpec) and spec.limits != (1, None, None)
+        limited = isinstance(spec, TableSpec) and (spec.limits != (1, None, None) or spec.decay)
         if self._config.server_groups > 1 and (limited or not is_additive(spec.rule)):
-            what = "min_count, max_rows or expire_after" if limited else spec.rule.name
+            what = "decay, min_count, max_rows or expire_after" if limited else spec.rule.name
             raise ValueError(f"{spec.name!r} cannot use {what} with server_groups above 1: its changes do not add up")
         if isinstance(spec, TableSpec) and spec.dtype != "float32" and self._config.server_groups > 1:
             raise ValueError(
@@ -59,6 +60,15 @@ class Catalog:
             )
         if isinstance(spec, TableSpec) and spec.dtype == "int8":
             raise ValueError(f"{spec.name!r} cannot be int8, which is only for serving")
+        if isinstance(spec, TensorSpec) and spec.secure_range:
+            config, most = self._config, limits.SECURE_SUM_WORKERS if spec.reduce == "sum" else limits.SECURE_WORKERS
+            if not config.in_lockstep:
+                raise ValueError(f"{spec.name!r} cannot be secure under {config.sync}: it needs BSP with no backups")
+            if not 2 <= config.workers <= most:
+                raise ValueError(
+                    f"{spec.name!r} cannot be secure with workers={config.workers}: a secure {spec.reduce} needs at "
+                    f"least two workers, and at most {most}"
+                )
         if spec.bits < 8 and not isinstance(self._config.sync, BSP):
             raise ValueError(
                 f"{spec.name!r} cannot have bits={spec.bits} under {self._config.sync}: below 8 bits a worker must get "
@@ -100,10 +110,12 @@ class Catalog:
         self._state.first.pop(name, None)
         self._state.lowest.pop(name, None)
 
-    def with_options(self, name: str, options: Mapping[Any, int | None]) -> Spec:
+    def with_options(self, name: str, options: Mapping[Any, object]) -> Spec:
         self.require([name])
         try:
-            spec = msgspec.convert(msgspec.to_builtins(self.specs[name]) | dict(options), type(self.specs[name]))
+            spec = msgspec.convert(
+                msgspec.to_builtins(self.specs[name]) | msgspec.to_builtins(options), type(self.specs[name])
+            )
         except msgspec.ValidationError as error:
             raise ValueError(f"{name!r} cannot have these options: {error}") from None
         if not spec.rule.code:

@@ -39,7 +39,7 @@ from paramhub._protocol.control import Answer, CallId
 _CHANGES = (
     *(control.Commit, control.Barrier, control.Meet, control.Leave, control.TakeTask, control.Declare, control.Act),
     *(control.Set, control.SetOptions, control.LoadModel, control.DropParameter, entries.Publish, control.EndRun),
-    *(control.OpenFiles, control.UseSaved),
+    *(control.OpenFiles, control.UseSaved, control.Advertise),
 )
 # These calls are refused while there is no journal.
 _WRITES = (
@@ -249,8 +249,8 @@ class Coordinator:
         return self._run
 
     def _must_wait(self, command: control.Command) -> bool:
-        """While the servers measure a round that has closed, nothing may get ahead of that round."""
-        if self._run and self._run.state.measuring:
+        """Nothing may get ahead of a round that has closed."""
+        if self._run and self._run.is_closing:
             return isinstance(command, (*_CHANGES, control.Begin)) and not self.members.lost
         return self._migration.paused and isinstance(command, _CHANGES) and not self.members.lost
 
@@ -318,6 +318,8 @@ class Coordinator:
                     return control.Restage()
                 self._catalog.require(command.names)
                 run.commit(member, call, command)
+            case control.Advertise() | control.Deal() | control.Reveal():
+                run.secure_step(member, call, command)
             case control.Barrier():
                 run.barrier(member, call, command)
             case control.Meet():

@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from paramhub._coordinator.barriers import BarriersState
 from paramhub._coordinator.rounds import Outcome, RoundsState
 from paramhub._coordinator.tasks import TaskSet
 from paramhub._core.spec import Change
 from paramhub._protocol import control
+from paramhub._protocol.secure import Advert, Cohort, Unmasking
 
 
 class Rank(Struct):
@@ -21,6 +22,7 @@ class Rank(Struct):
     process: control.Process = control.NO_PROCESS
     interpreter: int = 0
     waiting: control.CallId | None = None  # for the answer to a commit, a barrier, a name or a task
+    revealing: control.CallId | None = None  # the call that gets that answer instead, in a secure round
     waited: int = 0  # ticks since that call, or since the rank was expected
     changes: dict[str, Change] = {}  # that it brought to the barrier
     purpose: control.Gather | control.UseSaved | None = None  # of that barrier
@@ -42,11 +44,22 @@ class CommittedStep(Struct, frozen=True):
     commit: control.Commit
 
 
+class SecureState(Struct):
+    phase: Literal["advertising", "dealing", "masking", "revealing"] = "advertising"
+    waiting: dict[int, Advert] = {}  # for the next cohort
+    cohort: Cohort | None = None  # the latest one
+    present: set[int] = set()  # its ranks whose processes still take part
+    dealers: list[int] = []  # its ranks that the others have masks with
+    shares: dict[int, dict[int, bytes]] = {}  # what each rank has sent in this phase
+    unmasking: list[Unmasking] | None = None  # for the round that is next to be applied, once that is decided
+
+
 class RunState(Struct):
     restarts: int | None  # None if the workers connect by themselves; otherwise the driver launches them
     ranks: list[Rank]
     rounds: RoundsState[CommittedStep]
     barriers: BarriersState
+    secure: SecureState = field(default_factory=SecureState)
     tasks: dict[str, TaskSet] = {}
     found_done: dict[str, bool] = {}  # whether each of the tasks were finished when a worker first asked for them
     takers: dict[int, str] = {}  # the tasks that a rank waits for

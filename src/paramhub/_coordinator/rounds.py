@@ -35,6 +35,7 @@ class RoundsState(Struct, Generic[StepT]):
     began: dict[int, int] = {}
     queued: dict[int, list[tuple[StepT, int]]] = {}  # behind a step from before a restart
     suspended: set[int] = set()  # out of the rounds, but a barrier waits for them
+    missing: set[int] = set()  # dead, or yet to be started again
     clocks: dict[int, int] = {}  # of the active ranks: live, and neither suspended nor at a barrier
     at_clock: dict[int, int] = {}
     slowest: int = 0
@@ -47,6 +48,8 @@ class Rounds(Generic[StepT]):
     def __init__(self, config: ClusterConfig, state: RoundsState[StepT] | None = None) -> None:
         self._group_size, self._max_lag = config.group_size, config.max_lag
         self._backups = config.sync.backups if isinstance(config.sync, BSP) else 0
+        least = config.sync.min_workers if isinstance(config.sync, BSP) else 1
+        self._most_missing = config.workers - (least if least > 1 else 0)
         self._staleness = config.sync.staleness if isinstance(config.sync, SSP) else None
         self._state = state or RoundsState()
         if not self._state.groups:
@@ -67,6 +70,11 @@ class Rounds(Generic[StepT]):
     def closed(self) -> int:
         return self._state.closed
 
+    @property
+    def lacks_workers(self) -> bool:
+        """Whether `min_workers` holds the rounds back."""
+        return len(self._state.missing) > self._most_missing
+
     def active_beside(self, rank: int) -> bool:
         return any(other != rank for other in self._state.clocks)
 
@@ -74,6 +82,7 @@ class Rounds(Generic[StepT]):
         """Makes a rank active, level with the slowest."""
         state = self._state
         state.suspended.discard(rank)
+        state.missing.discard(rank)
         if rank not in state.clocks:
             self._set_clock(rank, state.slowest)
             self._group(rank).members.add(rank)
@@ -87,8 +96,9 @@ class Rounds(Generic[StepT]):
         self._close_if_full(self._group(rank), outcome)
         return outcome
 
-    def leave(self, rank: int, returns: bool = False) -> Outcome[StepT]:
+    def leave(self, rank: int, returns: bool = False, died: bool = False) -> Outcome[StepT]:
         """A rank returned or died. A step that it committed still counts. If it `returns`, a barrier waits for it."""
+        (self._state.missing.add if died else self._state.missing.discard)(rank)
         self._state.began.pop(rank, None)
         self._state.suspended.discard(rank)
         return self.suspend(rank) if returns else self._deactivate(rank)
@@ -132,7 +142,7 @@ class Rounds(Generic[StepT]):
 
     def _close_if_full(self, group: _Group[StepT], outcome: Outcome[StepT]) -> None:
         state = self._state
-        while group.steps and len(group.steps) >= len(group.members) - self._backups:
+        while group.steps and len(group.steps) >= len(group.members) - self._backups and not self.lacks_workers:
             steps, group.steps = sorted(group.steps.items()), {}
             state.closed += 1
             outcome.rounds.append([step for _, (step, _) in steps])

@@ -10,6 +10,7 @@ from paramhub._coordinator.purposes import Purposes
 from paramhub._coordinator.ranks import CommittedStep, Rank, RunState
 from paramhub._coordinator.rounds import Outcome, Rounds
 from paramhub._coordinator.saves import Saves
+from paramhub._coordinator.secure import SecureRounds
 from paramhub._coordinator.set_up import SetUpRecord
 from paramhub._coordinator.shared import Shared
 from paramhub._coordinator.task_scheduler import TaskScheduler, numbers_in
@@ -17,6 +18,7 @@ from paramhub._core.errors import ClusterLost, Failure, RankTaken
 from paramhub._core.spec import Change
 from paramhub._protocol import control, entries
 from paramhub._protocol.control import CallId
+from paramhub._protocol.secure import Unmasking
 
 
 class Run:
@@ -27,6 +29,7 @@ class Run:
         self._rounds = Rounds(shared.config, state.rounds)
         self._barriers, self._set_up = Barriers(state.barriers, self._rounds), set_up
         self._purposes = Purposes(state, shared, set_up)
+        self._secure = SecureRounds(state, shared, self._rounds, self._answer)
         self.scheduler = TaskScheduler(state, shared.config, self._rounds)
 
     @property
@@ -36,6 +39,11 @@ class Run:
     @property
     def over(self) -> bool:
         return all(rank.phase == "returned" for rank in self.state.ranks)
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether a round has closed, and waits to be measured or unmasked."""
+        return bool(self.state.measuring) or self._secure.is_revealing
 
     def processes(self) -> list[control.Process]:
         return [structs.replace(rank.process, alive=bool(rank.member)) for rank in self.state.ranks]
@@ -97,6 +105,21 @@ class Run:
             self.state.parked.append(step)
         else:
             self._carry_out(self._rounds.commit(rank.number, step))
+
+    def secure_step(
+        self, member: Member, call: CallId, command: control.Advertise | control.Deal | control.Reveal
+    ) -> None:
+        outcome: Outcome[CommittedStep] = Outcome()
+        if isinstance(command, control.Reveal):
+            self._secure.reveal(self.state.ranks[member.rank], call, command)
+        else:
+            (rank := self._idle_rank(member)).waiting = call
+            if isinstance(command, control.Deal):
+                self._secure.deal(rank, command)
+            elif not self.state.halted:
+                outcome = self._secure.advertise(rank.number, command.advert)
+        if not self.state.halted:
+            self._carry_out(outcome)
 
     def barrier(self, member: Member, call: CallId, barrier: control.Barrier) -> None:
         rank = self._idle_rank(member)
@@ -183,11 +206,12 @@ class Run:
         for step in self._unsettled() + self.state.parked:
             self._discard(step)
         self.state.outcomes, self.state.measuring = [], 0
+        self._secure.end_attempt()
         self._groups.level()
 
     def withdraw(self) -> list[control.Call] | None:
         """Takes back the commits that wait for their round, unless a dead worker could not stage its own again."""
-        if self.state.measuring:
+        if self.is_closing:
             return None
         if self.state.halted:
             return []
@@ -211,6 +235,10 @@ class Run:
                 cause = f"it did not join within {(most_ticks + 1) * config.tick:.0f} s"
                 self._outbox.warnings.append(f"worker {rank.number} is not waited for any longer: {cause}")
                 self._depart(rank, cause, lingers=True)
+        for rank in ranks if self._rounds.lacks_workers and not (self.launched or self.is_closing) else ():
+            if rank.waiting and rank.waited > config.timeout_ticks + 1:
+                text = f"fewer than min_workers workers are left, and none has come back within {config.timeout:g} s"
+                self._answer(rank, Failure.of(ClusterLost(text)))
         awaited = list(self._rounds.live) if stuck and not self.state.halted else []
         if late := [f"worker {rank}" for rank in sorted(awaited) if not ranks[rank].waiting]:
             more = f" and {len(late) - 10} more" if len(late) > 10 else ""
@@ -240,7 +268,7 @@ class Run:
         return rank
 
     def _answer(self, rank: Rank, answer: control.Answer) -> None:
-        call, rank.waiting = rank.waiting, None
+        call, rank.waiting, rank.revealing = rank.revealing or rank.waiting, None, None
         if call:  # Workers that leave a lost cluster close rounds, which no server will apply.
             self._members.answer(call, Failure.of(ClusterLost(lost)) if (lost := self._members.lost) else answer)
 
@@ -253,9 +281,13 @@ class Run:
         rank.failed |= self.state.restarts is not None and rank.launches > self.state.restarts
         self.state.halted |= rank.failed
         self._vacate(rank, returned=False)
+        if self.state.halted and self._secure.is_revealing:  # Its round is never applied, so no call may wait for that.
+            self._secure.end_attempt()
 
     def _vacate(self, rank: Rank, returned: bool) -> None:
         member, rank.member, rank.waiting, rank.phase = rank.member, 0, None, "returned" if returned else "gone"
+        rank.revealing = None
+        self._secure.leave(rank.number)
         self.state.awaited.pop(rank.number, None)
         self.state.meeting.pop(rank.number, None)
         self._barriers.leave(rank.number)
@@ -264,7 +296,7 @@ class Run:
             steps = self._unsettled() if rank.unsettled else []
             self._log.append(entries.Forget(member, [step.commit.stage for step in steps if step.call[0] == member]))
         if not self.state.halted:
-            self._carry_out(self._rounds.leave(rank.number, returns=self.launched and not returned))
+            self._carry_out(self._rounds.leave(rank.number, self.launched and not returned, died=not returned))
 
     def _unsettled(self) -> list[CommittedStep]:
         behind = [step for each in self.state.outcomes for steps in (*each.rounds, each.dropped) for step in steps]
@@ -275,13 +307,15 @@ class Run:
         queue += [outcome] if outcome else []
         while queue and not self.state.measuring:
             outcome, closed = queue[0], 0
-            while outcome.rounds and not clips_of(outcome.rounds[0]):
+            while self._secure.is_ready(outcome) and outcome.rounds and not clips_of(outcome.rounds[0]):
                 self._apply(outcome.rounds.pop(0))
                 closed += 1
             if outcome.rounds:
                 if closed:
                     self._saves.after_rounds(closed)
-                self.state.measuring = self._log.append_pending(entries.Measure(_round_of(outcome.rounds[0])), "clip")
+                if not self._secure.is_revealing:
+                    round = _round_of(outcome.rounds[0], self.state.secure.unmasking)
+                    self.state.measuring = self._log.append_pending(entries.Measure(round), "clip")
                 break
             del queue[0]
             for step in outcome.dropped:
@@ -296,6 +330,8 @@ class Run:
             serves = self.state.takers and not queue and not self.state.halted
             if serves and (outcome := self.scheduler.serve(self._answer_taker)):
                 queue.append(outcome)
+        if (self.state.secure.cohort or self.state.secure.waiting) and not queue and not self.state.halted:
+            self._secure.advance()
         waits = (self.state.meeting or self.state.awaited) and not queue and not self.state.halted
         if not waits or any(map(self._is_computing, self.state.ranks)):
             return
@@ -317,7 +353,8 @@ class Run:
             self._settle(step, applied=True)
         if changes := [step.commit.changes for step in steps if step.commit.changes]:
             self._catalog.configure(_merged(changes))
-        self._log.append(_round_of(steps, factor))
+        self._log.append(_round_of(steps, self.state.secure.unmasking, factor))
+        self.state.secure.unmasking = None
         self._groups.after_round(steps[0].rank)
 
     def _settle(self, step: CommittedStep, applied: bool) -> None:
@@ -373,13 +410,13 @@ class Run:
         return coming or (rank.phase == "present" and not rank.waiting)
 
 
-def _round_of(steps: list[CommittedStep], factor: float = 1.0) -> entries.Round:
+def _round_of(steps: list[CommittedStep], unmasking: list[Unmasking] | None, factor: float = 1.0) -> entries.Round:
     keys = [((step.call[0], step.commit.stage), step.commit.weight, bool(step.commit.names)) for step in steps]
     names: dict[str, None] = {}
     for step in steps:
         names |= dict.fromkeys(step.commit.names)
     clipped = dict.fromkeys(name for clip in clips_of(steps) for name in clip.names)
-    return entries.Round(steps[0].rank, keys, tuple(names), tuple(clipped), factor)
+    return entries.Round(steps[0].rank, keys, tuple(names), tuple(clipped), factor, unmasking or [])
 
 
 def _merged(by_rank: list[dict[str, Change]]) -> dict[str, Change]:

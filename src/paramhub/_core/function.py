@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paramhub._core import code
+from paramhub._core.spec import Spec, TableSpec, TensorSpec
 
 Merge = Callable[[list[Any]], Any]
 
@@ -36,12 +37,27 @@ class Bound:
     kwargs: dict[str, Any]
 
 
+def require_matching(spec: Spec, operand: Spec) -> None:
+    """Raises unless each server has the part of `operand` that matches its part of `spec`."""
+    names = f"{spec.name!r} and {operand.name!r}"
+    if isinstance(spec, TableSpec) and isinstance(operand, TableSpec):
+        if spec.placement != operand.placement:
+            raise ValueError(f"{names} have different placements, so their rows of one id are on different servers")
+    elif not (isinstance(spec, TensorSpec) and isinstance(operand, TensorSpec) and spec.shape == operand.shape):
+        raise ValueError(f"a function takes tables, or tensors of one shape, but {names} are {spec} and {operand}")
+    elif spec.name != operand.name and (spec.rule.whole or operand.rule.whole):
+        raise ValueError(f"{names} are on different servers, as a tensor with a whole rule is not cut into blocks")
+
+
 def function(merge: Merge | None = None, *, writes: bool = False) -> Callable[[Callable[..., Any]], Function]:
     """Makes `function(ids, rows, **arguments)` one that `compute` runs on the servers, chunk by chunk.
 
     `merge` gets the list of the chunks' results, at the caller; it is empty for an empty table. Without `merge`,
     `compute` returns that list, or None if the function returns nothing. Arguments and results are numbers, strings,
     arrays, or lists of them. For a tensor, `ids` are flat positions and `rows` has one column.
+
+    An argument that is a tensor of the same shape, or a table, arrives as its matching chunk, read-only and at the same
+    round. For a table, that is what a pull of `ids` would give.
 
     With `writes=True` the function may change `rows` in place, between two rounds. It is first tried on a copy, so
     that an exception or a NaN changes nothing. So it runs twice, and must depend on its arguments alone.

@@ -30,6 +30,7 @@ RESTARTS, RESTART_SECONDS = 10, 600.0  # a coordinator or server that dies this 
 LEAST_MEMORY = 10_000  # bytes of a memory_limit; a smaller number was meant in another unit
 WORKERS = 4096
 SERVERS = 1024
+SECURE_WORKERS, SECURE_SUM_WORKERS = 256, 32  # More would leave too few of an integer's bits to each.
 
 _Choice = TypeVar("_Choice", bound=str)
 

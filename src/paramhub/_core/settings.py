@@ -18,11 +18,14 @@ class BSP(Struct, frozen=True, tag=True):
     """Bulk synchronous: a round is one step of each live worker, and each waits for it.
 
     With `backups`, a round closes without that many workers, and a step that began before it closed is dropped.
+    While deaths leave fewer than `min_workers` ranks, the rounds wait for one to come back.
     """
 
     backups: int = 0
+    min_workers: int = 1
 
     def __post_init__(self) -> None:
+        _set_whole(self, "min_workers", 1)
         _set_whole(self, "backups", 0)
 
 
@@ -163,6 +166,8 @@ class ClusterConfig(Struct, frozen=True):
             raise ValueError(f"replicas={self.replicas} needs as many servers, but servers={self.servers}")
         if isinstance(self.sync, BSP) and self.sync.backups >= self.workers:
             raise ValueError(f"backups={self.sync.backups} must be fewer than workers={self.workers}")
+        if isinstance(self.sync, BSP) and self.sync.min_workers > self.workers:
+            raise ValueError(f"min_workers={self.sync.min_workers} cannot be more than workers={self.workers}")
         if self.servers % self.server_groups:
             raise ValueError(f"servers={self.servers} cannot be divided into server_groups={self.server_groups}")
         if self.server_groups > 1 and self.replicas > 1:

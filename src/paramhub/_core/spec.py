@@ -1,6 +1,7 @@
 """What describes a parameter, on the wire and in a saved model. Decoding checks every bound."""
 
 import math
+import zlib
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field, structs
@@ -71,6 +72,25 @@ class InitSpec(Struct, frozen=True):
     scale: Annotated[float, Meta(ge=0, le=2 * limits.INITIAL_VALUE)]
 
 
+class Decay(Struct, frozen=True):
+    """Regularisation of every stored row of a table, also of those that no step uses.
+
+    In each of the table's rounds, after the rule, each value becomes `sign(w) * max(0, abs(w) * (1 - l2) - l1)`. The
+    servers apply this when a row is next read or written, so a round costs only its own rows.
+
+    Args:
+        l2: The share of each value that a round takes away, from 0 to 1.
+        l1: The amount by which a round moves each value towards zero.
+    """
+
+    l2: float = 0.0
+    l1: float = 0.0
+
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "l2", limits.real("l2", self.l2, 0, 1))
+        structs.force_setattr(self, "l1", limits.real("l1", self.l1, 0, limits.INITIAL_VALUE))
+
+
 class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
     name: Name
     dim: Annotated[int, Meta(ge=1, le=limits.DIM)]
@@ -84,6 +104,7 @@ class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
     expire_after: Annotated[int, Meta(ge=1, le=limits.EXPIRY_ROUNDS)] | None = None
     bits: Literal[32, 16, 8] = 32
     dtype: Dtype = "float32"
+    decay: Decay | None = None
 
     def __post_init__(self) -> None:
         if abs(self.init.offset) + 4 * self.init.scale > LARGEST.get(self.dtype, math.inf):
@@ -103,9 +124,8 @@ class TableSpec(Struct, frozen=True, tag="table", tag_field="kind"):
         return self.dim, self.placement
 
     def values_only(self) -> "TableSpec":
-        return TableSpec(
-            self.name, self.dim, NO_RULE, self.reduce, self.init, self.seed, self.placement, dtype=self.dtype
-        )
+        """It keeps the decay, without which the stored rows could not be brought up to date."""
+        return structs.replace(self, rule=NO_RULE, min_count=1, max_rows=None, expire_after=None, bits=32)
 
     def __str__(self) -> str:
         return f"a table of dim {self.dim} with {self.rule.name}"
@@ -117,10 +137,13 @@ class TensorSpec(Struct, frozen=True, tag="tensor", tag_field="kind"):
     rule: RuleSpec
     reduce: Reduce
     bits: Bits = 32
+    secure_range: Annotated[float, Meta(ge=1e-30, le=1e30)] | None = None  # None unless its pushes are masked
 
     def __post_init__(self) -> None:
         if self.size > limits.TENSOR_VALUES:
             raise ValueError(f"tensor {self.name!r} has {self.size:,} values; the limit is {limits.TENSOR_VALUES:,}")
+        if self.secure_range and self.bits < 32:
+            raise ValueError(f"tensor {self.name!r} cannot have bits={self.bits} with secure=True: masks need all 32")
         if not self.rule.whole and (self.rule.slot_width or 1) > BLOCK:
             raise ValueError(f"tensor {self.name!r} has a slot that is wider than its blocks")
 
@@ -140,6 +163,15 @@ class TensorSpec(Struct, frozen=True, tag="tensor", tag_field="kind"):
     @property
     def block(self) -> int:
         return max(self.size, 1) if self.rule.whole else BLOCK
+
+    @property
+    def turn(self) -> int:
+        """Rotates the shards, so that small tensors do not all land on one.
+
+        Tensors of one size are placed alike, so that a function finds their matching parts on one server. Those with a
+        whole rule are spread by their names instead, as each is one server's work.
+        """
+        return zlib.crc32((self.name if self.rule.whole else str(self.size)).encode())
 
     def state_before(self, position: int) -> int:
         """Floats of state for the values before `position`, which is the start of a block or the end."""

@@ -53,6 +53,8 @@ def fit(
     warmup: int = 0,
     validate: Callable[[Model], Mapping[str, Any]] | None = None,
     bits: int = 32,
+    secure: bool = False,
+    secure_range: float | None = None,
 ) -> Fitted:
     """Trains from `model`, a dict of arrays that it leaves as is, in one run. The result has `.model` and `.history`.
 
@@ -81,7 +83,11 @@ def fit(
     if validate is not None:
         _require_function("validate", validate)
     if balance is not None:
-        limits.one_of("balance", balance, "min", "mean", "max")
+        limits.one_of("balance", balance, "min", "mean", "max", "scale")
+    range = inputs.secure_range(secure, secure_range)
+    if range and (warmup or average == "state"):
+        cause = "rank 0 would push alone" if warmup else "the state has values beyond any one range"
+        raise ValueError(f"secure=True cannot have {'warmup' if warmup else f'average={average!r}'}, as {cause}")
     schedule_for = functools.partial(
         Schedule,
         epochs=limits.whole("epochs", epochs, 1),
@@ -89,12 +95,13 @@ def fit(
         local_steps=_local_steps(local_steps),
         balance=balance,
         warmup=limits.whole("warmup", warmup),
+        secure=bool(range),
     )
     scheme: Scheme = limits.one_of("partition", partition, "contiguous", "round_robin", "random", "overlap")
     layout = Layout.of(model, joined=aggregate is not None)
     initial = _initial(layout, model)
     bits = inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1) or 32
-    parameters = FitTensors(layout, _rule(layout, rule, aggregate), _average(cluster, average), bits)
+    parameters = FitTensors(layout, _rule(layout, rule, aggregate), _average(cluster, average), bits, range)
     stale = _stale(cluster, parameters, initial)
 
     def validate_latest() -> object:

@@ -23,6 +23,7 @@ class FitTensors:
     rule: Rule
     average: Average
     bits: int
+    secure_range: float | None
 
     @property
     def averages_changes(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Balance = Literal["min", "mean", "max"]
+Balance = Literal["min", "mean", "max", "scale"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Schedule:
     local_steps: int | Literal["epoch"]
     balance: Balance | None
     warmup: int
+    secure: bool = False
 
     @property
     def total_batches(self) -> int:
@@ -27,12 +28,18 @@ class Schedule:
             raise ValueError("the data has no examples")
         if self.warmup and not self.sizes[0]:
             raise ValueError(f"warmup={self.warmup} runs on rank 0, which has no examples")
+        *_, second, most = sorted([0, *(len(list(self.steps(rank, 0))) for rank in range(len(self.sizes)))])
+        if self.secure and second < most:
+            raise ValueError(
+                f"one worker has {most:,} steps an epoch and no other over {second:,}, but a secure round needs at "
+                'least two workers; pass balance="scale", or local_steps="epoch"'
+            )
 
     def batches_per_epoch(self, rank: int) -> int:
         if not (self.balance and self.sizes[rank]):
             return self._batches(self.sizes[rank])
         sites = [size for size in self.sizes if size]  # An empty part would make "min" train nothing.
-        return self._batches({"min": min(sites), "mean": sum(sites) // len(sites), "max": max(sites)}[self.balance])
+        return self._batches({"min": min(sites), "max": max(sites)}.get(self.balance, sum(sites) // len(sites)))
 
     def warmup_steps(self, rank: int, averaging: bool) -> Iterator[range]:
         """The warm-up must match one process. With averaging it is one step, as a step resets the local optimiser."""
@@ -45,6 +52,9 @@ class Schedule:
         return _cut(batches, count if self.local_steps == "epoch" else self.local_steps)
 
     def rows(self, rank: int, batch: int) -> slice:
+        if self.balance == "scale":
+            count = min(self.batches_per_epoch(rank), size := self.sizes[rank])
+            return slice(size * (batch % count) // count, size * (batch % count + 1) // count)
         start = batch % self._batches(self.sizes[rank]) * self.batch_size
         return slice(start, min(start + self.batch_size, self.sizes[rank]))
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -94,8 +95,9 @@ def _load(worker: Worker, job: Job) -> Examples:
 
 def _declare(worker: Worker, parameters: FitTensors, initial: list[Floats], stale: list[str]) -> None:
     states = [np.zeros(size, np.float32) for size in parameters.state_sizes.values()]
+    secure: dict[str, Any] = {"secure": bool(parameters.secure_range), "secure_range": parameters.secure_range}
     for (name, shape), flat in zip(parameters.shapes.items(), initial + states, strict=True):
         bits = parameters.bits if name in parameters.layout.tensors else 32
-        tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule(name), bits=bits)
+        tensor = worker.tensor(name, values := flat.reshape(shape), parameters.server_rule(name), bits=bits, **secure)
         if name in stale:  # `assign` would keep the optimiser's state and its count of rounds.
             WorkerAdapter(worker).recreate(tensor, values)

@@ -15,9 +15,10 @@ from paramhub._core import limits
 from paramhub._core.declaration import Standing
 from paramhub._core.errors import Failure
 from paramhub._core.settings import ClusterConfig
-from paramhub._core.spec import Change, Count, Name, Setting, Spec
+from paramhub._core.spec import Change, Count, Decay, Name, Setting, Spec
 from paramhub._protocol.base import Host, Message
 from paramhub._protocol.entries import Done, Publish
+from paramhub._protocol.secure import Advert, Cohort
 from paramhub._protocol.shard_map import ServerAddress, ShardMap
 from paramhub._stats import Record
 
@@ -154,6 +155,26 @@ class Commit(Message, frozen=True):
     done: dict[Name, list[Count]] = {}  # tasks
     clip: Clip | None = None
     advanced: dict[Name, dict[Count, Count]] = {}  # row groups that the step has done in part, with their rows so far
+    attempt: Count = 0  # that of the cohort, if the step has masked pushes
+
+
+class Advertise(Message, frozen=True):
+    """Begins a step with masked pushes. The answer has the `cohort`, once every other worker has ended its step."""
+
+    advert: Advert
+
+
+class Deal(Message, frozen=True):
+    """Sealed shares of the caller's secrets, for each other rank. The answer has the `shares` that they have dealt."""
+
+    attempt: Count
+    shares: dict[Count, Annotated[bytes, Meta(max_length=256)]]
+
+
+class Reveal(Message, frozen=True):
+    """Follows a commit whose answer has `included`. It has a share of one secret of each rank, and ends the step."""
+
+    shares: dict[Count, Annotated[bytes, Meta(max_length=256)]]
 
 
 class Meet(Message, frozen=True):
@@ -279,7 +300,7 @@ class Set(Message, frozen=True):
 
 class SetOptions(Message, frozen=True):
     name: Name
-    options: dict[Literal["min_count", "max_rows", "expire_after", "bits"], int | None]
+    options: dict[Literal["min_count", "max_rows", "expire_after", "decay", "bits"], int | Decay | None]
 
 
 class Unreachable(Message, frozen=True):
@@ -363,7 +384,7 @@ class Shutdown(Message, frozen=True):
     cause: str
 
 
-WorkerCommand = Commit | Barrier | Meet | Leave | OpenFiles | TakeTask | ReturnTasks
+WorkerCommand = Commit | Advertise | Deal | Reveal | Barrier | Meet | Leave | OpenFiles | TakeTask | ReturnTasks
 ChangeCommand = Declare | Act | Abandon | Collected | Set | SetOptions
 MemberCommand = Begin | Renew | Open | ListNames | Unreachable | Checkpoint
 VisitorCommand = GetStatus | GetSummary | GetStats | Resize
@@ -406,6 +427,9 @@ class Reached(Message, frozen=True):
     offers: dict[Count, dict[str, Count]] = {}  # of the ranks that have met
     drops: Count = 0  # how many parameters have been dropped so far
     gathered: list[bytes] = []  # in the order of ranks
+    cohort: Cohort | None = None
+    shares: dict[Count, bytes] = {}
+    included: list[Count] = []  # the ranks whose masked pushes are in the round
 
 
 class Restage(Message, frozen=True):

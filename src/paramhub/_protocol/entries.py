@@ -8,6 +8,7 @@ from paramhub._core.errors import Failure
 from paramhub._core.spec import Change, Count, Name, Spec
 from paramhub._protocol.base import Message, StageKey
 from paramhub._protocol.saved import SavedParameter, Source
+from paramhub._protocol.secure import Unmasking
 from paramhub._protocol.shard_map import ShardMap
 
 
@@ -17,6 +18,7 @@ class Round(Message, frozen=True):
     names: tuple[Name, ...]
     clipped: tuple[Name, ...] = ()  # the parameters whose summed gradients are multiplied by `factor`
     factor: float = 1.0
+    unmasking: list[Unmasking] = []
 
 
 class Configure(Message, frozen=True):

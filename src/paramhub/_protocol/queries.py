@@ -38,6 +38,7 @@ class Section(Struct, frozen=True, array_like=True):
     counts: bytes
     bits: tuple[Bits, ...] = ()
     zeros: tuple[bool, ...] = ()  # in a read: whether an id that is not stored gives zeros
+    masked: bool = False  # in a step: it is one tensor's values as masked uint32s
 
     def count_array(self) -> Ids:
         """Returns a copy that can be written to, since Numba would compile its kernels again for a read-only one."""
@@ -116,11 +117,15 @@ class Page(Message, frozen=True):
 
 
 class Compute(Message, frozen=True):
-    """In: the encoded arguments. Extras: the encoded results. Staged, it is a writing function."""
+    """In: the encoded arguments. Extras: the encoded results. Staged, it is a writing function.
+
+    `operands` are the other parameters among the arguments, each with its position or keyword.
+    """
 
     name: Name
     code: str
     slot: int | None
+    operands: list[tuple[Count | str, Name]] = []
 
 
 class TopK(Message, frozen=True):
@@ -142,6 +147,12 @@ class Prepare(Message, frozen=True):
 
     name: Name
     change: Change
+
+
+class RequireRoom(Message, frozen=True):
+    """Fails unless the server has the memory for a second copy of a table."""
+
+    name: Name
 
 
 class Step(Message, frozen=True):
@@ -244,6 +255,7 @@ Query = (
     | TopK
     | Windows
     | Prepare
+    | RequireRoom
     | Stage
     | Collect
     | Exchange

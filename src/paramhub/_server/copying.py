@@ -150,5 +150,5 @@ class ReplicaCopier:
 
 def _layout(spec: Spec) -> tuple[object, ...]:
     """What a shard cannot change once it is made."""
-    own = (spec.dim, spec.dtype, spec.placement, spec.init, spec.seed) if isinstance(spec, TableSpec) else (spec.shape,)
+    own = (*spec.layout, spec.dtype, spec.decay, spec.init, spec.seed) if isinstance(spec, TableSpec) else spec.layout
     return *own, spec.reduce, spec.rule.slots, spec.rule.slot_width, spec.rule.whole, spec.rule.replaces

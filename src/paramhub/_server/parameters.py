@@ -24,6 +24,7 @@ class Targets(NamedTuple):
     shards: list[AnyShard]
     handles: Ids
     descriptors: Ids
+    has_secure: bool
 
 
 class ParameterStore:
@@ -89,7 +90,9 @@ class ParameterStore:
             for shard in shards:
                 shard.prepare()
             handles = np.array([self._handles[name] for name in names], np.int64)
-            targets = self._targets[names] = Targets(shards, handles, np.array([s.address for s in shards], np.int64))
+            has_secure = any(isinstance(shard, TensorShard) and shard.spec.secure_range for shard in shards)
+            descriptors = np.array([shard.address for shard in shards], np.int64)
+            targets = self._targets[names] = Targets(shards, handles, descriptors, has_secure)
         return targets
 
     def plan(self, names: tuple[str, ...]) -> RoundPlan:

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from paramhub._core import limits
+from paramhub._core.errors import OutOfMemory
 from paramhub._protocol import queries
 from paramhub._protocol.queries import CHANGE, FULL, INLINE, PIECE, ROUNDED, UNCHANGED, Reply, Request
-from paramhub._server.compute import compute
+from paramhub._server.compute import compute, operands_of
 from paramhub._server.parameters import ParameterStore
 from paramhub._store import codec, moves, search
 from paramhub._store.arrays import Bytes, Floats
+from paramhub._store.decay import STAMP_WORDS
 from paramhub._store.pager import Hold
 from paramhub._store.paging import ColdRows
 from paramhub._store.reading import Located
-from paramhub._store.scan import Chunk
-from paramhub._store.shards import AnyShard
+from paramhub._store.scan import Chunk, Scan, TableScan, TensorScan
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
@@ -43,33 +44,51 @@ def answer(parameters: ParameterStore, query: object, inputs: list[Bytes]) -> tu
         case queries.ReadPart():
             values, its_ids, ages, following = (shard := parameters.get(query.name)).read_part(query.part, query.start)
             return Reply(queries.Page(following, shard.t)), [values.reshape(-1), its_ids, ages]
-        case queries.Compute() | queries.TopK():
-            shard, slot = scanned(parameters, query)
-            return Reply(), go_through(shard, shard.chunks(slot), query, inputs)
+        case queries.Compute():
+            (arguments,) = inputs
+            return Reply(), [compute(parameters, query, arguments)]
+        case queries.TopK():
+            table = parameters.find(query.name, TableShard)
+            return Reply(), _top_k(table, table.chunks(None), query, inputs)
         case queries.Windows():
             (windows,) = (each.view(np.int64) for each in inputs)
             if len(windows) and not 0 <= windows.min() <= windows.max() < query.count:
                 raise ValueError("a window is out of range")
             return Reply(), [parameters.find(query.name, TableShard).rows.index.ids_in(windows, query.count)]
+        case queries.RequireRoom():
+            store = (table := parameters.find(query.name, TableShard)).rows
+            try:
+                table.require(store.index.nbytes + len(store) * (store.bytes_a_row + 4 * STAMP_WORDS))
+            except MemoryError as error:
+                raise OutOfMemory(f"another decay needs a second copy of {query.name!r} for a while: {error}") from None
+            return Reply(), []
         case queries.Prepare():
             parameters.get(query.name).try_change(query.change)
             return Reply(), []
     raise ValueError(f"{type(query).__name__} is out of place")
 
 
-def scanned(parameters: ParameterStore, query: Scanning) -> tuple[AnyShard, int | None]:
-    """The shard that a query goes through, and its slot."""
+def start_scan(parameters: ParameterStore, query: Scanning) -> Scan:
     if isinstance(query, queries.TopK):
-        return parameters.find(query.name, TableShard), None
-    return parameters.get(query.name), query.slot
+        return TableScan(parameters.find(query.name, TableShard), None)
+    shard, operands = parameters.get(query.name), operands_of(parameters, query)
+    scan = TableScan(shard, query.slot) if isinstance(shard, TableShard) else TensorScan(shard, query.slot)
+    scan.take_along(operands)
+    return scan
 
 
-def go_through(shard: AnyShard, chunks: Iterable[Chunk], query: Scanning, inputs: list[Bytes]) -> Arrays:
+def go_through(
+    parameters: ParameterStore, scan: Scan, chunks: Iterable[Chunk], query: Scanning, inputs: list[Bytes]
+) -> Arrays:
     """Returns the extra arrays of the query's reply."""
     if isinstance(query, queries.Compute):
         (arguments,) = inputs
-        return [compute(shard, query, arguments, chunks=chunks)]
-    assert isinstance(shard, TableShard)
+        return [compute(parameters, query, arguments, scan=chunks)]
+    assert isinstance(scan, TableScan)
+    return _top_k(scan.table, chunks, query, inputs)
+
+
+def _top_k(shard: TableShard, chunks: Iterable[Chunk], query: queries.TopK, inputs: list[Bytes]) -> Arrays:
     flat, excluded, edges = (
         each.view(kind) for each, kind in zip(inputs, (np.float32, np.int64, np.int64), strict=True)
     )

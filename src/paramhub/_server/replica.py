@@ -4,20 +4,24 @@ import logging
 import weakref
 from collections.abc import Callable
 
+import numpy as np
 from msgspec import structs
 
 from paramhub._core.errors import Failure
-from paramhub._core.spec import Change
+from paramhub._core.spec import Change, Spec, TableSpec
 from paramhub._protocol import entries
 from paramhub._protocol.base import StageKey
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.staging import Staged, StagedStep
 from paramhub._store.applying import Applied, Clip, PreparedRound
 from paramhub._store.arrays import Bytes, Ids
+from paramhub._store.descriptor import MEAN
 from paramhub._store.pager import Pager
-from paramhub._store.pushes import Pushes
+from paramhub._store.pushes import Pushes, joined, tensor_pushes
 from paramhub._store.shards import AnyShard
 from paramhub._store.snapshot import Tracker
+from paramhub._store.table import TableShard
+from paramhub._store.tensor import TensorShard
 
 _log = logging.getLogger("paramhub.server")
 
@@ -31,7 +35,9 @@ class Replica:
         self._overflowed: weakref.WeakSet[AnyShard] = weakref.WeakSet()
 
     def prepare_round(self, round: entries.Round, now: int) -> PreparedRound | None:
-        """Changes nothing. It returns None if no step has pushed, and raises if a step is missing."""
+        """Changes no parameter. It returns None if no step has pushed, and raises if a step is missing."""
+        if round.unmasking:
+            self._unmask(round)
         steps, weights = self._steps_of(round, now)
         clip = Clip(set(round.clipped), round.factor) if round.factor != 1 else None
         return self.parameters.plan(round.names).prepare(steps, weights, clip) if steps else None
@@ -70,11 +76,41 @@ class Replica:
                 shard.configure(change)
         self.parameters.forget_lists()
 
+    def alter(self, spec: Spec, now: int) -> None:
+        """With another decay, a table's rows are brought up to date and copied, as their layout may change."""
+        shard = self.parameters.get(spec.name)
+        if isinstance(shard, TableShard) and isinstance(spec, TableSpec) and spec.decay != shard.spec.decay:
+            self.parameters.pager.adopt(copy := shard.like(structs.replace(shard.spec, decay=spec.decay)))
+            copy.take_values(shard, with_state=True)
+            self.parameters.install(shard := copy)
+        shard.respecify(spec)  # type: ignore[arg-type]
+        self.parameters.forget_lists()
+        shard.enforce_limits() if isinstance(shard, TableShard) else shard.set_version(now)
+
     def track_changes(self, wanted: bool) -> None:
         """Starts anew, or stops."""
         if self.tracker:
             self.tracker.close()
         self.tracker = Tracker(self.parameters.by_name) if wanted else None
+
+    def _unmask(self, round: entries.Round) -> None:
+        """Gives the round's heaviest step one push for each secure tensor, which has the effect of all masked ones."""
+        from paramhub._store.masks import unmask
+
+        steps = [
+            (weight, key, one) for key, weight, _ in round.steps if isinstance(one := self.staged.get(key), StagedStep)
+        ]
+        heaviest, key, step = max(steps, key=lambda each: each[0])
+        pushes, owners = [step.pushes.tensors], list(step.owners)
+        for each in () if step.has_sums else round.unmasking:
+            shard = self.parameters.by_name.get(each.name)
+            found = [(weight, *its.masked[each.name]) for weight, _, its in steps if each.name in its.masked]
+            if found and isinstance(shard, TensorShard) and {len(push) for *_, push in found} == {len(shard.values)}:
+                weights, handles, masked = zip(*found, strict=True)
+                share = sum(weight / heaviest for weight in weights) if shard.descriptor["reduce"] == MEAN else 1
+                owners.append(grads := unmask(masked, each.unit * share, each.streams, each.number, shard.start))
+                pushes.append(tensor_pushes(handles[0], np.array([shard.address]), grads))
+        self.staged[key] = StagedStep(Pushes(step.pushes.tables, joined(pushes)), owners, step.masked, has_sums=True)
 
     def _steps_of(self, round: entries.Round, now: int) -> tuple[list[Pushes], list[float]]:
         steps, weights = [], []

@@ -206,7 +206,7 @@ def _to_create(action: queries.Create, inputs: list[Bytes], held: ParameterStore
     spec, earlier = action.spec, held.by_name.get(action.spec.name)
     had = 0 if earlier is None else earlier.nbytes
     if isinstance(spec, TableSpec):
-        format, rows = RowFormat(spec.dim, spec.dtype), sum(map(len, inputs[:1])) // 8
+        format, rows = RowFormat(spec.dim, spec.dtype, False, spec.decay), sum(map(len, inputs[:1])) // 8
         width, given = format.words + spec.rule.state_width(spec.dim), rows
         if isinstance(earlier, TableShard):  # Its rows are copied if they stay, and have no room for the new state.
             rows += len(earlier) * (

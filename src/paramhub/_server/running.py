@@ -20,13 +20,13 @@ from paramhub._protocol.shard_map import ShardMap
 from paramhub._server import reads, snapshots
 from paramhub._server.copying import ReplicaCopier
 from paramhub._server.lock import ReadWriteLock
+from paramhub._server.parameters import ParameterStore
 from paramhub._server.read_ahead import ReadAhead
 from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
 from paramhub._store.arrays import Bytes
 from paramhub._store.rehearsal import rehearse
-from paramhub._store.scan import Scan, start_scan
-from paramhub._store.shards import AnyShard
+from paramhub._store.scan import Scan
 from paramhub._store.table import TableShard
 from paramhub._transport.link import Link, Response, ShardRequest
 from paramhub._transport.membership import Membership
@@ -153,21 +153,21 @@ class RunningState:
     def _answer_on_snapshot(
         self, attach: Attach, request: Request, query: reads.Scanning, inputs: list[Bytes]
     ) -> tuple[Reply, Arrays]:
-        state, begun = self.state, list[tuple[AnyShard, Scan]]()
+        state, begun = self.state, list[tuple[ParameterStore, Scan]]()
 
-        def begin(shard: AnyShard, slot: int | None) -> None:
-            begun.append((shard, start_scan(shard, slot)))
+        def begin(parameters: ParameterStore) -> None:
+            begun.append((parameters, reads.start_scan(parameters, query)))
             state.scans.append(begun[0][1])
 
-        reply, _ = self._between_rounds(
+        reply, extras = self._between_rounds(
             lambda: state.answer(attach, request, inputs, [], begin), lambda: state.can_answer(attach, request)
         )
         if not begun:
-            return reply, []
-        ((shard, scan),), extras = begun, Arrays()
+            return reply, extras
+        ((parameters, scan),), chunks = begun, iter(lambda: self._between_rounds(begun[0][1].next_chunk), None)
         self.busy[thread := threading.get_ident()] = query
         try:
-            extras = reads.go_through(shard, iter(lambda: self._between_rounds(scan.next_chunk), None), query, inputs)
+            extras = reads.go_through(parameters, scan, chunks, query, inputs)
         except Exception as error:
             reply.failure = Failure.of(error)
         finally:

@@ -24,6 +24,8 @@ from paramhub._store.tensor import TensorShard
 class StagedStep(NamedTuple):
     pushes: Pushes
     owners: list[object]  # of the memory that the pushes point into
+    masked: dict[str, tuple[Ids, np.ndarray]]  # by name: the tensor's handle, and its masked integers
+    has_sums: bool = False  # The sums of its round's masked pushes have been added to its own.
 
 
 class _Part(NamedTuple):
@@ -68,8 +70,8 @@ def stage(parameters: ParameterStore, action: queries.Action, inputs: list[Bytes
             return functools.partial(_delete, parameters, action.name, ids.view(np.int64))
         case queries.Compute():
             (arguments,) = inputs
-            compute(parameters.get(action.name), action, arguments)
-            return lambda now: compute(parameters.get(action.name), action, arguments, now)
+            compute(parameters, action, arguments)
+            return lambda now: compute(parameters, action, arguments, now)
         case queries.Create():
             ((first_ids, values),) = typed(inputs)
             created = new_shard(action.spec, parameters.shard, parameters.shards)
@@ -88,10 +90,17 @@ def _stage_step(parameters: ParameterStore, step: queries.Step, inputs: list[Byt
     if len(inputs) != 2 * len(step.sections):
         raise ValueError("a step must have ids and gradients for each section")
     tables, tensors, owners, reads = [], [], list[object](), parameters.reads.get(member, {})
-    parameters.reads[member] = {}
+    parameters.reads[member], masked = {}, {}
     for number, section in enumerate(step.sections):
         targets, counts = parameters.targets(section.names), section.count_array()
         ids, sent = inputs[2 * number].view(np.int64), inputs[2 * number + 1]
+        if section.masked:
+            if len(sent) != parameters.find(section.names[0], TensorShard).values.nbytes:
+                raise ValueError("a push's arrays do not fit its parameters")
+            masked[section.names[0]] = targets.handles, sent.view(np.uint32)
+            continue
+        if targets.has_secure:
+            raise ValueError("a secure tensor takes only masked pushes; open it again, with secure=True")
         grads = _decoded(targets, section, counts, ids, sent) if section.bits else sent.view(np.float32)
         owners += ids, grads
         if isinstance(targets.shards[0], TensorShard):
@@ -106,7 +115,7 @@ def _stage_step(parameters: ParameterStore, step: queries.Step, inputs: list[Byt
         tables.append(table_pushes(targets.handles, targets.descriptors, counts, ids, grads, locations))
         if parameters.pager.folder:
             owners.append(parameters.pager.hold(Hold(targets.shards, counts, ids), in_memory))
-    return StagedStep(Pushes(joined(tables), joined(tensors)), owners)
+    return StagedStep(Pushes(joined(tables), joined(tensors)), owners, masked)
 
 
 def _decoded(targets: Targets, section: queries.Section, counts: Ids, ids: Ids, code: Bytes) -> Floats:
@@ -170,7 +179,7 @@ def _create(parameters: ParameterStore, created: AnyShard, keep: bool, now: int)
         created.set_version(now)
     elif isinstance(earlier, TableShard) and earlier.spec.dim == created.spec.dim:
         if not earlier.spec.rule.code:  # It was loaded without its state, as a warm start.
-            created.t = earlier.t
+            created.t = 0 if earlier.spec.decay else earlier.t  # Only the decay needed its count of rounds.
             created.take_values(earlier)
         elif keep and created.has_layout_of(earlier):  # The rows need no second copy.
             earlier.respecify(created.spec)

@@ -16,8 +16,10 @@ from paramhub._protocol.entries import Done
 from paramhub._protocol.queries import Attach, Reply, Request
 from paramhub._protocol.shard_map import ShardMap
 from paramhub._server import reads, snapshots
+from paramhub._server.compute import takes_whole_shard
 from paramhub._server.copying import CopySource, ReplicaCopier
 from paramhub._server.groups import QueryMaster, ServerGroup
+from paramhub._server.parameters import ParameterStore
 from paramhub._server.reads import Arrays
 from paramhub._server.replica import Replica
 from paramhub._server.room import Room
@@ -114,7 +116,7 @@ class ServerState:
         request: Request,
         inputs: list[Bytes],
         outputs: list[Bytes],
-        begin_scan: Callable[[AnyShard, int | None], None] | None = None,
+        begin_scan: Callable[[ParameterStore], None] | None = None,
     ) -> tuple[Reply, Arrays]:
         """Fills the outputs as `reads.read` does, and returns the reply with its extra arrays.
 
@@ -140,8 +142,8 @@ class ServerState:
                 if query.number > self._settled.get(member, 0):
                     self._stage(attach, replica, query, inputs)
                 reply = Reply()
-            elif begin_scan and isinstance(query, reads.Scanning):
-                begin_scan(*reads.scanned(replica.parameters, query))
+            elif begin_scan and not takes_whole_shard(replica.parameters, query):
+                begin_scan(replica.parameters)
                 reply = Reply()
             elif type(query) is queries.ReadAhead:
                 reply, self.read_ahead[member] = Reply(), reads.cold_rows(replica.parameters, query, inputs)
@@ -269,9 +271,7 @@ class ServerState:
                 return Done(now, squares={at: each.measure(entry.round, now) for at, each in replicas})
             case entries.Alter():
                 for replica in self.replicas.values():
-                    (shard := replica.parameters.get(entry.spec.name)).respecify(entry.spec)  # type: ignore[arg-type]
-                    replica.parameters.forget_lists()
-                    shard.enforce_limits() if isinstance(shard, TableShard) else shard.set_version(now)
+                    replica.alter(entry.spec, now)
             case entries.Drop():
                 for replica in self.replicas.values():
                     replica.parameters.drop(entry.name)

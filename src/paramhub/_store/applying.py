@@ -50,7 +50,7 @@ class _KindPlan:
         ordered = [each for group in groups.values() for each in group]
         self.kind, self.shards = kind, [shard for shard, _ in ordered]
         self.descriptors = np.array([shard.address for shard in self.shards], np.int64)
-        self._narrow = any(isinstance(each, TableShard) and not each.format.is_plain for each in self.shards) or None
+        self._narrow = any(isinstance(each, TableShard) and each.is_narrow for each in self.shards) or None
         self.handles = np.array([handle for _, handle in ordered], np.int64)
         edges = itertools.pairwise(itertools.accumulate(map(len, groups.values()), initial=0))
         self._groups = [(self.shards[first].prepare(), first, stop) for first, stop in edges]

@@ -14,6 +14,7 @@ from paramhub._core.jit import inline, kernel
 from paramhub._core.rule import RuleKind
 from paramhub._core.spec import Dtype
 from paramhub._store.bounds import stays_in_its_row
+from paramhub._store.decay import STAMP_WORDS, catch_up, stamp_row
 from paramhub._store.descriptor import Records, floats_at, ids_at
 from paramhub._store.formats import CODES
 from paramhub._store.intrinsics import AHEAD, empty, is_finite_row, mix, pointer, prefetch_row, sum_of_squares
@@ -40,7 +41,7 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
         start, stop = start - count * cost, stop - count * cost
         if low >= high:
             continue
-        rows, state_stride = ids_at(job.rows_at, count), job.state_stride
+        rows, state_stride, powers_at = ids_at(job.rows_at, count), job.state_stride, job.powers_at
         values, state, grads = floats_at(job.values_at, 0), floats_at(job.state_at, 0), floats_at(job.grads_at, 0)
         # A user's rule may write to `g`, which replicas share, so it gets a copy.
         sums, shape = job.heads_at != 0, (slots, width if _is_users else slot_width or width)
@@ -58,6 +59,11 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
                 sum_terms(job, i, own, 0)
             if _narrow:
                 widen_row(wide, 0, values, rows[i] * stride, width, _narrow)
+            if powers_at:  # This round's own decay comes after the rule, so it is left to the row's next reader.
+                stamp_at = rows[i] * state_stride - STAMP_WORDS
+                at = 0 if _narrow else rows[i] * stride
+                catch_up(wide if _narrow else values, at, width, state, stamp_at, powers_at, t - 1)
+                stamp_row(state, stamp_at, t - 1)
             w = numba.carray(pointer(wide, 0) if _narrow else pointer(values, rows[i] * stride), width)
             g = numba.carray(pointer(own, 0) if copies else pointer(grads, i * width), width)
             _rule(w, g, numba.carray(pointer(state, rows[i] * state_stride), shape), t, *settings)

@@ -34,6 +34,7 @@ TABLE = record_type(
     *_ANY_SHARD,
     "stride",  # the words of 32 bits in a row with its optimiser state
     *("dtype", "mapped", "words"),  # how the values are stored, and the words that they take; see `formats.py`
+    "powers_at",  # 0 unless the rows decay; see `decay.py`
     *("ids_read", "ids_unknown"),  # counts of all reads, and of the ids in them that were not stored
     *("places_at", "uses_at"),  # 0 unless some rows may be on the disk; see `paging.py`
     *("buckets_at", "buckets", "earlier_buckets", "frontier"),  # the hash index; see `index.py`

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from paramhub._core.jit import kernel
-from paramhub._core.spec import Dtype
+from paramhub._core.spec import Decay, Dtype
 from paramhub._store import narrowing
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.decay import STAMP_WORDS, catch_up, powers_of, set_stamps
 from paramhub._store.descriptor import floats_at, ids_at
 from paramhub._store.intrinsics import AHEAD, prefetch, prefetch_row
 from paramhub._store.narrowing import round_to_nearest, widen_row
@@ -24,24 +25,33 @@ _DTYPES = {name: dtype for dtype, name in ARRAY_TYPES.items()}
 
 
 class RowFormat(NamedTuple):
-    """A row's values are packed into `words` of 32 bits, which lie in arrays of float32 whatever they stand for."""
+    """A row's values are packed into `words` of 32 bits, which lie in arrays of float32 whatever they stand for.
+
+    With `decay`, the last of those words are the row's stamp, and `t` is the table's round.
+    """
 
     dim: int
     dtype: Dtype
     mapped: bool = False
+    decay: Decay | None = None
 
     @property
     def is_plain(self) -> bool:
-        return self.dtype == "float32" and not self.mapped
+        return self.dtype == "float32" and not (self.mapped or self.decay)
 
     @property
     def words(self) -> int:
-        if self.mapped:
-            return 2
-        return {"float32": self.dim, "int8": 1 + (self.dim + 3) // 4}.get(self.dtype, (self.dim + 1) // 2)
+        by_dtype = {"float32": self.dim, "int8": 1 + (self.dim + 3) // 4}.get(self.dtype, (self.dim + 1) // 2)
+        return (2 if self.mapped else by_dtype) + (STAMP_WORDS if self.decay else 0)
 
-    def pack(self, values: Floats) -> Floats:
+    @property
+    def powers_at(self) -> int:
+        return powers_of(self.decay).ctypes.data if self.decay else 0
+
+    def pack(self, values: Floats, t: int = 0) -> Floats:
         """Rounds a matrix to the nearest values that this format has."""
+        if self.decay:
+            return self._stamped(self._replace(decay=None).pack(values), t)
         if self.is_plain:
             return values
         packed = np.zeros((len(values), self.words), np.float32)
@@ -54,11 +64,11 @@ class RowFormat(NamedTuple):
             _round_rows(np.ascontiguousarray(values).reshape(-1), self.dim, CODES[self.dtype], packed.reshape(-1))
         return packed
 
-    def unpack(self, packed: Floats) -> Floats:
+    def unpack(self, packed: Floats, t: int = 0) -> Floats:
         if self.is_plain:
             return packed
         values, source = np.empty((len(packed), self.dim), np.float32), np.ascontiguousarray(packed).reshape(-1)
-        arguments = self.dim, CODES[self.dtype], int(self.mapped)
+        arguments = self.dim, CODES[self.dtype], int(self.mapped), self.words, self.powers_at, t
         gather_wide(source, self.words, np.arange(len(packed)), values.reshape(-1), *arguments)
         return values
 
@@ -66,8 +76,11 @@ class RowFormat(NamedTuple):
         """Returns the matrix that a saved model has for these rows."""
         return np.ascontiguousarray(np.ascontiguousarray(packed).view(ARRAY_TYPES[self.dtype])[:, : self.dim])
 
-    def from_array(self, array: np.ndarray) -> Floats:
+    def from_array(self, array: np.ndarray, stamps: Ids | None = None) -> Floats:
         """Packs a saved matrix of any type. For a mapped format, the caller must keep that array alive."""
+        if self.decay:
+            assert stamps is not None
+            return self._stamped(self._replace(decay=None).from_array(array), stamps)
         if self.mapped:
             addresses = array.ctypes.data + array.strides[0] * np.arange(len(array))
             return addresses.view(np.float32).reshape(-1, 2)
@@ -79,6 +92,12 @@ class RowFormat(NamedTuple):
         packed.view(array.dtype)[:, : self.dim] = array
         return packed
 
+    def _stamped(self, words: Floats, stamps: Ids | int) -> Floats:
+        packed = np.empty((len(words), self.words), np.float32)
+        packed[:, :-STAMP_WORDS] = words
+        set_stamps(packed, stamps)
+        return packed
+
 
 def widened(array: np.ndarray) -> Floats:
     """Returns a saved matrix as float32."""
@@ -88,21 +107,35 @@ def widened(array: np.ndarray) -> Floats:
 
 
 @kernel
-def gather_wide(source: Floats, stride: int, rows: Ids, target: Floats, dim: int, dtype: int, mapped: int) -> None:
+def gather_wide(
+    source: Floats,
+    stride: int,
+    rows: Ids,
+    target: Floats,
+    dim: int,
+    dtype: int,
+    mapped: int,
+    words: int,
+    powers_at: int,
+    t: int,
+) -> None:
     """`moves.gather` for rows of any format."""
-    addresses, words = ids_at(source.ctypes.data, 0), dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
+    addresses, apart = ids_at(source.ctypes.data, 0), stride // 2
     for i in range(len(rows)):
         if mapped and i + 2 * AHEAD < len(rows):
-            prefetch(addresses, rows[i + 2 * AHEAD])
+            prefetch(addresses, rows[i + 2 * AHEAD] * apart)
         ahead = rows[i + AHEAD] if i + AHEAD < len(rows) else -1
         if ahead >= 0:
             if mapped:
-                prefetch_row(floats_at(addresses[ahead], 0), 0, words)
+                in_file = dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
+                prefetch_row(floats_at(addresses[ahead * apart], 0), 0, in_file)
             else:
-                prefetch_row(source, ahead * stride, min(words, stride))
+                prefetch_row(source, ahead * stride, words)
         if rows[i] >= 0:
-            address = addresses[rows[i]] if mapped else np.int64(source.ctypes.data) + 4 * stride * rows[i]
+            address = addresses[rows[i] * apart] if mapped else np.int64(source.ctypes.data) + 4 * stride * rows[i]
             widen_row(target, i * dim, floats_at(address, 0), 0, dim, dtype)
+            if powers_at:
+                catch_up(target, i * dim, dim, source, stride * rows[i] + words - STAMP_WORDS, powers_at, t)
 
 
 @kernel

@@ -133,6 +133,17 @@ def rescale_row(builder: Any, values: Any, at: Any, width: Any, divisor: Any, fa
         lanes.store(builder.fmul(divided, lanes.repeat(factor)), values, at)
 
 
+@operation(types.void, *ROW, types.int64, types.float64, types.float64)
+def shrink_row(builder: Any, values: Any, at: Any, width: Any, factor: Any, shrinkage: Any) -> None:
+    """Multiplies a row by `factor`, and moves it towards zero by at most `shrinkage`. It rounds only once."""
+    for lanes in lanes_of(builder, width, (8, 1)):
+        wide = builder.fpext(lanes.load(values, at), ir.VectorType(ir.DoubleType(), lanes.count))
+        scaled, most = builder.fmul(wide, lanes.repeat(factor)), lanes.repeat(shrinkage)
+        cut, least = builder.select(builder.fcmp_ordered("<", scaled, most), scaled, most), builder.fneg(most)
+        cut = builder.select(builder.fcmp_ordered(">", cut, least), cut, least)
+        lanes.store(builder.fptrunc(builder.fsub(scaled, cut), lanes.type), values, at)
+
+
 @operation(types.boolean, *ROW, types.int64)
 def is_finite_row(builder: Any, values: Any, at: Any, width: Any) -> Any:
     flag = cgutils.alloca_once_value(builder, _I32(0))

@@ -20,6 +20,7 @@ JOB = record_type(
     *("heads_at", "terms_at"),  # otherwise, the number of each row's first term, and all terms
     *("width", "t"),
     *("ids_at", "key"),  # With `t`, they seed the rounding of a table's 16-bit values.
+    "powers_at",  # 0 unless the rows decay. Each row's stamp then lies just before its state.
     "cost",  # of each row, in consecutive values
     "hooked",  # 1 if the shard's Python methods must be called before and after the job
     "overflowed",  # The loop sets this to 1 if a row is no longer finite.

@@ -1,7 +1,5 @@
 """Which shard holds an id or a block."""
 
-import zlib
-
 import numpy as np
 
 from paramhub._core.jit import inline, kernel
@@ -38,11 +36,8 @@ def common_shard(ids: Ids, sizes: Ids, modulo: Mask, shards: int) -> int:
 
 
 def tensor_range(spec: TensorSpec, shard: int, shards: int) -> tuple[int, int]:
-    """The flat positions that a shard holds, which are a run of whole blocks.
-
-    The order of the shards depends on the tensor's name, so that small tensors do not all land on one shard.
-    """
-    turn = (shard + zlib.crc32(spec.name.encode())) % shards
+    """The flat positions that a shard holds, which are a run of whole blocks."""
+    turn = (shard + spec.turn) % shards
     blocks = -(-spec.size // spec.block)
     start, stop = (min(blocks * edge // shards * spec.block, spec.size) for edge in (turn, turn + 1))
     return start, stop

@@ -115,7 +115,7 @@ class TableReader:
                     continue
                 matrix = self._pager.fetch(some, needed=False) if self._pager else some.read()
                 at, numbers = paging.positions_of(piece, some)
-                target[start + at] = table.format.unpack(matrix[numbers, : table.format.words])
+                target[start + at] = table.format.unpack(matrix[numbers, : table.format.words], table.t)
         cold[:] = False
 
 
@@ -182,7 +182,8 @@ def _read(
                 slots = empty(len(rows), np.int64) if table.places_at else rows
                 if table.places_at and find_slots(descriptors[k], rows, slots):
                     cold[k] = True
-                gather_wide(floats_at(table.values_at, 0), table.stride, slots, target, dim, table.dtype, table.mapped)
+                format = table.dtype, table.mapped, table.words, table.powers_at
+                gather_wide(floats_at(table.values_at, 0), table.stride, slots, target, dim, *format, table.t)
             count_up(descriptors[k] + IDS_READ_AT, len(rows))
             if missing:
                 count_up(descriptors[k] + IDS_UNKNOWN_AT, missing)

@@ -4,7 +4,7 @@ Unlike a snapshot's parts, the chunks are always those of `Shard.chunks`, so a f
 is written meanwhile. The caller sees to it that no write runs during a call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,24 +14,97 @@ from paramhub._store.shards import AnyShard
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
-Chunk = tuple[Ids, Floats]
+Chunk = tuple[np.ndarray, ...]  # ids, their rows, and those of each other parameter that a function is given
+
+
+def matching(operand: AnyShard, ids: Ids) -> Floats:
+    """Returns a copy of what an operand now has for the ids of a chunk."""
+    if isinstance(operand, TableShard):
+        return operand.values_of(ids).reshape(len(ids), -1)
+    return operand.values[ids[0] - operand.start :][: len(ids), None].copy()
+
+
+class _Operand:
+    """Another parameter, read by id as it was when the scan began. Values that are about to change are copied aside."""
+
+    def __init__(self, shard: AnyShard, give_up: Callable[[Exception], None]) -> None:
+        self._shard, self._give_up = shard, give_up
+        if isinstance(shard, TableShard):
+            self._t, self._unchanged = shard.t, shard.rows.index.occupied(0, shard.rows.index.end)
+            self._aside = shard.like(shard.spec.values_only())  # It also gives the rows of ids that were not stored.
+            shard.rows.observers.append(self)
+        else:
+            self._values = shard.values
+            shard.observers.append(self._copy)
+        shard.rehook()
+
+    def matching(self, ids: Ids) -> Floats:
+        if isinstance(table := self._shard, TensorShard):
+            return self._values[ids[0] - table.start :][: len(ids), None].copy()
+        values, rows = matching(self._aside, ids), table.rows.index.find(ids)[0]
+        live = self._are_unchanged(rows)
+        values[live] = table.format.unpack(self._words(table, rows[live]), self._t)
+        return values
+
+    def before_write(self, rows: Ids) -> None:
+        table = self._shard
+        assert isinstance(table, TableShard)
+        rows = rows[self._are_unchanged(rows)]
+        try:
+            memory.require(4 * table.format.words * len(rows))
+            self._aside.rows.restore(table.rows.index.ids[rows], self._words(table, rows), rows, fresh=True)
+        except MemoryError as error:
+            self._give_up(error.with_traceback(None))
+        self._unchanged[rows] = False
+
+    before_removal = before_write
+
+    def close(self) -> None:
+        if isinstance(shard := self._shard, TableShard):
+            shard.rows.observers = [each for each in shard.rows.observers if each is not self]
+        else:
+            shard.observers = [each for each in shard.observers if each != self._copy]
+        shard.rehook()
+
+    def _are_unchanged(self, rows: Ids) -> Ids:
+        known = np.flatnonzero((rows >= 0) & (rows < len(self._unchanged)))
+        return known[self._unchanged[rows[known]]]
+
+    @staticmethod
+    def _words(table: TableShard, rows: Ids) -> Floats:
+        return table.rows.take(rows, table.columns_of(None)[1])
+
+    def _copy(self) -> None:
+        try:
+            memory.require(self._values.nbytes)
+            self._values = self._values.copy()
+        except MemoryError as error:
+            self._give_up(error.with_traceback(None))
+        self.close()
 
 
 class _Scan:
     set_aside = given = 0  # bytes, as in a `Snapshot`
     _failure: Exception | None = None
+    _operands: Sequence[_Operand] = ()
+
+    def take_along(self, operands: list[AnyShard]) -> None:
+        self._operands = [_Operand(each, self.cancel) for each in operands]
 
     def cancel(self, failure: Exception | None = None) -> None:
         """Ends the scan. A later `next_chunk` raises `failure`."""
         self._failure = self._failure or failure
         self._stop_observing()
+        for operand in self._operands:
+            operand.close()
 
     def next_chunk(self) -> Chunk | None:
         if self._failure:
             raise self._failure
-        chunk = self._next()
-        self.given += chunk[1].nbytes if chunk else 0
-        return chunk
+        if not (chunk := self._next()):
+            return None
+        self.given += chunk[1].nbytes
+        return *chunk, *(operand.matching(chunk[0]) for operand in self._operands)
 
     def _next(self) -> Chunk | None:
         raise NotImplementedError
@@ -44,10 +117,11 @@ class TableScan(_Scan):
     """Before a row that is yet to be read changes, its id and values are copied aside."""
 
     def __init__(self, table: TableShard, slot: int | None) -> None:
-        self._table, self._store, (self._format, self._columns) = table, table.rows, table.columns_of(slot)
+        self.table, self._store, (self._format, self._columns) = table, table.rows, table.columns_of(slot)
         self._occupied, self._cursor = self._store.index.occupied(0, self._store.index.end), 0
         self._copy_of = zeros(len(self._occupied), np.uint32)  # by row: one more than the number of its copy, or 0
         self._ids, self._words, self._copies = Growing(np.int64), Growing(np.float32, scattered=False), 0
+        self._t = table.t
         self._store.observers.append(self)
         table.rehook()
 
@@ -70,20 +144,20 @@ class TableScan(_Scan):
 
     def _next(self) -> Chunk | None:
         while self._cursor < len(self._occupied):
-            start, self._cursor = self._cursor, self._cursor + self._table.rows_a_chunk
+            start, self._cursor = self._cursor, self._cursor + self.table.rows_a_chunk
             if not len(rows := start + np.flatnonzero(self._occupied[start : self._cursor])):
                 continue
             ids, words = self._store.index.ids[rows], self._store.take(rows, self._columns)
             copies = self._copy_of[rows[changed := np.flatnonzero(self._copy_of[rows])]] - 1
             kept = self._words.array[: self._copies * self._format.words].reshape(-1, self._format.words)
             ids[changed], words[changed] = self._ids.array[copies], kept[copies]
-            return ids, self._format.unpack(words)
+            return ids, self._format.unpack(words, self._t)
         return None
 
     def _stop_observing(self) -> None:
         # The list is replaced and not changed, as a write may be going through it.
         self._store.observers, self.set_aside = [each for each in self._store.observers if each is not self], 0
-        self._table.rehook()
+        self.table.rehook()
 
 
 class TensorScan(_Scan):
@@ -112,7 +186,3 @@ class TensorScan(_Scan):
 
 
 Scan = TableScan | TensorScan
-
-
-def start_scan(shard: AnyShard, slot: int | None) -> Scan:
-    return TableScan(shard, slot) if isinstance(shard, TableShard) else TensorScan(shard, slot)

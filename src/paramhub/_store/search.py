@@ -14,7 +14,7 @@ _RUN = 64  # This many scores are first tested together, as nearly all are too l
 
 
 def top_k(
-    chunks: Iterable[tuple[Ids, Floats]], queries: Floats, k: int, excluded: Ids, edges: Ids
+    chunks: Iterable[tuple[np.ndarray, ...]], queries: Floats, k: int, excluded: Ids, edges: Ids
 ) -> tuple[Ids, Floats]:
     """Returns each query's best ids and scores, in no order. Of equal scores, the lower id is better.
 

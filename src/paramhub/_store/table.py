@@ -7,6 +7,7 @@ import numpy as np
 from paramhub._core.jit import kernel
 from paramhub._core.spec import LARGEST, TableSpec
 from paramhub._store.arrays import Floats, Ids, Mask
+from paramhub._store.decay import set_stamps, stamps_in
 from paramhub._store.descriptor import TABLE
 from paramhub._store.formats import ARRAY_TYPES, CODES, RowFormat
 from paramhub._store.initial import Initial, fill_initial
@@ -28,9 +29,10 @@ class TableShard(Shard[TableSpec]):
     def __init__(self, spec: TableSpec, shard: int, shards: int, mapped: bool = False) -> None:
         """A `mapped` table only notes where the rows of its parts are, and keeps those arrays alive."""
         super().__init__(spec, spec.dim, TABLE, spec.dtype)
-        self.format = RowFormat(spec.dim, spec.dtype, mapped)
+        self.format = RowFormat(spec.dim, spec.dtype, mapped, spec.decay)
         self.rows = Rows(self.format.words + spec.rule.state_width(spec.dim), self.descriptor)
         self.descriptor[["dtype", "mapped", "words"]] = CODES[spec.dtype], mapped, self.format.words
+        self.descriptor["powers_at"], self.is_narrow = self.format.powers_at, spec.dtype != "float32"
         self.spillable = self.rows if self.rows.width >= _LEAST_SPILLED else None
         self._values, self._state = slice(0, self.format.words), slice(self.format.words, self.rows.width)
         self._mapped: list[np.ndarray] = []
@@ -63,6 +65,12 @@ class TableShard(Shard[TableSpec]):
         if spec.min_count == 1 and len(self.waiting):
             self.waiting.remove(np.flatnonzero(self.waiting.index.occupied(0, self.waiting.index.end)))
         super().respecify(spec)
+
+    def like(self, spec: TableSpec) -> "TableShard":
+        """An empty shard of the same place and round."""
+        shard = TableShard(spec, self._shard, self._shards)
+        shard.t, shard.partial_write = self.t, self.partial_write
+        return shard
 
     def enforce_limits(self) -> None:
         before = len(self)
@@ -127,7 +135,7 @@ class TableShard(Shard[TableSpec]):
             self.waiting.delete(ids[absent])
         if len(absent) and self._store(ids, rows, absent, stamp) < len(absent):
             rows, values = rows[rows >= 0], values.reshape(len(ids), -1)[rows >= 0].reshape(-1)
-        self.rows.put(rows, self.format.pack(values.reshape(-1, self.spec.dim)))
+        self.rows.put(rows, self.format.pack(values.reshape(-1, self.spec.dim), self.t))
 
     def delete(self, ids: Ids) -> None:
         for store in self.stores.values():
@@ -156,16 +164,18 @@ class TableShard(Shard[TableSpec]):
             if len(rows):
                 if writing_at is not None:
                     self.rows.slots(rows)  # This spares cold rows a second read.
-                yield self.rows.index.ids[rows], (values := format.unpack(self.rows.take(rows, columns)))
+                yield self.rows.index.ids[rows], (values := format.unpack(self.rows.take(rows, columns), self.t))
                 if writing_at is not None:
                     self.rows.announce_write(rows)
-                    self.rows.put(rows, format.pack(values), columns.start)
+                    self.rows.put(rows, format.pack(values, self.t), columns.start)
 
     def saved_form(self, matrix: Floats) -> Part:
         """Returns the arrays that a part has for these stored rows."""
         if self.format.is_plain:
             return {"rows": matrix}
-        return {"rows": self.format.to_array(matrix[:, self._values]), "state": matrix[:, self._state].copy()}
+        values, state = self.format.to_array(matrix[:, self._values]), matrix[:, self._state]
+        part = {"rows": values, "state": state.copy()} if self.is_narrow else {"rows": np.hstack([values, state])}
+        return part | {"decayed": stamps_in(matrix[:, self._values])} if self.spec.decay else part
 
     def restore(self, part: Part, fresh: bool = False) -> None:
         prefix = "" if "ids" in part or "deleted" in part else "waiting_"
@@ -190,15 +200,16 @@ class TableShard(Shard[TableSpec]):
         store.restore(ids, values, stamps := (self.t << ROUND_SHIFT) - ages, fresh)
         self.last_stamp = int(stamps.max(initial=self.last_stamp))
 
-    def take_values(self, other: "TableShard") -> None:
-        """Copies the rows and admission counts of another table, with their ages but without its rule's state."""
+    def take_values(self, other: "TableShard", with_state: bool = False) -> None:
+        """Copies the rows and admission counts of another table, with their ages."""
         self.expect(len(other))
         for part, store in (("values", self.rows), ("waiting", self.waiting)):
             start = None
             while start != 0:
+                state = other.read_part("state", start or 0)[:1] if with_state and part == "values" else ()
                 values, ids, ages, start = other.read_part(part, start or 0)
                 if len(ids):
-                    values = self.format.pack(values) if part == "values" else values
+                    values = np.hstack([self.format.pack(values, self.t), *state]) if part == "values" else values
                     store.restore(ids, values, self._stamps(ids, ages), fresh=True)
         self.last_stamp = other.last_stamp + (self.t - other.t << ROUND_SHIFT)
         self.enforce_limits()
@@ -242,6 +253,9 @@ class TableShard(Shard[TableSpec]):
                 )
                 if store.recency:
                     store.recency.restore(rows, store.recency.stamps.array[rows] + shift)
+                if store is self.rows and self.spec.decay:
+                    set_stamps(packed := store.take(rows, self._values), stamps_in(packed) + rounds - self.t)
+                    store.put(rows, packed)
                 if store is self.rows and self._width_of("state"):
                     store.put(rows, np.zeros((len(rows), self._width_of("state")), np.float32), self._state.start)
         self.t, self.last_stamp = rounds, self.last_stamp + shift
@@ -265,7 +279,7 @@ class TableShard(Shard[TableSpec]):
         return {"values": self.spec.dim, "state": self._state.stop - self._state.start}.get(part, 1)
 
     def _values_in(self, rows: Ids) -> Floats:
-        return self.format.unpack(self.rows.take(rows, self._values))
+        return self.format.unpack(self.rows.take(rows, self._values), self.t)
 
     def _stored_form(self, part: Part) -> Floats:
         """The inverse of `saved_form`, for a part of any type. A table with no rule leaves the state out."""
@@ -274,11 +288,10 @@ class TableShard(Shard[TableSpec]):
             raise ValueError(f"its arrays do not fit {self.spec}")
         if self.format.mapped:
             self._mapped.append(rows)
-        if not self.spec.rule.code:
-            return self.format.from_array(rows[:, :dim])
-        if self.format.is_plain:
+        if self.spec.rule.code and self.format.is_plain:
             return rows
-        return np.concatenate([self.format.from_array(rows[:, :dim]), part["state"]], 1)
+        values = self.format.from_array(rows[:, :dim], part.get("decayed"))
+        return np.hstack([values, part.get("state", rows[:, dim:])]) if self.spec.rule.code else values
 
     def _stamps(self, ids: Ids, ages: Ids) -> Ids:
         """The stamps of rows that have these ages or, with none, of rows that were written in this round."""
@@ -290,6 +303,8 @@ class TableShard(Shard[TableSpec]):
         if len(absent := np.flatnonzero((rows < 0) & state.any(1))):
             self._store(ids, rows, absent, self.t << ROUND_SHIFT)
             rows = self.rows.index.find(ids)[0]  # At the limit, the new rows have evicted others.
+            new = rows[absent][rows[absent] >= 0]
+            self.rows.put(new, self.format.pack(self._values_in(new), self.t))  # This gives them a stamp.
         stored = rows >= 0
         self.rows.put(rows[stored], state[stored], self._state.start)
         if self.rows.recency and len(ages):
@@ -305,7 +320,7 @@ class TableShard(Shard[TableSpec]):
         new_ids, before = ids[absent], len(self)
         new_rows = self.rows.add(new_ids, stamp)
         self.evictions += before + len(new_rows) - len(self)
-        slots, narrow = self.rows.slots(new_rows), not self.format.is_plain or None
+        slots, narrow = self.rows.slots(new_rows), self.is_narrow or None
         fill_initial(self.address, new_ids[: len(new_rows)], slots, self.rows.values, self.rows.width, narrow)
         rows[absent[: len(new_rows)]] = new_rows
         return len(new_rows)

@@ -248,7 +248,7 @@ def _jobs(all_work: Records, weights: np.ndarray, counts: bool) -> tuple[Records
         job, work, table = jobs[k], all_work[k], table_at(all_work[k].table_at)
         table.t += counts  # Every shard counts the round, even if it got no row, so that all have the same `t`.
         job.values_at, job.state_at = table.values_at, table.values_at + 4 * table.words
-        job.ids_at, job.key = work.ids_at, table.key
+        job.ids_at, job.key, job.powers_at = work.ids_at, table.key, table.powers_at
         job.rows_at, job.grads_at, job.count = work.rows_at, work.grads_at, work.count
         job.heads_at, job.terms_at, job.factor = work.heads_at, work.terms_at, 1
         job.divisor = weights[-1] if len(weights) and table.reduce == MEAN else table.reduce == SUM

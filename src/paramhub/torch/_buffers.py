@@ -17,6 +17,7 @@ from paramhub._client.tensor import Tensor
 from paramhub._client.whole import Arrays, Replacement
 from paramhub._client.worker import Worker
 from paramhub._core.spec import EXACT, TableSpec, TensorSpec
+from paramhub._store.arrays import Floats
 from paramhub.init import Zeros
 from paramhub.torch._contents import Attribute
 from paramhub.torch._host import checksum, fits_float32, to_host
@@ -103,6 +104,26 @@ class SharedBuffer:
             if values.shape != self.pulled.shape or self._differs(values):
                 put(self.attribute, self._pulled_like(values))
             self._seen = self.attribute.get(), _version(self.attribute.get())
+
+    def has_changed(self) -> bool:
+        if (values := self._values()) is None or self.replaced:
+            return False
+        if self.tensor:
+            return values.shape != self.pulled.shape or self._differs(values)
+        return checksum(_encode(values).values) != self._checksum
+
+    def current(self) -> Floats:
+        """A copy of an averaged buffer's values."""
+        values = self._values()
+        return (self.pulled if values is None or values.shape != self.pulled.shape else _on_host(values)).numpy().copy()
+
+    def rebase(self, pulled: torch.Tensor) -> None:
+        """Notes the servers' values, and leaves the buffer as it is."""
+        self.pulled = pulled
+
+    def shift(self, amount: torch.Tensor) -> None:
+        if (values := self._values()) is not None and values.shape == amount.shape:
+            put(self.attribute, values + (amount if values.is_floating_point() else amount.round()).to(values))
 
     def pull_exact(self) -> None:
         if self._table and self._values() is not None:

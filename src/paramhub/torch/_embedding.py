@@ -14,6 +14,7 @@ from paramhub._client import inputs
 from paramhub._client.table import Table
 from paramhub._core import limits
 from paramhub._core.rule import Rule
+from paramhub._core.spec import Decay
 from paramhub.init import Normal, _Initialiser
 from paramhub.torch import _connection
 from paramhub.torch._lookup import CANNOT_TRACE, CANNOT_TRANSFORM, look_up, outside_graph, prefetch, refuse_tracing
@@ -22,7 +23,7 @@ from paramhub.torch._reads import BagMode, BagRead, Read, integers
 from paramhub.torch._rows import Declaration, TableRows
 
 _DEFAULT_INIT = Normal(std=0.01)
-_OF_THE_TABLE = {"dim", "rule", "init", "min_count", "max_rows", "expire_after", "bits", "dtype", "persistent"}
+_OF_THE_TABLE = {"dim", "rule", "init", "min_count", "max_rows", "expire_after", "decay", "bits", "dtype", "persistent"}
 _TORCHS_OPTIONS = {
     "padding_idx": "it is called padding_id here, since an id is no index",
     "num_embeddings": "any int64 is an id, so there is no vocabulary size",
@@ -62,6 +63,7 @@ class TableModule(nn.Module):
         min_count: int | None = None,
         max_rows: int | None = None,
         expire_after: int | None = None,
+        decay: Decay | None = None,
         bits: int | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
         persistent: bool = True,
@@ -87,8 +89,8 @@ class TableModule(nn.Module):
         self.padding_id = None if padding_id is None else limits.whole("padding_id", padding_id, -(2**63))
         self.missing = limits.one_of("missing", missing, "init", "zeros")
         bounds = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after}
-        options = {option: inputs.limit(option, value) for option, value in bounds.items()}
-        options["bits"] = inputs.bits(bits, "a table", 32, 16, 8)
+        options: dict[str, Any] = {option: inputs.limit(option, value) for option, value in bounds.items()}
+        options |= {"bits": inputs.bits(bits, "a table", 32, 16, 8), "decay": inputs.decay(decay)}
         given = {option: value for option, value in (options | {"dtype": inputs.dtype(dtype)}).items() if value}
         like = torch.empty(0)
         declaration = Declaration(self.dim, rule, init, given, bool(persistent))
@@ -335,7 +337,7 @@ class Embedding(TableModule):
         padding_id: An id that gives zeros and gets no gradient. In a table that came from a matrix it gives its row of
             that matrix, as in torch.
         missing: With "zeros", an id that was never trained gives zeros in `eval()` mode.
-        min_count, max_rows, expire_after, bits, dtype: As in `worker.table`.
+        min_count, max_rows, expire_after, decay, bits, dtype: As in `worker.table`.
         persistent: With False, the table stays out of the state dicts of the model and the optimiser, and a deep copy
             reads the live table. A table of more than 2 GiB needs it for those.
     """
@@ -374,13 +376,14 @@ class EmbeddingBag(TableModule):
         min_count: int | None = None,
         max_rows: int | None = None,
         expire_after: int | None = None,
+        decay: Decay | None = None,
         bits: int | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
         persistent: bool = True,
         **others: NoReturn,
     ) -> None:
         options: dict[str, Any] = {"min_count": min_count, "max_rows": max_rows, "expire_after": expire_after, **others}
-        options |= {"missing": missing, "bits": bits, "dtype": dtype, "persistent": persistent}
+        options |= {"missing": missing, "decay": decay, "bits": bits, "dtype": dtype, "persistent": persistent}
         super().__init__(dim, rule, init, padding_id, **options)
         self.mode: BagMode = limits.one_of("mode", mode, "sum", "mean", "max")
         self.include_last_offset = include_last_offset

@@ -24,6 +24,10 @@ class LoadWatch:
             if each is self._values and isinstance(new := state.get(prefix + name), torch.Tensor):
                 self._checksums = [*(self._checksums or [checksum(each)]), checksum(new.detach().to(each.dtype))]
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._checksums)
+
     def take(self) -> bool:
         """Whether loads have changed the parameter since the last call. Putting its own values back undoes that."""
         checksums, self._checksums = self._checksums, []

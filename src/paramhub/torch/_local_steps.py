@@ -1,6 +1,6 @@
 """The other way to train: the workers step by themselves for a while, and then push how far they have come."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,12 +43,13 @@ class LocalSteps(Mode):
 
     def __init__(
         self,
+        period: int,
         optimizers: Sequence[Optimizer],
         model: nn.Module,
         worker: Worker,
         bits: int | None,
         reset: bool | None,
-        period: int,
+        secure_range: float | None,
         outer: Rule,
     ) -> None:
         self._period, self._weight, self._steps = period, 0.0, 0
@@ -56,7 +57,7 @@ class LocalSteps(Mode):
         self._gradients: dict[SharedTable, list[tuple[Ids, Floats]]] = {}
         self._unsaved: dict[Claim, _TableEntry] = {}  # of the tables that stay out of state dicts
         self._loaded: Mapping[str, Any] = {}  # the place between two rounds at which a loaded state dict was saved
-        super().__init__(optimizers, model, worker, bits, reset, outer)
+        super().__init__(optimizers, model, worker, bits, reset, secure_range, outer)
         self._count_steps(0)
 
     def step(self, weight: float, max_norm: float | None) -> None:
@@ -68,10 +69,7 @@ class LocalSteps(Mode):
                 if max_norm is not None:
                     nn.utils.clip_grad_norm_(list(self.claims.all), max_norm)
                 self._step_locally()
-            self._weight += weight
-        self._count_steps(self._steps + 1)  # A skipped step counts too, so that all workers reach the round together.
-        if self._steps >= self._period:
-            self._end_round()
+        self._after_step(weight * counts)  # A skipped step counts too, so that all workers reach the round together.
         if not_finite:
             raise ValueError(f"the gradient of {not_finite!r} has NaN or infinity; the step is discarded")
 
@@ -208,11 +206,22 @@ class LocalSteps(Mode):
         for table in self._tables(self.claims.all.values()):
             table.rows.next_step_commits = steps + 1 >= self._period
 
+    def _after_step(self, weight: float) -> None:
+        self._weight += weight
+        self._count_steps(self._steps + 1)
+        if self._steps >= self._period:
+            self._end_round()
+
     def _end_round(self) -> None:
-        weight, gradients, trained = self._weight, self._gradients, []
-        self._weight, self._gradients = 0.0, {}
+        weight, gradients, self._weight, self._gradients = self._weight, self._gradients, 0.0, {}
         self._count_steps(0)
-        for claim in self.claims.all.values():
+        self._commit(weight, self.claims.all.values(), gradients)
+
+    def _commit(
+        self, weight: float, claims: Iterable[Claim], gradients: Mapping[SharedTable, list[tuple[Ids, Floats]]]
+    ) -> None:
+        trained = []
+        for claim in claims:
             if isinstance(part := claim.part, SharedTensor):
                 if (start := part.end_local_steps()) is not None:
                     part.tensor.push(start.numpy() - to_host(part.values))

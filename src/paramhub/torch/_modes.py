@@ -29,6 +29,8 @@ from paramhub.torch._sync import ModelSync
 class Mode(ABC):
     """Everything is read from the wrapped optimisers at each step, so they and their wrapper cannot part."""
 
+    streams = False
+
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
@@ -36,10 +38,11 @@ class Mode(ABC):
         worker: Worker,
         bits: int | None,
         reset: bool | None,
+        secure_range: float | None,
         outer: Rule | None = None,
     ) -> None:
         self.registry = Registry.of(worker)
-        self.sync = ModelSync(self.registry, model)
+        self.sync = ModelSync(self.registry, model, secure_range, self.streams)
         self.claims = Claims(optimizers, self.sync, outer, bits)
         self.settings, self.checkpoints = Settings(self.claims, self.registry), Checkpoints(self)
         self.states = {each: ServerState(each, self.claims, self.settings) for each in optimizers}
@@ -176,9 +179,15 @@ class ServerSteps(Mode):
     """Pushes gradients. The wrapped optimisers' `state` is a view of the servers'."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], model: nn.Module, worker: Worker, bits: int | None, reset: bool | None
+        self,
+        optimizers: Sequence[Optimizer],
+        model: nn.Module,
+        worker: Worker,
+        bits: int | None,
+        reset: bool | None,
+        secure_range: float | None,
     ) -> None:
-        super().__init__(optimizers, model, worker, bits, reset)
+        super().__init__(optimizers, model, worker, bits, reset, secure_range)
         for each in optimizers:
             self.take_loaded(each, {}, {}, not all(map(_entries.is_blank, each.state.values())))
         for table in self._tables(self.claims.all.values()):

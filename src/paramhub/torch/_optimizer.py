@@ -19,6 +19,7 @@ from paramhub.torch._modes import Mode, ServerSteps
 from paramhub.torch._parameter import TableParameter
 from paramhub.torch._server_rules import Group, require_usable
 from paramhub.torch._state import JoinedState, owner_of
+from paramhub.torch._streaming import Streaming
 
 
 class DistributedOptimizer(Optimizer):
@@ -40,6 +41,13 @@ class DistributedOptimizer(Optimizer):
             It may then be of any class.
         outer: The servers' rule for local steps. `ph.rules.SGD(lr=1.0)`, the default, averages the workers' models,
             and `ph.rules.SGD(lr=0.7, momentum=0.9, nesterov=True)` is DiLoCo.
+        fragments: For streaming DiLoCo. The parameters are dealt into this many fragments, each with a round of its own
+            in every `local_steps` steps.
+        overlap: A round travels while the worker takes this many more local steps, at most `local_steps // fragments`.
+            Its result is added to the model after exactly that step.
+        secure: Masks what this worker pushes, so that the servers learn only each round's sum. The model may have no
+            tables, and no buffers that training changes.
+        secure_range: The largest size of a pushed value under `secure`; by default 8.
         bits: The number of bits sent for each value of a dense parameter, as in `worker.tensor`. Buffers and frozen
             parameters keep 32, and each table has its own.
         reset: For a new model under names that this worker has already used. True starts them afresh, as for the next
@@ -58,7 +66,11 @@ class DistributedOptimizer(Optimizer):
         *,
         local_steps: int | None = None,
         outer: Rule | None = None,
+        fragments: int = 1,
+        overlap: int = 0,
         bits: int | None = None,
+        secure: bool = False,
+        secure_range: float | None = None,
         reset: bool | None = None,
     ) -> None:
         self._optimizers = optimizers = _listed(optimizer)
@@ -75,12 +87,20 @@ class DistributedOptimizer(Optimizer):
         bits = inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1)
         for each in optimizers:
             require_usable(each, on_servers=local_steps is None)
+        common = optimizers, model, worker, bits, reset, inputs.secure_range(secure, secure_range)
         self._mode: Mode
         if local_steps is None:
-            self._mode = ServerSteps(optimizers, model, worker, bits, reset)
+            if (fragments, overlap) != (1, 0):
+                raise ValueError("fragments and overlap spread the rounds of local steps, so they need local_steps")
+            self._mode = ServerSteps(*common)
         else:
-            period = limits.whole("local_steps", local_steps, 1)
-            self._mode = LocalSteps(optimizers, model, worker, bits, reset, period, outer or rules.SGD(lr=1.0))
+            period, outer = limits.whole("local_steps", local_steps, 1), outer or rules.SGD(lr=1.0)
+            fragments = limits.whole("fragments, of which each needs a local step,", fragments, 1, period)
+            overlap = limits.whole("overlap, which ends before the next round,", overlap, 0, period // fragments)
+            streams = fragments > 1 or overlap
+            self._mode = (
+                Streaming(fragments, overlap, period, *common, outer) if streams else LocalSteps(period, *common, outer)
+            )
         self._max_norm: float | None = None
         # A scheduler takes `defaults` to hold for every group.
         defaults = {

@@ -82,8 +82,11 @@ class Shared(ABC):
 class SharedTensor(Shared):
     tensor: Tensor
 
-    def __init__(self, worker: Worker, name: str, values: torch.Tensor, attribute: Attribute) -> None:
+    def __init__(
+        self, worker: Worker, name: str, values: torch.Tensor, attribute: Attribute, secure_range: float | None
+    ) -> None:
         super().__init__(worker, name, values, attribute)
+        self.secure_range = secure_range
         self.start: torch.Tensor | None = None  # the values before the local steps that have not been pushed yet
         self.loads: LoadWatch | None = None  # during those steps
         self.own: torch.Tensor | None = values.detach().to("cpu", copy=True)  # for `restore_own`
@@ -95,10 +98,18 @@ class SharedTensor(Shared):
         return self.tensor
 
     def declare(self, rule: Rule | None, bits: int | None) -> None:
-        self.tensor = self._worker.tensor(self.name, to_host(self.values), rule, bits=bits)
+        self.tensor = self._worker.tensor(
+            self.name,
+            to_host(self.values),
+            rule,
+            bits=bits,
+            secure=bool(self.secure_range),
+            secure_range=self.secure_range,
+        )
 
     def create(self, rule: Rule, bits: int | None, replace: bool) -> None:
-        spec = TensorSpec(self.name, tuple(self.values.shape), rule._spec, rule._kind.traits.reduce, bits or 32)  # type: ignore[arg-type]
+        shape, reduce = tuple(self.values.shape), rule._kind.traits.reduce
+        spec = TensorSpec(self.name, shape, rule._spec, reduce, bits or 32, self.secure_range)  # type: ignore[arg-type]
         self._adapter.create(spec, rule, Arrays(to_host(self.values)), replace)
         self.own = None
 
@@ -121,6 +132,14 @@ class SharedTensor(Shared):
             self.loads.remove()
         start, self.start, self.loads = self.start, None, None
         return start
+
+    def rebase(self, pulled: torch.Tensor) -> None:
+        """Makes the servers' new values the start of the local steps, and leaves the parameter as it is."""
+        if self.start is not None:
+            self.start, self._checksum = pulled, checksum(pulled.to(self.values.dtype))
+
+    def shift(self, amount: torch.Tensor) -> None:
+        self.values.detach().add_(amount.to(self.values.device))
 
     def follow_module(self) -> None:
         """Takes up a new tensor that the module has got, as from `load_state_dict(assign=True)`."""

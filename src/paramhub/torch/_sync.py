@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
+from paramhub._client.tensor import Tensor
 from paramhub._core.rule import Rule
 from paramhub._core.spec import EXACT
 from paramhub._protocol.control import Clip
+from paramhub._store.arrays import Floats
 from paramhub.torch._buffers import SharedBuffer
 from paramhub.torch._contents import ModelContents, Structure
 from paramhub.torch._convert import is_convertible
@@ -33,7 +35,8 @@ class ModelSync:
     trained later.
     """
 
-    def __init__(self, registry: Registry, model: nn.Module) -> None:
+    def __init__(self, registry: Registry, model: nn.Module, secure_range: float | None, streams: bool) -> None:
+        self._secure_range, self._streams = secure_range, streams
         self.registry, self.model, self._worker, self._adapter = registry, model, registry.worker, registry.adapter
         self.parameters: dict[torch.Tensor, Shared] = {}
         self.buffers: list[SharedBuffer] = []
@@ -59,6 +62,7 @@ class ModelSync:
         known = {_identity(part): part for part in [*registry.parts.values(), *self.parts] if not part.replaced}
         parts = {name: known.get(_identity(contents, name)) for name in (*contents.parameters, *contents.buffers)}
         new = {name: self._new_part(contents, name) for name, part in parts.items() if not part}
+        self._require_possible(contents, [part for part in parts.values() if isinstance(part, SharedTensor)])
         earlier = {name: registry.parts[name] for name in new if name in registry.parts}
         if reset is None and earlier and not self._is_wrapped():
             raise ValueError(
@@ -109,24 +113,47 @@ class ModelSync:
     def writes(self, thorough: bool, pushing: bool) -> list[Write]:
         """What the user has written into the model. If a step is `pushing`, that takes the averaged buffers along."""
         found = [Write(part, [each]) for part in self.parameters.values() if (each := part.written(thorough))]
+        if pushing and self._secure_range:
+            self.buffer_pushes([])  # It refuses those that have changed, before any gradient is pushed.
+            return found
         return found + [Write(part, [each]) for part in self.buffers if (each := part.written(not pushing))]
+
+    def buffer_pushes(self, buffers: list[SharedBuffer]) -> list[tuple[Tensor, Floats]]:
+        if not self._secure_range:
+            written = ((each.tensor, each.to_push()) for each in buffers)
+            return [(tensor, to_host(values.clone())) for tensor, values in written if tensor and values is not None]
+        if names := [each.name for each in self.buffers if each.has_changed()]:
+            raise RuntimeError(
+                f"the buffer {listed(names)} has changed, and would reach the servers unmasked. Register it with "
+                "persistent=False to keep it on this worker or, if you have loaded it, call optimizer.flush() first"
+            )
+        return []
+
+    def step(self, weight: float, wanted: list[Tensor], clip: Clip | None = None) -> None:
+        """Ends the worker's step, whose reply brings the `wanted` tensors."""
+        steps = self._worker.steps
+        try:
+            self._adapter.prefetch(wanted)
+            self._adapter.step(weight, clip)
+        except ValueError:
+            if self._worker.steps == steps:
+                self._worker.step(0)  # The others need not wait for this worker's next batch.
+            raise
 
     def commit(self, weight: float, trained: Iterable[Shared], clip: Clip | None = None) -> None:
         """Ends the worker's step with the buffers in it, and takes the new values, even if the step is refused."""
         # At first, another worker may have loaded weights into frozen parameters too.
         parts: list[Part] = [*(trained if self._has_committed else self.parameters.values())]
         parts += [buffer for buffer in self.buffers if buffer.tensor]
-        self._has_committed, steps = True, self._worker.steps
+        self._has_committed = True
         try:
             tensors, buffers = self.registry.to_pull(parts)
-            for buffer in buffers if weight else ():
-                if (values := buffer.to_push()) is not None and buffer.tensor:
-                    buffer.tensor.push(to_host(values.clone()))
-            self._adapter.prefetch([each.tensor for each in tensors] + [each.tensor for each in buffers if each.tensor])
-            self._adapter.step(weight, clip)
+            for tensor, values in self.buffer_pushes(buffers) if weight else ():
+                tensor.push(values)
+            self.step(
+                weight, [each.tensor for each in tensors] + [each.tensor for each in buffers if each.tensor], clip
+            )
         except ValueError:
-            if self._worker.steps == steps:
-                self._worker.step(0)  # The others need not wait for this worker's next batch.
             self.registry.pull(parts)
             raise
         self.registry.pull(parts)
@@ -139,6 +166,21 @@ class ModelSync:
                 buffer.open_exact()
         self.registry.pull(part for part in self.parts if not part.replaced)
 
+    def _require_possible(self, contents: ModelContents, known: list[SharedTensor]) -> None:
+        if (self._secure_range or self._streams) and contents.tables:
+            cause = "secure=True, as the ids that a worker reads and pushes cannot be masked"
+            cause = cause if self._secure_range else "fragments or overlap, as each look-up waits for the servers"
+            raise ValueError(f"the table {listed(list(contents.tables))} cannot have {cause}; use nn.Embedding")
+        if not self._secure_range:
+            return
+        if names := [name for name, each in self.model.named_modules() if getattr(each, "track_running_stats", False)]:
+            raise ValueError(
+                f"the running statistics of {listed(names)} cannot have secure=True, as they would reach the servers "
+                "unmasked; use GroupNorm or LayerNorm, or track_running_stats=False"
+            )
+        if names := [part.name for part in known if part.secure_range != self._secure_range]:
+            raise ValueError(f"an earlier optimiser has declared {listed(names)} with another secure or secure_range")
+
     def _is_wrapped(self) -> bool:
         """Whether an optimiser has this very model. What replaces one of its modules is then no other network."""
         return bool(self._structure) or any(mode.sync.model is self.model for mode in self.registry.modes)
@@ -149,7 +191,7 @@ class ModelSync:
             return SharedBuffer(self._worker, name, attribute)
         if isinstance(values, TableParameter):
             return SharedTable(self._worker, name, values, attribute)
-        return SharedTensor(self._worker, name, values, attribute)
+        return SharedTensor(self._worker, name, values, attribute, self._secure_range)
 
     def _start_afresh(self, new: dict[str, Part], earlier: dict[str, Part], training: Training) -> set[str]:
         """Replaces what an earlier model has on the servers, and returns those names. That model keeps its values."""
