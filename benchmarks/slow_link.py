@@ -3,9 +3,11 @@
 The worker lives in a network namespace of its own, which takes `unshare`. It reaches the cluster only through a relay
 here, which delays and paces each direction of each connection. The round trips are the time that a delay of 40 ms adds
 to a step with 26 tables and a tensor, divided by that delay; the relay reads about 3 % high. The dense step pushes and
-pulls 10 MB at 100 Mb/s. The exit status is 1 on a miss.
+pulls 10 MB at 100 Mb/s. For streaming, the line is set so that a whole round takes half as long as its local steps.
+The exit status is 1 on a miss.
 """
 
+import copy
 import fcntl
 import itertools
 import os
@@ -29,6 +31,7 @@ ROUND_TRIP, THIN_LINE = 0.04, 100e6 / 8  # seconds; bytes a second
 TABLES, DENSE = 26, 2_500_000
 SIOCSIFFLAGS, LOOPBACK_UP = 0x8914, 0x49
 MAX_CONNECTIONS = 32
+LAYERS, WIDTH, PERIOD = 8, 256, 32
 
 
 def hand_over_listeners(channel: int, ports: list[int]) -> None:
@@ -65,6 +68,37 @@ def work(case: str) -> None:
             worker.step()
             times.append(time.perf_counter() - start)
     print(statistics.median(times[3:]))
+
+
+def local_steps(case: str) -> None:
+    """Prints the seconds of a period in plain torch for "local0", and else their share in one with n fragments."""
+    import torch
+
+    from paramhub.torch import DistributedOptimizer
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(
+        *(each for _ in range(LAYERS) for each in (torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh()))
+    )
+    plain, batch, fragments = copy.deepcopy(model), torch.randn(512, WIDTH), int(case[-1])
+
+    def period(model, optimizer):
+        start = time.perf_counter()
+        for _ in range(PERIOD):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        return time.perf_counter() - start
+
+    with ph.connect() as worker:
+        options = {"fragments": fragments, "overlap": PERIOD // fragments} if fragments > 1 else {}
+        ours = DistributedOptimizer(torch.optim.Adam(model.parameters()), model, worker, local_steps=PERIOD, **options)
+        alone = torch.optim.Adam(plain.parameters())
+        period(model, ours), period(plain, alone)
+        turns = [
+            (period(plain, alone), (period(model, ours), period(model, ours))[1]) for _ in range(3 if fragments else 0)
+        ]
+    print(statistics.median(a / b for a, b in turns) if fragments else period(plain, alone))
 
 
 def carry(source: socket.socket, target: socket.socket, delay: float, rate: float) -> None:
@@ -145,9 +179,16 @@ def bits() -> None:
         measuring.report(f"A dense step at 100 Mb/s with {count} bits / with 32", ratio, 1 / speedup, details)
 
 
+def streaming() -> None:
+    rate = 2 * 4 * LAYERS * WIDTH**2 / (seconds("local0", 0, 1e12) / 2)
+    plain, streamed = (seconds(f"local{fragments}", 0.001, rate) for fragments in (1, 4))
+    details = f"computing for {streamed:.0%}; without streaming, for {plain:.0%}"
+    measuring.report("Streaming DiLoCo's time / that of its local steps alone", 1 / streamed, 1 / 0.9, details)
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--worker"]:
         hand_over_listeners(int(sys.argv[3]), [int(port) for port in sys.argv[4:]])
-        work(sys.argv[2])
+        (local_steps if sys.argv[2].startswith("local") else work)(sys.argv[2])
     else:
-        measuring.main(__doc__, round_trips, bits)
+        measuring.main(__doc__, round_trips, bits, streaming)

@@ -58,7 +58,10 @@ def train(worker, args):
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, fused=True)
     steps, bits = args.local_steps, args.bits
     if steps:
-        optimizer = DistributedOptimizer(optimizer, model, worker, local_steps=steps, outer=outer, bits=bits)
+        streaming = {"fragments": args.fragments, "overlap": args.overlap}
+        optimizer = DistributedOptimizer(
+            optimizer, model, worker, local_steps=steps, outer=outer, bits=bits, **streaming
+        )
     else:
         optimizer = DistributedOptimizer(optimizer, model, worker, bits=bits)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=args.steps)
@@ -77,6 +80,8 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--local-steps", type=int, default=25)
+    parser.add_argument("--fragments", type=int, default=1, help="stream the model in this many parts")
+    parser.add_argument("--overlap", type=int, default=0, help="the local steps during which a round travels")
     parser.add_argument("--outer-lr", type=float, default=1.0)
     parser.add_argument("--outer-momentum", type=float, default=0.5, help="short runs want less than the usual 0.9")
     parser.add_argument("--bits", type=int, default=32, help="the number of bits sent for each value")

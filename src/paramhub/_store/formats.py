@@ -6,11 +6,11 @@ import numpy as np
 
 from paramhub._core.jit import kernel
 from paramhub._core.spec import Decay, Dtype
-from paramhub._store import narrowing
+from paramhub._store import moves, narrowing
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.decay import STAMP_WORDS, catch_up, powers_of, set_stamps
 from paramhub._store.descriptor import floats_at, ids_at
-from paramhub._store.intrinsics import AHEAD, prefetch, prefetch_row
+from paramhub._store.intrinsics import AHEAD, empty, part, prefetch_row
 from paramhub._store.narrowing import round_to_nearest, widen_row
 
 CODES: dict[Dtype, int] = {
@@ -21,6 +21,7 @@ CODES: dict[Dtype, int] = {
 }
 # NumPy has no bfloat16, so such values are held as their bits.
 ARRAY_TYPES: dict[Dtype, str] = {"float32": "float32", "bfloat16": "uint16", "float16": "float16"}
+_BLOCK_WORDS = 2**14
 _DTYPES = {name: dtype for dtype, name in ARRAY_TYPES.items()}
 
 
@@ -119,23 +120,25 @@ def gather_wide(
     powers_at: int,
     t: int,
 ) -> None:
-    """`moves.gather` for rows of any format."""
-    addresses, apart = ids_at(source.ctypes.data, 0), stride // 2
-    for i in range(len(rows)):
-        if mapped and i + 2 * AHEAD < len(rows):
-            prefetch(addresses, rows[i + 2 * AHEAD] * apart)
-        ahead = rows[i + AHEAD] if i + AHEAD < len(rows) else -1
-        if ahead >= 0:
-            if mapped:
-                in_file = dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
-                prefetch_row(floats_at(addresses[ahead * apart], 0), 0, in_file)
-            else:
-                prefetch_row(source, ahead * stride, words)
-        if rows[i] >= 0:
-            address = addresses[rows[i] * apart] if mapped else np.int64(source.ctypes.data) + 4 * stride * rows[i]
-            widen_row(target, i * dim, floats_at(address, 0), 0, dim, dtype)
-            if powers_at:
-                catch_up(target, i * dim, dim, source, stride * rows[i] + words - STAMP_WORDS, powers_at, t)
+    """`moves.gather` for rows of any format.
+
+    It first only copies a block of rows, as the processor waits for more of them at once in a loop that does little.
+    """
+    block, in_file = max(_BLOCK_WORDS // words, 1), dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
+    packed = empty(min(block, len(rows)) * words, np.float32)
+    addresses, apart = ids_at(packed.ctypes.data, 0), words // 2
+    for first in range(0, len(rows), block):
+        some = part(rows, first, min(block, len(rows) - first))
+        moves.gather(source, stride, some, packed, words)
+        for i in range(len(some)):
+            if mapped and i + AHEAD < len(some) and some[i + AHEAD] >= 0:
+                prefetch_row(floats_at(addresses[(i + AHEAD) * apart], 0), 0, in_file)
+            if some[i] >= 0:
+                address = addresses[i * apart] if mapped else np.int64(packed.ctypes.data) + 4 * words * i
+                widen_row(target, (first + i) * dim, floats_at(address, 0), 0, dim, dtype)
+                if powers_at:
+                    stamps = floats_at(packed.ctypes.data, 0)
+                    catch_up(target, (first + i) * dim, dim, stamps, (i + 1) * words - STAMP_WORDS, powers_at, t)
 
 
 @kernel

@@ -159,6 +159,19 @@ def sum_of_squares(builder: Any, w: Any, g: Any, decay: Any, width: Any) -> Any:
     for lanes in lanes_of(builder, width, tuple(totals)):
         grad = builder.fadd(lanes.load(g, _I64(0)), builder.fmul(lanes.repeat(decay), lanes.load(w, _I64(0))))
         builder.store(builder.fadd(builder.load(totals[lanes.count]), builder.fmul(grad, grad)), totals[lanes.count])
+    return _sum_of_lanes(builder, totals)
+
+
+@operation(types.float32, *ROW, *ROW, types.int64)
+def dot_of_rows(builder: Any, a: Any, at: Any, b: Any, start: Any, width: Any) -> Any:
+    totals = {count: cgutils.alloca_once_value(builder, ir.VectorType(_FLOAT, count)(None)) for count in (16, 1)}
+    for lanes in lanes_of(builder, width, tuple(totals)):
+        products = builder.fmul(lanes.load(a, at), lanes.load(b, start))
+        builder.store(builder.fadd(builder.load(totals[lanes.count]), products), totals[lanes.count])
+    return _sum_of_lanes(builder, totals)
+
+
+def _sum_of_lanes(builder: Any, totals: dict[int, Any]) -> Any:
     total = builder.load(totals[16])
     for half in (8, 4, 2, 1):
         halves = (ir.VectorType(_I32, half)([_I32(first + k) for k in range(half)]) for first in (0, half))

@@ -8,26 +8,27 @@ import numpy as np
 from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats
 from paramhub._store.cores import in_parts
-from paramhub._store.intrinsics import add_row, clear_row, copy_row, empty
+from paramhub._store.intrinsics import add_row, clear_row, copy_row, dot_of_rows, empty
 
 _RUN = 1024  # This many products are summed in float32, and then those sums in float64.
 
 
 def dot(a: Floats, b: Floats) -> float:
-    whole = len(a) // _RUN * _RUN
-    runs_a, runs_b = a[:whole].reshape(-1, _RUN), b[:whole].reshape(-1, _RUN)
-
-    def of_runs(start: int, stop: int) -> float:
-        with np.errstate(all="ignore"):
-            return float(np.vecdot(runs_a[start:stop], runs_b[start:stop]).sum(dtype=np.float64))
-
-    total = sum(in_parts(of_runs, len(runs_a), _RUN)) + float(a[whole:].astype(np.float64) @ b[whole:])
+    total = sum(in_parts(functools.partial(_dot, a, b), len(a)))
     return total if math.isfinite(total) else float(np.einsum("i,i", a, b, dtype=np.float64))
 
 
 def combine(a: Floats, b: Floats, alpha: float, adds: bool, writes: bool) -> bool:
     """Works out `alpha * b`, plus `a` if it `adds`, and `writes` that to `a`. Returns whether it is finite."""
     return all(in_parts(functools.partial(_combine, a, b, alpha, adds, writes), len(a)))
+
+
+@kernel
+def _dot(a: Floats, b: Floats, start: int, stop: int) -> float:
+    total = 0.0
+    for at in range(start, stop, _RUN):
+        total += dot_of_rows(a, at, b, at, min(_RUN, stop - at))
+    return total
 
 
 @kernel
