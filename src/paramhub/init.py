@@ -28,7 +28,11 @@ class Zeros(_Initialiser):
 
 @dataclass(frozen=True)
 class Constant(_Initialiser):
-    """Every value is `value`."""
+    """Every value is `value`.
+
+    Args:
+        value: Any finite number.
+    """
 
     value: float
 
@@ -38,7 +42,12 @@ class Constant(_Initialiser):
 
 @dataclass(frozen=True)
 class Normal(_Initialiser):
-    """Values are normal, with this standard deviation and mean."""
+    """Values from a normal distribution.
+
+    Args:
+        std: Its standard deviation.
+        mean: Its mean.
+    """
 
     std: float = 0.01
     mean: float = 0.0
@@ -50,7 +59,12 @@ class Normal(_Initialiser):
 
 @dataclass(frozen=True)
 class Uniform(_Initialiser):
-    """Values are uniform between `low` and `high`."""
+    """Values from a uniform distribution.
+
+    Args:
+        low: Its lower end.
+        high: Its upper end.
+    """
 
     low: float = -0.05
     high: float = 0.05

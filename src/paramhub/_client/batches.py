@@ -54,7 +54,11 @@ class Batches:
         self._finished = self._none_free = False
 
     def peek(self) -> Batch | None:
-        """The next batch without taking it, as for `prefetch`, or None at the end."""
+        """Looks at the next batch without taking it, as `prefetch` needs.
+
+        Returns:
+            That batch, or None at the end.
+        """
         if not self._next:
             self._ask_for_groups()
             spans, wanted = [], self._request.batch_size

@@ -36,13 +36,14 @@ _LONGEST_PAUSE = 5.0  # seconds, after failures
 
 
 def follow(path: "str | os.PathLike[str]", *, dtype: ServedDtype | None = None) -> "Follower":
-    """Keeps the values of a folder of checkpoints in this process, and applies its deltas as they are written.
+    """Keeps the newest values of a folder of checkpoints in this process. It needs no cluster and no token.
 
-    `path` is a local path or a URL. It needs no cluster and no token. If it is a symbolic link, the follower goes
-    wherever that leads. `dtype` is as in `load`. Use it in a `with` block, or call `close`:
+    Args:
+        path: The folder or its URL. If it is a symbolic link, the follower goes wherever the link leads.
+        dtype: Holds the tables as "bfloat16", or as "int8" with a scale for each row.
 
-        with ph.follow("checkpoints") as follower, follower.read() as model:
-            rows = model["items"].pull(ids)
+    Returns:
+        The follower. Use it in a `with` block, or call its `close`.
     """
     return Follower(path, served_dtype(dtype))
 
@@ -50,9 +51,12 @@ def follow(path: "str | os.PathLike[str]", *, dtype: ServedDtype | None = None) 
 class FollowerStatus(NamedTuple):
     """How a follower is doing.
 
-    `round` is the round that it serves, and `age` the seconds since that was applied, by the trainer's clock and this
-    host's. Both are None before the first checkpoint. `error` says why it cannot keep up, or is None. `ids_read` and
-    `ids_unknown` count, for each table, the ids that were pulled, and those of them that were not stored.
+    Attributes:
+        round: The round that it serves, or None before the first checkpoint.
+        age: The seconds since that round was applied, by the trainer's clock and this host's.
+        error: Why it cannot keep up, or None.
+        ids_read: For each table, how many ids were pulled.
+        ids_unknown: For each table, how many of those were not stored.
     """
 
     round: int | None
@@ -99,15 +103,28 @@ class Follower:
         self._thread.start()
 
     def read(self, timeout: float | None = None) -> "_Read":
-        """For a `with` block, which gets a mapping like that of `ph.load`, with every parameter at `model.round`.
+        """Opens the model for a `with` block, in which every parameter is at one round.
 
-        It waits for the folder's first checkpoint, and raises `TimeoutError` after `timeout` seconds of that. Many
-        threads may read at once. No delta is applied while one is in its block, so keep blocks short.
+        Many threads may read at once. No delta is applied while a block is open, so keep blocks short.
+
+        Args:
+            timeout: The seconds to wait for the folder's first checkpoint. By default, there is no limit.
+
+        Returns:
+            A context manager that gives a mapping like that of `ph.load`.
+
+        Raises:
+            TimeoutError: No checkpoint came in that time.
+            CheckpointError: The folder cannot be read, and no round has been loaded yet.
         """
         return _Read(self, None if timeout is None else limits.real("timeout", timeout, 0, threading.TIMEOUT_MAX))
 
     def status(self) -> FollowerStatus:
-        """The round that it serves, how old that is, any error, and the counts of each table's reads."""
+        """Tells how the follower is doing, for a health check or for metrics.
+
+        Returns:
+            Its round, how old that is, any error, and the counts of each table's reads.
+        """
         with self._lock.reading():
             round, time_applied = self._reader.latest_round() if self._loaded else None, self._time
             counts = {name: self._reads_of(name) for name, each in self._shards.items() if isinstance(each, TableShard)}
@@ -116,9 +133,13 @@ class Follower:
         return FollowerStatus(round, age, str(self._problem) if self._problem else None, read, unknown)
 
     def switch(self, path: "str | os.PathLike[str]") -> None:
-        """Serves another folder, and returns once it does. Until then it serves this one, so it needs memory for both.
+        """Serves another folder with no gap, and returns once it does. Meanwhile it needs memory for both models.
 
-        If the folder has no checkpoint or cannot be read, it raises `CheckpointError`, and goes on as before.
+        Args:
+            path: The folder or its URL.
+
+        Raises:
+            CheckpointError: That folder has no checkpoint, or cannot be read. The follower goes on as before.
         """
         path = folder.absolute(path, resolve=False)
         if self._closed.is_set() or self._pid != os.getpid():

@@ -80,9 +80,16 @@ def attach(
     tls_ca: "str | os.PathLike[str] | None" = None,
     timeout: float = limits.HANDSHAKE_SECONDS,
 ) -> AttachedModel:
-    """Opens a live cluster read-only, as a mapping like that of `ph.load`. Each read sees the latest round.
+    """Opens a live cluster read-only. It takes no rank and holds up no round. Use the result in a `with` block.
 
-    It takes no rank and holds up no round. The arguments and their defaults are those of `ph.connect`.
+    Args:
+        address: As for `connect`.
+        token: As for `connect`.
+        tls_ca: As for `connect`.
+        timeout: As for `connect`.
+
+    Returns:
+        A mapping from name to `Table` or `Tensor`. Each read sees the latest round.
     """
     member = Membership(Endpoint.given(address, token, tls_ca, timeout), "reader")
     try:

@@ -29,19 +29,33 @@ class Parameter(Generic[_Spec]):
         return self._spec.name
 
     def configure(self, /, **settings: Any) -> None:
-        """Changes settings of the rule, such as `lr`, on every server.
+        """Changes settings of the rule on every server. They are saved with the parameter.
 
-        They hold from this worker's current step on or, from the driver, from the next round. They belong to the
-        parameter and are saved with it. If workers differ within a round, the lowest rank wins.
+        A worker's settings hold from its current step on, and the driver's from the next round. If workers differ
+        within a round, the lowest rank wins.
+
+        Args:
+            **settings: New values, such as `lr=0.01`.
         """
         self._session.configure(self.name, lambda spec: configured_change(spec.rule, settings))
 
     def compute(self, function: Function | Bound, /, *args: Any, slot: int | None = None, **kwargs: Any) -> Any:
-        """Runs a `@ph.function` on the servers, over the stored values or a `slot` of the optimiser's state.
+        """Runs a function over the stored values on the servers, so that only its results travel.
 
-        Other tensors or tables among the arguments arrive as their matching chunks, and no values leave the servers.
+        Args:
+            function: One of `ph.functions`, or your own `@ph.function`. An exception in it is raised here, with its
+                traceback, and changes nothing.
+            *args: The function's own arguments. A table, or a tensor of the same shape, arrives as its matching chunk.
+            slot: Runs it over this slot of the optimiser's state instead.
+            **kwargs: Likewise, by keyword.
 
-        Returns its merged result. An exception in it is raised here, with its traceback, and changes nothing.
+        Returns:
+            The function's merged result.
+
+        Examples:
+            >>> a, b = worker.tensor("a", [1, 2], ph.rules.Add()), worker.tensor("b", [3, 4], ph.rules.Add())
+            >>> a.compute(ph.functions.dot, other=b)
+            11.0
         """
         if isinstance(function, Bound):
             args, kwargs = function.args + args, function.kwargs | kwargs

@@ -24,16 +24,27 @@ def load(
     mmap: bool = False,
     dtype: ServedDtype | None = None,
 ) -> ReadOnlyModel:
-    """Opens a saved model read-only, as a mapping from name to `Table` or `Tensor`. It needs no cluster and no rule.
+    """Opens a saved model read-only. It needs no cluster.
 
-    `path` is a local path or a URL. Of a folder of checkpoints it opens the newest, with the deltas after it, and the
-    result's `round` says which round that is. `names` is a list of the parameters to read, or a dict from saved name to
-    new name. With `state=False` it leaves the optimiser's state out, which serving does not need.
+    Args:
+        path: The folder or URL of a saved model. Of a folder of checkpoints, it opens the newest state.
+        names: A list of the parameters to read, or a dict from saved name to new name. By default, all.
+        state: With False, the optimiser's state is left out. Serving does not need it.
+        mmap: Leaves the rows of a local model in its files, so that only the indexes take memory. It implies
+            `state=False`.
+        dtype: Holds the tables as "bfloat16", or as "int8" with a scale for each row. It implies `state=False`.
 
-    With `mmap`, the rows of a local model stay in its files, and only the tables' indexes take memory. With `dtype`,
-    tables are held as "bfloat16", or as "int8" with a scale for each row. Either also leaves the state out.
+    Returns:
+        A mapping from name to `Table` or `Tensor`.
 
-    A missing, truncated or altered file is a `CheckpointError`.
+    Raises:
+        CheckpointError: A file is missing, truncated or altered.
+
+    Examples:
+        >>> _ = worker.tensor("offset", [1, 2], ph.rules.Add())
+        >>> cluster.save("model")
+        >>> ph.load("model")["offset"].pull().tolist()
+        [1.0, 2.0]
     """
     path, dtype = folder.absolute(path), served_dtype(dtype)
     if mmap and dtype:

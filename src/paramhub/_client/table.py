@@ -25,10 +25,10 @@ from paramhub._transport.memory import Buffer, Region
 
 
 class Table(Parameter[TableSpec]):
-    """Maps any int64 id to a row of `dim` float32 values. Get one from `worker.table`, `cluster[name]` or `ph.load`.
+    """An embedding table with no vocabulary: any int64 id has a row of `dim` float32 values.
 
-    Ids may be unsorted, repeated, empty or of any shape; uint64 ids keep their bits. Arguments may be reused as soon
-    as a call returns.
+    Get one from `worker.table`, `cluster[name]` or `ph.load`. Ids may be unsorted, repeated, empty or of any shape, and
+    uint64 ids keep their bits. You may overwrite an argument as soon as its call returns.
     """
 
     def __init__(self, session: Session, spec: TableSpec) -> None:
@@ -42,9 +42,14 @@ class Table(Parameter[TableSpec]):
         return self._spec.dim
 
     def pull(self, ids: ArrayLike, missing: Literal["init", "zeros"] = "init") -> Floats:
-        """The rows, in the shape `ids.shape + (dim,)`. It stores nothing.
+        """Reads rows. It stores nothing, so evaluation does not grow the table.
 
-        An id that is not stored gives its initial row, or zeros with `missing="zeros"`.
+        Args:
+            ids: Integers in any shape.
+            missing: What an id that is not stored gives: "init" for its initial row, or "zeros".
+
+        Returns:
+            The rows, in the shape `ids.shape + (dim,)`.
         """
         zeros = missing != "init" and limits.one_of("missing", missing, "init", "zeros")
         flat, shape = inputs.ids(ids, self._spec.dim)
@@ -55,13 +60,23 @@ class Table(Parameter[TableSpec]):
         return out
 
     def push(self, ids: ArrayLike, grads: ArrayLike) -> None:
-        """Adds a gradient for each id to this step. Repeats and several pushes are summed before the rule runs."""
+        """Adds gradients to this worker's current step. Those of one id are summed before the rule runs.
+
+        Args:
+            ids: Integers in any shape.
+            grads: A gradient for each id, in the shape `ids.shape + (dim,)`.
+        """
         flat, shape = inputs.ids(ids, self._spec.dim)
         values = inputs.floats(grads, (*shape, self._spec.dim), "the gradients for", self._spec.name)
         self._session.stepper.push(self._push, flat, values)
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Sets and stores rows, between two rounds, and keeps the optimiser's state. Of repeated ids the last wins."""
+        """Sets and stores rows between two rounds. The optimiser's state stays as it is.
+
+        Args:
+            ids: Integers in any shape. If an id is repeated, its last row wins.
+            rows: The values, in the shape `ids.shape + (dim,)`.
+        """
         flat, shape = inputs.ids(ids, self.dim)
         values = inputs.floats(rows, (*shape, self.dim), "the rows for", self.name)
         if not moves.all_finite(values):
@@ -78,9 +93,10 @@ class Table(Parameter[TableSpec]):
         self._session.editor.perform(staging, call=Call(self.name, "assign", (flat, values)))
 
     def delete(self, ids: ArrayLike) -> None:
-        """Removes rows, their optimiser state and their admission counts, between two rounds.
+        """Removes rows between two rounds, with their optimiser state and their counts for `min_count`.
 
-        Unknown ids are ignored.
+        Args:
+            ids: Integers in any shape. Those that are not stored are ignored.
         """
         flat, action = inputs.ids(ids, 1)[0], queries.Delete(self.name)
 
@@ -93,7 +109,14 @@ class Table(Parameter[TableSpec]):
         self._session.editor.perform(staging, call=Call(self.name, "delete", (flat,)))
 
     def contains(self, ids: ArrayLike) -> Mask:
-        """Whether each id has a stored row, in the shape of `ids`."""
+        """Tells which ids have a stored row.
+
+        Args:
+            ids: Integers in any shape.
+
+        Returns:
+            Booleans in the same shape.
+        """
         (flat, shape), merges = inputs.ids(ids, 1), []
 
         def build(shards: int) -> list[ShardRequest]:
@@ -107,18 +130,34 @@ class Table(Parameter[TableSpec]):
         return routed[merges[-1].routed_positions()].reshape(shape)
 
     def top_k(self, queries: ArrayLike, k: int, *, exclude: Sequence[ArrayLike] | None = None) -> tuple[Ids, Floats]:
-        """The `k` stored rows with the greatest dot product with each query, as `(ids, scores)`, best first.
+        """Finds the stored rows with the greatest dot product with each query. It holds up no round.
 
-        Both have the shape `(len(queries), k)`. `exclude` has one array of ids for each query. Of equal scores the
-        lower id comes first. If there are too few rows, the rest has the id -1 and the score minus infinity.
-        The search runs on a snapshot, and holds up no round.
+        Args:
+            queries: A matrix with one query of length `dim` in each row.
+            k: The number of results for each query.
+            exclude: One array of ids for each query, which that query leaves out.
+
+        Returns:
+            The ids and their scores, both in the shape `(len(queries), k)` and with the best first. Of equal scores,
+            the lower id comes first. If there are too few rows, the rest has the id -1 and the score minus infinity.
+
+        Examples:
+            >>> films = worker.table("films", dim=2, rule=ph.rules.Add())
+            >>> films.assign([10, 20, 30], [[1, 0], [0, 1], [2, 2]])
+            >>> films.top_k([[1, 0]], k=2, exclude=[[30]])[0].tolist()
+            [[10, 20]]
         """
         return retrieval.top_k(self._session.reader, self._spec, queries, k, exclude)
 
     def sample(self, n: int, seed: int | None = None) -> Ids:
-        """`n` stored ids, drawn uniformly and with replacement, in a time that does not grow with the table.
+        """Draws stored ids uniformly and with replacement, in a time that does not grow with the table.
 
-        A `seed` gives the same ids whenever the table stores the same ones, on any number of servers.
+        Args:
+            n: The number of ids.
+            seed: A seed gives the same result whenever the table stores the same ids, on any number of servers.
+
+        Returns:
+            The ids.
         """
         n, seed = limits.whole("n", n, 0, limits.IDS_PER_CALL), None if seed is None else limits.whole("seed", seed)
         return retrieval.sample(self._session.reader, self.name, n, seed)
@@ -131,10 +170,19 @@ class Table(Parameter[TableSpec]):
         expire_after: int | EllipsisType | None = ...,
         decay: Decay | EllipsisType | None = ...,
     ) -> None:
-        """Changes the limits that are given, between two rounds; `None` removes one.
+        """Changes the options that are given, between two rounds. None removes an option.
 
-        Rows past the new limits leave at once. If the table had neither `max_rows` nor `expire_after`, its rows count
-        as written in this round. Another `decay` has the servers copy the table, and needs the memory for that.
+        Rows past the new limits are evicted at once. If the table had neither `max_rows` nor `expire_after`, all its
+        rows count as written in this round.
+
+        Args:
+            min_count: As in `worker.table`.
+            max_rows: As in `worker.table`.
+            expire_after: As in `worker.table`.
+            decay: As in `worker.table`. To change it, the servers copy the table.
+
+        Raises:
+            OutOfMemory: A server has no room for that copy. Nothing has changed.
         """
         given = {"min_count": 1 if min_count is None else min_count, "max_rows": max_rows, "expire_after": expire_after}
         checked = {name: inputs.limit(name, value) for name, value in given.items() if value is not ...}
@@ -148,9 +196,12 @@ class Table(Parameter[TableSpec]):
         return True
 
     def chunks(self) -> Iterator[tuple[Ids, Floats]]:
-        """All stored rows, as `(ids, rows)` in chunks of a few megabytes, in any order.
+        """Reads all stored rows, a few megabytes at a time and in any order.
 
         A row that is stored throughout comes exactly once, even if a resize or a rebuild moves it meanwhile.
+
+        Yields:
+            Pairs of ids and their rows.
         """
         return scan.chunks(self._session.reader, self._spec)
 

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 class Tasks:
-    """What `worker.tasks` returns: an iterator over the numbers that this worker is dealt."""
+    """An iterator over the numbers that `worker.tasks` deals to this worker.
+
+    When no number is free, the loop ends for a worker that still holds one. Any other worker waits, without holding up
+    the rounds, until all numbers are done or one comes back.
+    """
 
     def __init__(self, name: str, count: int, take: Callable[[str, int], None], done: dict[str, list[int]]) -> None:
         self._name, self._count, self._take, self._done = name, count, take, done
@@ -21,7 +25,11 @@ class Tasks:
         self._finished = False
 
     def done(self, number: int) -> None:
-        """Makes this number part of the current step, like a push. It is dealt again unless that step is applied."""
+        """Marks a number as done in the current step. It is dealt again unless that step is applied.
+
+        Args:
+            number: One that this worker holds.
+        """
         number = limits.whole("number", number)
         if number not in self._held:
             raise ValueError(

@@ -35,7 +35,14 @@ class Tensor(Parameter[TensorSpec]):
         return self._spec.shape
 
     def pull(self, out: Floats | None = None) -> Floats:
-        """The values, in a new array or in `out`. If this worker has the latest version, nothing is sent again."""
+        """Reads the values. Nothing is sent if this worker already has the latest.
+
+        Args:
+            out: A float32 array of the tensor's shape to fill, in place of a new one.
+
+        Returns:
+            The values.
+        """
         if out is None:
             out = np.empty(self.shape, FLOAT32)
         elif not isinstance(out, np.ndarray) or out.dtype != FLOAT32:
@@ -49,12 +56,20 @@ class Tensor(Parameter[TensorSpec]):
         return out
 
     def push(self, grad: ArrayLike) -> None:
-        """Adds a gradient to this step. Several pushes are summed before the rule runs."""
+        """Adds a gradient to this worker's current step. Several pushes are summed before the rule runs.
+
+        Args:
+            grad: An array of the tensor's shape.
+        """
         values = inputs.floats(grad, self._spec.shape, "the gradient for", self._spec.name)
         self._session.stepper.push(StepBuffer.add_values, self._layout, values)
 
     def assign(self, values: ArrayLike) -> None:
-        """Sets the values, between two rounds, and keeps the optimiser's state."""
+        """Sets the values between two rounds. The optimiser's state stays as it is.
+
+        Args:
+            values: An array of the tensor's shape.
+        """
         flat = inputs.floats(values, self.shape, "the values of", self.name)
         staging = setting(queries.Assign([self.name]), [(self._spec, flat.reshape(self.shape))])
         self._session.editor.perform(staging, call=Call(self.name, "assign", (flat,)))

@@ -49,10 +49,13 @@ Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Worker:
-    """One rank. `cluster.run` passes one to its function; `cluster.connect` and `ph.connect` return one.
+    """One rank of a cluster, which pulls, pushes and takes steps. `cluster.run` passes one to its function.
 
-    `rank` is its number from 0, and `size` is how many workers the cluster has. The rank is live until `close`, or the
-    end of a `with` block; after an exception there, it counts as dead.
+    The rank is live until `close`, or the end of a `with` block. After an exception there, it counts as dead.
+
+    Attributes:
+        rank: Its number, from 0.
+        size: The number of workers in the cluster.
     """
 
     _launched: "Worker | None" = None  # the one that `paramhub run` has joined for this process
@@ -108,21 +111,41 @@ class Worker:
         bits: int | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     ) -> Table:
-        """Creates a table, or opens it and changes no value. With the name alone, it waits for another to create it.
+        """Creates a table, or opens an existing one without changing its values.
 
-        `init` gives a row its first values, and defaults to `ph.init.Zeros()`. `reduce` is how a round joins its steps:
-        "mean", by their weights, or "sum", which is the default of `Add`. `placement` chooses an id's server: "hash",
-        the default, or "modulo" for id mod servers. `bits` is the number of bits sent for each value: 32, 16 or 8.
+        With the name alone, it waits until another worker has created the table.
 
-        With `dtype="bfloat16"` or `"float16"`, rows are stored and saved in 16 bits. Pulls, the rule and its state stay
-        float32, and each update is rounded stochastically, alike on every replica and in every run.
+        Args:
+            name: Its name in the cluster and in saved models.
+            dim: The length of a row.
+            rule: The optimiser that the servers run, such as `ph.rules.Adagrad(lr=0.1)`. On an existing table, other
+                settings act like `configure`.
+            init: Gives a row its first values. By default, `ph.init.Zeros()`.
+            reduce: How a round combines its steps: "mean", by their weights, or "sum". The default is "sum" for the
+                rule `Add`, and otherwise "mean".
+            placement: How an id's server is chosen: "hash", the default, or "modulo" for the id modulo the servers.
+            min_count: An id is stored only once this many rounds have pushed it.
+            max_rows: Past this number, which is split evenly over the servers, the rows updated longest ago are
+                evicted.
+            expire_after: A row is evicted this many of the table's rounds after it was last pushed or assigned.
+            decay: Shrinks every stored row in each of the table's rounds, also the rows that no step uses.
+            bits: The number of bits sent for each value: 32, 16 or 8. It may differ from the last declaration's.
+            dtype: The type in which rows are stored and saved: "float32", "bfloat16" or "float16". Pulls and the
+                optimiser's state stay float32.
 
-        An id is stored once `min_count` rounds have pushed it, by default one. Past `max_rows`, which is split evenly
-        over the servers, the rows updated longest ago leave. A row also leaves when `expire_after` of the table's
-        rounds have passed since it was last pushed or assigned.
+        Returns:
+            The table.
 
-        Another `dim`, kind of rule or option than the table has is a `ValueError`. Other settings of its rule act like
-        `configure`, and other `bits` take effect.
+        Raises:
+            ValueError: The table exists with another `dim`, kind of rule or option.
+
+        Examples:
+            >>> items = worker.table("items", dim=2, rule=ph.rules.SGD(lr=0.5))
+            >>> items.push([7], [[2, -4]])
+            >>> worker.step()
+            True
+            >>> items.pull([7, 8]).tolist()
+            [[-1.0, 2.0], [0.0, 0.0]]
         """
         name = inputs.name(name)
         stated: dict[str, Any] = _stated(
@@ -166,13 +189,34 @@ class Worker:
         secure: bool | None = None,
         secure_range: float | None = None,
     ) -> Tensor:
-        """Creates a tensor, or opens it and changes no value. With the name alone, it waits for another to create it.
+        """Creates a tensor, or opens an existing one without changing its values.
 
-        `initial` has its shape and first values. `reduce` is as for a table. `bits` is the number of bits sent for
-        each value: 32, 16 or 8 or, under BSP and with a rule that does not replace values, 4, 2 or 1.
+        With the name alone, it waits until another worker has created the tensor.
 
-        Another shape, kind of rule or `reduce` than the tensor has is a `ValueError`. Other settings of its rule act
-        like `configure`, and other `bits` take effect.
+        Args:
+            name: Its name in the cluster and in saved models.
+            initial: An array with its shape and its first values.
+            rule: The optimiser that the servers run. On an existing tensor, other settings act like `configure`.
+            reduce: As for `table`.
+            bits: The number of bits sent for each value: 32, 16 or 8. Under BSP also 4, 2 or 1, unless the rule is
+                `Replace`.
+            secure: Masks the pushes, so that the servers learn only each round's sum. It needs BSP and at least two
+                workers.
+            secure_range: The largest absolute value that a secure push may have. By default, 8.
+
+        Returns:
+            The tensor.
+
+        Raises:
+            ValueError: The tensor exists with another shape, kind of rule or option.
+
+        Examples:
+            >>> bias = worker.tensor("bias", [1, 2], ph.rules.Add())
+            >>> bias.push([10, 10])
+            >>> worker.step()
+            True
+            >>> bias.pull().tolist()
+            [11.0, 12.0]
         """
         name = inputs.name(name)
         values = None if initial is None else inputs.numbers(initial, "the values of", name)
@@ -195,56 +239,90 @@ class Worker:
         return Tensor(self._session, declare(self._session, self._router, TensorSpec, name, rule, stated, creation))
 
     def pull(self, *reads: Read) -> list[Floats]:
-        """The arrays of any tables and tensors, in order, for one request to each server.
+        """Reads any number of tables and tensors, with one request to each server.
 
-        A read is a `Tensor` or a `(Table, ids)` pair, and gives what its own `pull` would.
+        Args:
+            *reads: Each is a `Tensor`, or a pair `(Table, ids)`.
+
+        Returns:
+            For each read, what its own `pull` would give.
         """
         plans, tensors, arrays = self._plan(reads, hint=False)
         self._stepper.pull(plans, tensors)
         return arrays
 
     def prefetch(self, *reads: Read, stale: bool = False) -> None:
-        """Says what will be pulled after this step, so that it arrives with the step's reply. Call it before `step`.
+        """Says what the next step will pull, so that the values arrive with the reply to this step.
 
-        A later pull returns the same bits as without it, so a wrong or unused hint only costs time. With `stale`, the
-        values are read now, in the background, and miss this step's round.
+        Call it before `step`. It changes no result, so a wrong or unused hint only costs time.
+
+        Args:
+            *reads: As for `pull`.
+            stale: Reads the values now, in the background. They then miss this step's round.
         """
         plans, tensors, _ = self._plan(reads, hint=True)
         self._stepper.prefetch(plans, tensors, bool(stale))
 
     def log(self, /, **values: Any) -> None:
-        """Notes numbers such as `loss=0.31` for `stats.metrics`. They travel with the next step."""
+        """Records numbers for `stats.metrics` and the report. They travel with the next step.
+
+        Args:
+            **values: Named numbers, such as `loss=0.31`.
+        """
         self._stepper.log(values)
 
     def tasks(self, name: str, count: int) -> Tasks:
-        """The numbers of `range(count)` that this worker is dealt. Make the same call on every worker.
+        """Deals numbered pieces of work over the workers, so that each is done in exactly one applied step.
 
-            for number in (work := worker.tasks("epoch 3", count=10_000)):
-                ...  # pull, compute, push
-                work.done(number)
-                worker.step()
+        Make the same call on every worker. A number is dealt again if its step is dropped or discarded, or if its
+        worker dies, leaves or reaches a barrier first.
 
-        Each number is done in exactly one applied step. It is dealt again if its step is dropped or discarded, or if
-        its worker dies, leaves or reaches a barrier first. When none is free, the loop ends for a worker that still
-        holds one; any other waits, out of the rounds, until all are done or one comes back.
+        Args:
+            name: The name under which progress is kept, also in checkpoints. Use a new one for each epoch.
+            count: The numbers are `range(count)`.
+
+        Returns:
+            An iterator over this worker's numbers.
+
+        Examples:
+            >>> for number in (work := worker.tasks("epoch 0", count=3)):
+            ...     work.done(number)  # A real job pulls, computes and pushes here too.
+            ...     print(number, worker.step())
+            0 True
+            1 True
+            2 True
         """
         return self._stepper.tasks.open(inputs.name(name, "tasks"), limits.whole("count", count, 0, limits.TASKS))
 
     def batches(
         self, name: str, files: Files, batch_size: int, *, columns: Iterable[str] | None = None, shuffle: bool = False
     ) -> "Batches":
-        """This worker's share of the rows of Parquet files, in batches. Make the same call on every worker.
+        """Deals the rows of Parquet files over the workers, so that each row is in exactly one applied step.
 
-            for batch in worker.batches("epoch 0", "clicks/2026-12-*/", batch_size=1024):
-                ...  # pull, compute, push
-                worker.step()  # Every batch taken since the last step is done with this one.
+        Make the same call on every worker. A step counts all batches that were taken since the last one.
 
-        `files` are paths, folders, globs or URLs. A batch is a dict of NumPy arrays, for all `columns` or those given.
-        A list column is `(values, offsets)`, where `offsets` has the start of each list, as `EmbeddingBag` takes it.
-        With `shuffle`, the row groups come in a random order, and so do the rows of each.
+        Args:
+            name: The name under which progress is kept for each file. Use a new one for each epoch. New or changed
+                files under an old name are new work.
+            files: Paths, folders, globs or URLs.
+            batch_size: The rows in a batch. A worker's last batch may have fewer.
+            columns: The columns to read. By default, all.
+            shuffle: Whether the row groups, and the rows within each, come in a random order.
 
-        Each row is in exactly one applied step, whoever dies and across a resume. Progress is kept by name and file:
-        use a new name for each epoch, while new or changed files under an old name are new work.
+        Returns:
+            An iterator over dicts of NumPy arrays. A list column is `(values, offsets)`, as `EmbeddingBag` takes it.
+
+        Raises:
+            ValueError: A file is damaged, or has other columns. The message names it.
+            FileNotFoundError: A path or a glob matches nothing.
+
+        Examples:
+            >>> import pyarrow as pa, pyarrow.parquet as pq
+            >>> pq.write_table(pa.table({"user": [4, 5, 6]}), "day.parquet")
+            >>> for batch in worker.batches("day 1", "day.parquet", batch_size=2):
+            ...     print(batch["user"], worker.step())
+            [4 5] True
+            [6] True
         """
         from paramhub._client.batches import Request
 
@@ -260,56 +338,99 @@ class Worker:
             return self._stepper.tasks.open_batches(inputs.name(name, "batches"), request, self._stepper.open_files)
 
     def step(self, weight: float = 1.0) -> bool:
-        """Ends a step, whose pushes count on all servers or on none, and waits as the sync mode asks.
+        """Ends a step, whose pushes then count on all servers or on none. It waits as the sync mode asks.
 
-        Returns False if the step was dropped as late. `weight` is its share in the round's mean, usually the size of
-        the batch; with 0 its pushes are ignored. If a push held NaN or infinity, the step is discarded with a
-        `ValueError`, and does not count.
+        Args:
+            weight: This step's share in the round's mean, usually the size of its batch. With 0, its pushes are
+                ignored.
+
+        Returns:
+            True if the step was applied, and False if it was dropped: as late, or with a secure round that lost too
+            many workers.
+
+        Raises:
+            ValueError: A push has NaN or infinity, or cannot be masked. The step is discarded, and training can go on.
+            OutOfMemory: A server has no room for the new rows. The step is discarded.
+            ClusterLost: The cluster is gone, or has declared this worker dead.
         """
         return self._stepper.step(limits.real("weight", weight, 0, 1e308))
 
     def barrier(self, at: At = None) -> None:
-        """Waits for all live workers, and is out of the rounds meanwhile. Then pulls see all earlier steps.
+        """Waits for all live workers. Afterwards, pulls see all earlier steps.
 
-        `at` is a point that grows from call to call, such as `epoch` or `(epoch, 0)`. The barrier waits until every
-        live rank has reached that point or a later one, so a restarted rank may skip barriers or repeat them.
+        A worker at a barrier holds up no round, so a barrier after each epoch is safe even if the workers have unequal
+        numbers of batches.
 
-        Without `at`, barriers are matched by count. Where a restart or a resume leaves the count in doubt, the barrier
-        raises a `ph.Error`. Those before the first step need no `at`.
+        Args:
+            at: A point that grows from call to call, such as `epoch` or `(epoch, 0)`. The barrier waits until every
+                live rank has reached that point or a later one, so a restarted rank may skip or repeat barriers.
+                Without it, barriers are matched by their count.
+
+        Raises:
+            Error: `at` is missing, and a restart or a resume has left the count in doubt.
         """
         self._at(at, self._stepper.barrier, stacklevel=3)
 
     def all_gather(self, array: ArrayLike, *, at: At = None) -> list[np.ndarray] | None:
-        """A `barrier` that returns the arrays of all live workers, in the order of their ranks. Nothing is stored.
+        """A barrier at which every worker gets the arrays of all live workers. Nothing is stored.
 
-        The arrays may differ in shape, and have 32 MiB together. A rank that has gone past `at` is left out, and one
-        that comes after the others have gone on gets None.
+        Args:
+            array: This worker's numbers or strings, in any shape. All workers' arrays may have 32 MiB together.
+            at: As for `barrier`. A rank that has already gone past this point is left out.
+
+        Returns:
+            The arrays in the order of ranks, or None if the others have gone on without this rank.
         """
         return self._gather(control.Gather(_encoded(array, self.size)), at)
 
     def broadcast(self, array: ArrayLike | None, rank: int = 0, *, at: At = None) -> np.ndarray | None:
-        """A `barrier` that returns the array of one rank. The others' arrays are ignored, and may be None.
+        """A barrier at which every worker gets the array of one rank.
 
-        It returns None if that rank is gone or has gone past `at`, and to a rank that comes too late.
+        Args:
+            array: The array, of at most 32 MiB. Other ranks may pass None.
+            rank: The rank whose array counts.
+            at: As for `barrier`.
+
+        Returns:
+            The array. It is None if that rank is gone or has gone past `at`, or if the others have gone on without this
+            rank.
         """
         rank = limits.whole("rank", rank, 0, self.size - 1)
         arrays = self._gather(control.Gather(_encoded(array, 1) if rank == self.rank else None, rank), at)
         return arrays[0] if arrays else None
 
     def save(self, name: str, *, at: At = None) -> bool | None:
-        """A `barrier` at which the servers save the whole model, with the optimiser's state.
+        """A barrier at which the servers save the whole model, with the optimiser's state.
 
-        It goes to `saved/NAME` in the cluster's folder of checkpoints, and replaces what is there. The call returns
-        True once that is written, and None to a rank that comes too late.
+        Args:
+            name: The model goes to `saved/NAME` in the cluster's folder of checkpoints, and replaces what is there.
+            at: As for `barrier`.
+
+        Returns:
+            True once the model is written, or None if the others have gone on without this rank.
+
+        Raises:
+            ValueError: The cluster has no folder of checkpoints, or the name is a path.
+            CheckpointError: The files cannot be written.
         """
         return self._use_saved(name, False, at)
 
     def load(self, name: str, *, at: At = None) -> bool | None:
-        """A `barrier` at which the servers restore the model that `save` has kept under this name.
+        """A barrier at which the servers restore a model that `save` has kept.
 
         `steps`, tasks and batches are not rolled back. A PyTorch model gets the dense weights too, and its optimiser
-        keeps its present settings. The call returns True, or None if the load is not made again: to a rank that comes
-        too late, and to workers that repeat it after a resume, before their first step.
+        keeps its present settings.
+
+        Args:
+            name: As given to `save`.
+            at: As for `barrier`.
+
+        Returns:
+            True, or None if the load is not made again. That happens to a rank that comes too late, and to workers that
+            repeat the call after a resume, before their first step.
+
+        Raises:
+            CheckpointError: There is no such model, or it is damaged. Nothing has changed.
         """
         return self._use_saved(name, True, at)
 
@@ -428,12 +549,23 @@ def connect(
     tls_ca: "str | os.PathLike[str] | None" = None,
     timeout: float = limits.HANDSHAKE_SECONDS,
 ) -> Worker:
-    """Joins a running cluster as a worker, by default with the lowest free rank. Use it in a `with` block.
+    """Joins a running cluster as a worker. Use the result in a `with` block.
 
-    What is not given comes from `PARAMHUB_ADDRESS`, `PARAMHUB_TOKEN`, `RANK` (as torchrun sets it) and
-    `PARAMHUB_TLS_CA`, the certificate to trust if the cluster uses TLS. For `timeout` seconds it keeps trying
-    if the cluster is not there yet, or the rank is not free yet. Under `paramhub run`, a bare `connect()` returns
-    this process's worker.
+    Under `paramhub run`, a call with no arguments returns this process's worker.
+
+    Args:
+        address: The coordinator's `HOST:PORT`. By default, `PARAMHUB_ADDRESS`.
+        token: The cluster's secret. By default, `PARAMHUB_TOKEN`.
+        rank: By default `RANK`, as torchrun sets it, or else the lowest free rank.
+        tls_ca: The certificate to trust, if the cluster has certificates of your own. By default, `PARAMHUB_TLS_CA`.
+        timeout: The seconds for which it keeps trying, while the cluster is not there or the rank is not free.
+
+    Returns:
+        The worker.
+
+    Raises:
+        ClusterLost: The cluster could not be reached in time.
+        AuthenticationError: The token or the certificate is wrong.
     """
     if address is None and Worker._launched:
         return Worker._launched

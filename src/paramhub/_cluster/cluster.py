@@ -32,22 +32,41 @@ _A = TypeVar("_A", bound=control.Answer)
 
 
 class Cluster:
-    """Starts a coordinator and `servers` server processes, for `workers` workers. Use it in a `with` block.
+    """A coordinator and its servers, which hold a model for a fixed number of workers. Use it in a `with` block.
 
-    `sync` is how workers wait for each other. `seed` decides the tables' initial rows. `transport="auto"` shares memory
-    within a host; "tcp" never does. A process that is silent for `timeout` seconds counts as dead; one that only
-    computes for long is not silent. `replicas` servers hold each shard: losing fewer than that loses no step, and a
-    lost server or coordinator is replaced. With `checkpoints`, the cluster saves as it goes, when it closes and on
-    Ctrl-C or SIGTERM; it resumes by itself, and allows one run. `metrics` is a `HOST:PORT` to serve Prometheus on, over
-    plain HTTP and with no token. Connections between hosts use TLS, with nothing to set up; `encrypt=False` saves its
-    CPU time on a trusted network.
+    Args:
+        workers: The number of workers. Their ranks count from 0.
+        servers: The number of server processes that the model is sharded over.
+        sync: How the workers wait for each other: `BSP()`, `SSP(...)`, `ASP()` or `Groups(...)`.
+        engine: What starts the processes: "local", "ray", `Ray(...)` or "spark". Ray and Spark use your active session
+            and leave it running, or else start one and end it.
+        seed: Decides the initial rows of the tables.
+        transport: "auto" uses shared memory within a host and TCP between hosts. "tcp" always uses TCP.
+        timeout: The seconds after which a silent process counts as dead. A worker that computes for long is not silent.
+        balance_check: When to report a table whose ids load the servers unevenly. None turns the check off.
+        replicas: The number of servers that hold each shard. No step is lost while one of them lives.
+        checkpoints: Where and how often to save. The cluster also saves when it closes, and on Ctrl-C or SIGTERM. It
+            resumes from the folder by itself, and then allows one run.
+        metrics: A `HOST:PORT` on which to serve Prometheus, over plain HTTP and with no token.
+        encrypt: Whether connections between hosts use TLS. False saves CPU time on a network that you trust.
+        memory_limit: What each server may use for parameters, in bytes or as in "8GB". By default, what the system
+            allows.
+        spill_dir: A folder on each server's own disk, to which cold rows move once the limit is reached. Without it, a
+            step that would pass the limit raises `OutOfMemory`.
 
-    `memory_limit` is what each server may use for parameters, in bytes or as in "8GB". By default it is what the system
-    allows. Past it, cold rows move to files in `spill_dir` on each server's own disk, which changes no result. Without
-    a `spill_dir`, a step that would pass the limit raises `OutOfMemory`.
+    Raises:
+        ValueError: The options contradict each other, or Ray or Spark has too few free slots.
+        CheckpointError: The folder of checkpoints is damaged, or another job is writing to it.
 
-    `engine` is what starts the processes. "ray" and "spark" use the active session, and leave it running, or else start
-    one and end it. Each worker and server takes a slot there, and too few is a `ValueError`. See `Ray` for GPUs.
+    Examples:
+        >>> def count(worker):
+        ...     total = worker.tensor("total", 0, ph.rules.Add())
+        ...     total.push(1)
+        ...     worker.step()
+        ...     return total.pull().item()
+        >>> with ph.Cluster(workers=2) as cluster:
+        ...     cluster.run(count)
+        [2.0, 2.0]
     """
 
     def __init__(
@@ -102,12 +121,21 @@ class Cluster:
         return self._driver.endpoint.credentials.token
 
     def run(self, fn: Callable[..., _T], *args: Any, restarts: int = 0, progress: bool = False) -> list[_T]:
-        """Calls `fn(worker, *args)` in `workers` new processes, and returns their results by rank.
+        """Calls `fn(worker, *args)` in a new process for each worker. The parameters stay on the servers afterwards.
 
-        `fn` may be a closure or come from a notebook. Parameters outlive a run. A rank whose process dies is started
-        again, up to `restarts` times, while the others go on. An exception in `fn` is never retried: it stops the
-        others and is raised as `WorkerFailed` or, if it is a `ph.Error`, as it is. With `progress`, a line on standard
-        error shows the round, the steps a second and the latest logged values.
+        Args:
+            fn: The training function. It may be a closure, or come from a notebook.
+            *args: Further arguments for it.
+            restarts: How often a rank whose process dies is started again, while the others go on. An exception in `fn`
+                is never retried.
+            progress: Whether standard error shows the round, the steps a second and the latest logged values.
+
+        Returns:
+            What `fn` returned, in the order of ranks.
+
+        Raises:
+            WorkerFailed: `fn` raised an exception, or a worker died with no restart left. A `ph.Error` is raised as it
+                is.
         """
         from paramhub._cluster import running
 
@@ -123,10 +151,15 @@ class Cluster:
             self._recorder.span("driver.fit", start, time.perf_counter())
 
     def connect(self, rank: int | None = None) -> "Worker":
-        """Makes the calling thread a worker, by default with the lowest free rank. Use it in a `with` block.
+        """Makes the calling thread a worker. Use the result in a `with` block.
 
-        A dead worker's rank is free again, with its `steps`. A rank that nobody takes within `timeout` is not waited
-        for, and may join later.
+        The rounds wait `timeout` seconds for a rank that nobody has taken, and then go on until it joins.
+
+        Args:
+            rank: By default the lowest free one. A dead worker's rank is free again, and keeps its `steps`.
+
+        Returns:
+            The worker.
         """
         from paramhub._cluster.driver_worker import DriverWorker
 
@@ -157,15 +190,25 @@ class Cluster:
         return iter(self._driver.call(control.ListNames(), control.Names).names)
 
     def drop(self, name: str) -> None:
-        """Removes a parameter, between two rounds, and frees its memory. Its handles then raise `KeyError`."""
+        """Removes a parameter between two rounds, and frees its memory. Its handles then raise `KeyError`.
+
+        Args:
+            name: The name of a table or tensor.
+        """
         from paramhub._client import inputs
 
         self._driver.call(control.DropParameter(inputs.name(name)), control.Reached)
 
     def resize(self, servers: int) -> None:
-        """Grows or shrinks to this many servers while training goes on, and returns when the data has moved.
+        """Changes the number of servers while training goes on, and returns when the data has moved.
 
-        Another thread may call it during `run`. If it fails, the old servers stay.
+        Another thread may call it during `run`.
+
+        Args:
+            servers: The new number.
+
+        Raises:
+            Error: The new servers could not be started or filled. The old ones stay.
         """
         servers = limits.whole("servers", servers, 1, limits.SERVERS)
         self._driver.membership.view.check()
@@ -173,10 +216,13 @@ class Cluster:
         self._driver.call(control.Resize(servers), control.Reached)
 
     def save(self, path: "str | os.PathLike[str]") -> None:
-        """Saves one consistent round, with the optimisers' state, into a folder or URL that all servers can reach.
+        """Saves the model at one round, with the optimisers' state. Training goes on meanwhile.
 
-        Training goes on meanwhile. It replaces a model saved there, at once or not at all. A folder that holds anything
-        else is refused.
+        Args:
+            path: A folder or URL that all servers can reach. A model that is saved there is replaced atomically.
+
+        Raises:
+            CheckpointError: The files cannot be written, or the folder holds something other than a saved model.
         """
         self._driver.call(control.SaveModel(folder.absolute(path)), control.Reached)
 
@@ -187,34 +233,50 @@ class Cluster:
         names: Iterable[str] | Mapping[str, str] | None = None,
         state: bool = True,
     ) -> None:
-        """Loads a model saved on any number of servers, in place of the parameters of the same names.
+        """Loads a saved model, which replaces the parameters of the same names. Any number of servers may have saved
+        it.
 
-        `names` is a list of those to load, or a dict from saved name to new name. With `state=False` only the values
-        are loaded: the next declaration sets the rule and the options, and the optimiser's state starts at zero.
+        Args:
+            path: The folder or URL of a saved model, or a folder of checkpoints.
+            names: A list of the parameters to load, or a dict from saved name to new name. By default, all.
+            state: With False, only the values are loaded. The next declaration of each parameter then sets its rule and
+                its options, and the optimiser's state starts at zero.
 
-        If a file is damaged, it raises `CheckpointError` and changes nothing. A cluster that has resumed from a
-        checkpoint refuses it until its run is over, as the workers' `steps` would not fit the values.
+        Raises:
+            CheckpointError: A file is missing or damaged. Nothing has changed.
+            ValueError: A parameter has another shape here, or the cluster has resumed a run that the load would undo.
         """
         self._driver.call(
             control.LoadModel(folder.absolute(path), reading.renames(names), bool(state)), control.Reached
         )
 
     def stats(self) -> Stats:
-        """Where the time and the bytes of all runs went. It works after the cluster is closed or lost, too."""
+        """Gathers the statistics of all runs. It also works after the cluster is closed or lost.
+
+        Returns:
+            Where the time and the bytes went, and the logged values.
+        """
         with contextlib.suppress(ClusterLost):
             self._record = self._query(control.GetStats(), control.Pong).record
         return Stats(self._record)
 
     def status(self) -> control.Status:
-        """The `Status` now: its `round`, `copies`, `servers`, `workers` and `coordinator`."""
+        """Asks the coordinator how the cluster stands.
+
+        Returns:
+            The round, the number of copies of each shard, and which processes are alive.
+        """
         with contextlib.suppress(ClusterLost):
             self._driver.membership.wait_for_servers()
         return self._query(control.GetStatus(), control.Status)
 
     def close(self) -> None:
-        """Ends every process that the cluster started. Leaving the `with` block does the same.
+        """Ends every process that the cluster started, as leaving the `with` block does.
 
-        With checkpoints, it first saves every applied change that their folder lacks, or raises `CheckpointError`.
+        With checkpoints, it first saves every applied change that their folder lacks.
+
+        Raises:
+            CheckpointError: That last checkpoint could not be written.
         """
         self._close(error if isinstance(error := sys.exception(), signals.INTERRUPTS) else None)
 

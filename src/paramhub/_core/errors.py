@@ -28,7 +28,7 @@ class ClusterLost(Error):
 
 
 class AuthenticationError(Error):
-    """The token, the certificate or the protocol version of a peer is not ours."""
+    """A peer has another token or protocol version, or a certificate that is not trusted."""
 
 
 class CheckpointError(Error):
@@ -36,9 +36,9 @@ class CheckpointError(Error):
 
 
 class OutOfMemory(Error, MemoryError):
-    """A server has no memory for a step or a call, which so has changed nothing. The text names the parameter.
+    """A server has no memory for a step or a call, so nothing of it was applied. The message names the parameter.
 
-    The cluster goes on: it can be read and saved, and rows can be deleted. Its checkpoints, if any, are up to date.
+    The cluster goes on: you can read it, save it and delete rows. Its checkpoints, if any, are up to date.
     """
 
 

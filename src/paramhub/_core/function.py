@@ -50,17 +50,27 @@ def require_matching(spec: Spec, operand: Spec) -> None:
 
 
 def function(merge: Merge | None = None, *, writes: bool = False) -> Callable[[Callable[..., Any]], Function]:
-    """Makes `function(ids, rows, **arguments)` one that `compute` runs on the servers, chunk by chunk.
+    """Decorates `function(ids, rows, ...)` as one that `compute` runs on the servers, chunk by chunk.
 
-    `merge` gets the list of the chunks' results, at the caller; it is empty for an empty table. Without `merge`,
-    `compute` returns that list, or None if the function returns nothing. Arguments and results are numbers, strings,
-    arrays, or lists of them. For a tensor, `ids` are flat positions and `rows` has one column.
+    For a tensor, `ids` are flat positions and `rows` has one column. Further arguments and the results are numbers,
+    strings, arrays, or lists of them. An argument that is a table, or a tensor of the same shape, arrives as its
+    matching chunk, read-only and at the same round. For a table, that is what a pull of `ids` would give.
 
-    An argument that is a tensor of the same shape, or a table, arrives as its matching chunk, read-only and at the same
-    round. For a table, that is what a pull of `ids` would give.
+    Args:
+        merge: Gets the list of the chunks' results at the caller. The list is empty for an empty table. Without it,
+            `compute` returns that list, or None if the function returns nothing.
+        writes: Lets the function change `rows` in place, between two rounds. It is first tried on a copy, so that an
+            exception or a NaN changes nothing. So it runs twice, and must depend on its arguments alone.
 
-    With `writes=True` the function may change `rows` in place, between two rounds. It is first tried on a copy, so
-    that an exception or a NaN changes nothing. So it runs twice, and must depend on its arguments alone.
+    Returns:
+        The decorator.
+
+    Examples:
+        >>> @ph.function(merge=sum)
+        ... def count_above(ids, rows, limit):
+        ...     return int((rows > limit).sum())
+        >>> worker.tensor("scores", [1, 5, 9], ph.rules.Add()).compute(count_above, limit=2)
+        2
     """
     if merge is not None and not callable(merge):
         raise TypeError(f"merge must be a function of the list of results, not {merge!r:.80}")

@@ -68,14 +68,24 @@ def namespace_seed(namespace: str) -> np.uint64:
 
 
 def hash_ids(strings: ArrayLike, namespace: str = "") -> NDArray[np.int64]:
-    """Maps strings or integers to int64 ids, in an array of the input's shape.
+    """Turns strings or integers into int64 ids, which are the same in every process and release.
 
-    An id depends on the UTF-8 bytes of the string and of `namespace` alone, and is the same in every process and
-    release. Give each column its own namespace, so that user "7" and item "7" differ. An integer has the id of its
-    decimal text, and bytes are hashed as they are. A missing value, such as None or NaN, has one id for each namespace.
-    Anything else is a `TypeError`, as a float or a boolean has no one spelling.
+    Args:
+        strings: A value, a list, a NumPy array, a torch tensor, an Arrow array, or a pandas or Polars series. An
+            integer has the id of its decimal text, and bytes are hashed as they are. All missing values, such as None
+            or NaN, share one id.
+        namespace: Give each column its own, so that user "7" and item "7" differ.
 
-    It takes lists, NumPy arrays, torch tensors, Arrow arrays, and pandas and Polars series.
+    Returns:
+        The ids, in the shape of the input.
+
+    Raises:
+        TypeError: A value is of another type. A float or a boolean has no single spelling.
+
+    Examples:
+        >>> ids = ph.hash_ids(["7", 7, "8"], namespace="user").tolist()
+        >>> ids[0] == ids[1] != ids[2]
+        True
     """
     if not isinstance(namespace, str):
         raise TypeError(f"namespace must be a str, not {type(namespace).__name__}")

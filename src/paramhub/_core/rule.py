@@ -86,13 +86,18 @@ def rule_with(traits: Traits) -> Decorator:
 
 
 def rule(slots: int = 0, *, whole: bool = False) -> Decorator:
-    """Makes an update rule of `function(w, g, slots, t, setting=default, ...)`, which changes `w` in place.
+    """Decorates `function(w, g, slots, t, setting=default, ...)` as an optimiser that the servers run.
 
-    `w` and `g` are one row of a table or one block of a tensor, and its gradient. `slots[i]` is state of the same
-    length, at first zero. `t` counts the parameter's rounds, from 1. Numba compiles the function into the servers'
-    loop: write loops over scalars, as array expressions allocate. Float settings arrive as float32.
+    The function changes `w` in place. `w` is one row of a table or one block of a tensor, and `g` is its gradient. `t`
+    counts the parameter's rounds from 1. Numba compiles the function into the servers' loop, so write loops over
+    scalars: array expressions allocate. Float settings arrive as float32.
 
-    With `whole=True` the function is plain Python, and gets a whole tensor in its shape, on one server.
+    Args:
+        slots: The number of arrays of state. `slots[i]` is as long as `w`, and at first zero.
+        whole: With True, the function stays plain Python, and gets a whole tensor in its shape on one server.
+
+    Returns:
+        The decorator. Call its result with settings to get a rule.
     """
     if callable(slots):
         raise TypeError("write @ph.rule() or @ph.rule(slots=1), with the brackets")

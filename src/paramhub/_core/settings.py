@@ -15,10 +15,12 @@ def _set_whole(settings: Struct, name: str, least: int) -> None:
 
 
 class BSP(Struct, frozen=True, tag=True):
-    """Bulk synchronous: a round is one step of each live worker, and each waits for it.
+    """Bulk synchronous training: a round has one step of each live worker, and all wait for it.
 
-    With `backups`, a round closes without that many workers, and a step that began before it closed is dropped.
-    While deaths leave fewer than `min_workers` ranks, the rounds wait for one to come back.
+    Args:
+        backups: A round closes without this many workers. Their late steps are dropped.
+        min_workers: While deaths leave fewer ranks than this, the rounds wait for one to come back. Ranks that have
+            finished or are at a barrier do not count as dead.
     """
 
     backups: int = 0
@@ -30,7 +32,11 @@ class BSP(Struct, frozen=True, tag=True):
 
 
 class SSP(Struct, frozen=True, tag=True):
-    """Stale synchronous: each step is a round. A worker waits while it leads the slowest by over `staleness` steps."""
+    """Stale synchronous training: each step is a round, and fast workers wait for slow ones.
+
+    Args:
+        staleness: The number of steps by which a worker may lead the slowest.
+    """
 
     staleness: int
 
@@ -39,7 +45,11 @@ class SSP(Struct, frozen=True, tag=True):
 
 
 class ASP(Struct, frozen=True, tag=True):
-    """Asynchronous: each step is a round, and nobody waits. A step is dropped if over `max_lag` rounds passed in it."""
+    """Asynchronous training: each step is a round, and no worker waits.
+
+    Args:
+        max_lag: A step is dropped if more rounds than this have passed since it began.
+    """
 
     max_lag: int | None = None
 
@@ -49,10 +59,13 @@ class ASP(Struct, frozen=True, tag=True):
 
 
 class Groups(Struct, frozen=True, tag=True):
-    """Workers of consecutive ranks form groups of `group_size`: synchronous within, asynchronous between.
+    """Training that is synchronous within groups of workers, and asynchronous between the groups.
 
-    With `server_groups` above 1 the servers train that many models. Each adds its change to the master model, and
-    takes the result, every `reconcile_every` of its rounds.
+    Args:
+        group_size: The number of consecutive ranks in a group.
+        server_groups: The servers are divided into this many groups, each of which trains a model of its own.
+        reconcile_every: After this many of its rounds, a server group adds its change to the master model, and takes
+            the result.
     """
 
     group_size: int
@@ -68,11 +81,14 @@ Sync = BSP | SSP | ASP | Groups
 
 
 class BalanceCheck(Struct, frozen=True):
-    """Finds tables whose pushes load the servers unevenly.
+    """The check that finds tables whose pushes load the servers unevenly.
 
-    It looks at each worker's first `steps` steps that push at least 64 distinct ids a server to a table. One is
-    unbalanced if a server gets over `degree` times the mean of sparse bytes, or under 1/`degree` of it. If more than
-    `ratio` of them are, `action` either raises `UnbalancedError` or warns.
+    Args:
+        steps: It looks at this many first steps of each worker, of those with at least 64 distinct ids a server.
+        ratio: It acts if more than this share of those steps is unbalanced.
+        degree: A step is unbalanced if a server gets over `degree` times the mean of the bytes, or under 1/`degree` of
+            it.
+        action: "raise" raises `UnbalancedError`, and "warn" only warns.
     """
 
     steps: int = 100
@@ -88,10 +104,13 @@ class BalanceCheck(Struct, frozen=True):
 
 
 class Checkpoints(Struct, frozen=True):
-    """Saves into the folder `path` every `every` rounds and at the end of the run, and keeps the newest `keep`.
+    """Where and how often a cluster saves. The cluster resumes from the newest state there, with each rank's `steps`.
 
-    A cluster resumes from the newest by itself, with each worker's `steps`. `path` may be a URL such as `s3://...`.
-    With `delta_seconds`, what has changed is written that often too, for `ph.follow` and for a later resume.
+    Args:
+        path: A folder that the driver and all servers share, or a URL such as `s3://models/ranker`.
+        every: The rounds between two full checkpoints. One is also written at the end of the run.
+        keep: The number of checkpoints that stay.
+        delta_seconds: The changed rows are also written this often, for `ph.follow` and for a later resume.
     """
 
     path: "str | os.PathLike[str]"

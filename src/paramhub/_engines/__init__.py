@@ -14,9 +14,11 @@ EXIT_SECONDS = 10.0  # How long a process whose job has returned may take to flu
 
 @dataclass(frozen=True)
 class Ray:
-    """The Ray engine with what it reserves for each worker, as in `Cluster(engine=ph.Ray(cpus=4, gpus=1))`.
+    """The Ray engine, as in `Cluster(engine=ph.Ray(cpus=4, gpus=1))`. Each server reserves one CPU.
 
-    Fractions are allowed, as in Ray. A server reserves one CPU. `engine="ray"` is `ph.Ray()`.
+    Args:
+        cpus: The CPUs that each worker reserves. Fractions are allowed, as in Ray.
+        gpus: The GPUs that each worker reserves.
     """
 
     cpus: float = 1

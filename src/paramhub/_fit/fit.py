@@ -30,7 +30,12 @@ from paramhub._store.arrays import Floats
 
 @dataclass(frozen=True)
 class Fitted:
-    """What `fit` returns: the trained float32 arrays by name, and what `validate` returned after each epoch."""
+    """The result of `fit`.
+
+    Attributes:
+        model: The trained float32 arrays, by name.
+        history: What `validate` returned after each epoch.
+    """
 
     model: Model
     history: list[dict[str, Any]]
@@ -56,26 +61,42 @@ def fit(
     secure: bool = False,
     secure_range: float | None = None,
 ) -> Fitted:
-    """Trains from `model`, a dict of arrays that it leaves as is, in one run. The result has `.model` and `.history`.
+    """A whole training loop for a model of dense arrays, given a function of its gradients.
 
-    `gradients(model, *batch)` returns a dict of the mean loss's gradients. The servers apply their mean, weighted by
-    examples, with `rule`; or one server does with `aggregate(model, gradients) -> model`. If it returns
-    `(loss, gradients)`, the loss goes into `stats.metrics["loss"]`.
+    A later fit on the same cluster keeps the optimiser's state only if `model` is the model that the cluster holds. A
+    cluster that resumes from a checkpoint goes on where the fit was.
 
-    `data` is a tuple of arrays, which `partition` splits: "contiguous", "round_robin", "random", or "overlap", which
-    gives every worker all of it in an order of its own. Or it is `load(rank, size)`, which returns a worker's tuple on
-    that worker, or a Spark DataFrame; then "random" shuffles each part where it is. With `balance` "min", "mean" or
-    "max", every worker runs that site's number of batches an epoch, cycling its data.
+    Args:
+        cluster: The cluster to train on.
+        model: A dict of arrays to start from. It is not changed.
+        gradients: `gradients(model, *batch)` returns a dict of the gradients of the batch's mean loss. If it returns
+            `(loss, gradients)`, the loss goes into `stats.metrics["loss"]`.
+        data: A tuple of arrays with a row for each example; or `load(rank, size)`, which returns a worker's tuple on
+            that worker; or a Spark DataFrame.
+        rule: The optimiser, which the servers run on the mean of the gradients, weighted by examples.
+        aggregate: In place of a rule, `aggregate(model, gradients)` returns the new model. It runs on one server.
+        epochs: The number of passes over the data.
+        batch_size: The examples in each worker's batch.
+        local_steps: The batches in a step, or "epoch". Within a step, a worker updates its own copy of the model.
+        average: With False, a worker pushes the sum of its step's gradients. With True it pushes its model, and the
+            servers average the models. "state" also averages the optimiser's state. Averaging needs BSP.
+        partition: How a tuple is split: "contiguous", "round_robin", "random", or "overlap", which gives every worker
+            all of it in an order of its own. For other data, "random" shuffles each part where it is.
+        balance: Gives all workers the same number of batches an epoch. With "min", "mean" or "max" it is that of such a
+            part, and workers cycle through their data. With "scale", each part is cut into as many batches as the mean
+            part has.
+        warmup: The batches that rank 0 first trains alone.
+        validate: `validate(model)` runs in this process after each epoch, and returns a dict. Its numbers go into
+            `stats.metrics` as "validation NAME".
+        bits: The number of bits sent for each value.
+        secure: Masks what the workers push, so that the servers learn only each round's sum.
+        secure_range: The largest absolute value that a secure push may have. By default, 8.
 
-    A step is `local_steps` batches, or the whole "epoch". Within it a worker updates its local model, with an optimiser
-    that starts afresh, and then pushes the gradients' sum. With `average=True` it pushes its local model, and the
-    servers average those; "state" carries the optimiser's state along, averaged too. Averaging needs BSP.
+    Returns:
+        The trained model, and the results of `validate`.
 
-    Rank 0 first trains `warmup` batches alone. After each epoch, `validate(model) -> dict` runs in this process, and
-    its numbers go into `stats.metrics` as "validation NAME". `bits` is the number of bits sent for each value.
-
-    A later fit on the same cluster also starts from its `model`, and keeps the optimiser's state only if that is the
-    model that the cluster holds. A cluster that resumes from a checkpoint goes on where the fit was.
+    Raises:
+        WorkerFailed: A worker died, or `gradients` raised an exception.
     """
     if not isinstance(cluster, Cluster):
         raise TypeError(f"fit takes a ph.Cluster first, not {cluster!r:.80}")

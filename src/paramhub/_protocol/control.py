@@ -29,7 +29,13 @@ RETIRED = "the cluster was resized, and needs this server no longer"
 
 
 class Process(Struct, frozen=True):
-    """A coordinator, a server or a worker. `host` and `pid` are None for one that has not joined yet."""
+    """A coordinator, a server or a worker.
+
+    Attributes:
+        host: The name of its host, or None before it has joined.
+        pid: Its process id, or None before it has joined.
+        alive: Whether it is in the cluster now.
+    """
 
     host: Host | None
     pid: Count | None
@@ -454,9 +460,14 @@ class Incarnation(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    """A cluster at one moment. Its `servers`, `workers` and `coordinator` each have `host`, `pid` and `alive`.
+    """A cluster at one moment.
 
-    `round` is the number of rounds applied. `copies` is the fewest up-to-date live copies that any shard has.
+    Attributes:
+        round: The number of rounds that have been applied.
+        servers: The process of each server.
+        workers: The process of each rank.
+        copies: The fewest live, up-to-date copies that any shard has.
+        coordinator: The coordinator's process.
     """
 
     round: Count

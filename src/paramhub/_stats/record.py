@@ -64,10 +64,17 @@ class Traffic(NamedTuple):
 
 
 class TableStats(NamedTuple):
-    """One table over all servers. Its bytes of `memory` and `disk` include replicas, and its `rows` do not.
+    """One table, over all servers and workers.
 
-    `hit_rate` is the share of the ids that were read without the disk. It is None without a `spill_dir` or a read.
-    `seconds` is the workers' time for its pulls and its share, by bytes, of their time for pushing.
+    Attributes:
+        rows: The stored rows, without replicas.
+        evictions: The rows that `max_rows` or `expire_after` has removed.
+        memory: Its bytes in memory, with replicas.
+        disk: Its bytes in `spill_dir`, with replicas.
+        hit_rate: The share of the ids that were read without the disk. It is None without a `spill_dir` or a read.
+        bytes_pulled: What the workers have read of it.
+        bytes_pushed: What the workers have sent to it.
+        seconds: The workers' time for its pulls and its share, by bytes, of their time for pushing.
     """
 
     rows: int

@@ -16,7 +16,13 @@ from paramhub._stats.record import PUBLIC_COUNTERS, PUBLIC_KEYS, Record, TableSt
 
 
 class Span(NamedTuple):
-    """One stretch of time in one process: `start` is in seconds since the epoch, `duration` in seconds."""
+    """One stretch of time in one process.
+
+    Attributes:
+        who: The process, such as "driver", "worker 3" or "server 0".
+        start: In seconds since the epoch, by that process's clock.
+        duration: In seconds.
+    """
 
     who: str
     start: float
@@ -25,9 +31,12 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """The time spent under one key.
+    """The time spent under one key of `Stats`.
 
-    `count` and `total` (seconds) cover every span. `spans` has each process's first 128 and latest 128, by start.
+    Attributes:
+        count: The number of spans, over all processes.
+        total: Their seconds.
+        spans: Each process's first 128 and latest 128 spans, in the order of their starts.
     """
 
     count: int
@@ -105,19 +114,31 @@ class Stats(Mapping[str, Series]):
         return as_table(self._record)
 
     def to_csv(self, path: str | PathLike[str]) -> None:
-        """Writes one CSV file, with rows for phases, counters, parameters, tables, metrics, events and spans."""
+        """Writes one CSV file, with rows for phases, counters, parameters, tables, metrics, events and spans.
+
+        Args:
+            path: The file to write.
+        """
         from paramhub._stats.export import as_csv
 
         Path(path).write_text(as_csv(self._record), encoding="utf-8", newline="")
 
     def to_trace(self, path: str | PathLike[str]) -> None:
-        """Writes the kept spans, the metrics and the events in the Trace Event format (JSON), which Perfetto opens."""
+        """Writes the kept spans, the metrics and the events in the Trace Event format (JSON), which Perfetto opens.
+
+        Args:
+            path: The file to write.
+        """
         from paramhub._stats.export import as_trace
 
         Path(path).write_text(as_trace(self._record), encoding="utf-8")
 
     def to_html(self, path: str | PathLike[str]) -> None:
-        """Writes a report in one file that loads nothing and runs no script."""
+        """Writes a report in one file that loads nothing and runs no script.
+
+        Args:
+            path: The file to write.
+        """
         from paramhub._stats.report import as_html
 
         Path(path).write_text(as_html(self._record), encoding="utf-8")

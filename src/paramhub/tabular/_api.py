@@ -26,7 +26,9 @@ _Columns = str | int | Iterable[str | int] | None
 class Model:
     """A trained model, from `train` or `load`.
 
-    After `train`, `results` has what `paramhub train --json` prints, and `stats` the statistics of the run.
+    Attributes:
+        results: After `train`, what `paramhub train --json` prints.
+        stats: After `train`, the statistics of the run.
     """
 
     def __init__(self, folder: Folder, scratch: Scratch | None = None) -> None:
@@ -44,15 +46,27 @@ class Model:
         decimal: Literal[".", ","] | None = None,
         multi_separator: str | None = None,
     ) -> NDArray[np.float64]:
-        """One probability or value for each row, in order. `data` is as for `train`, and needs no label.
+        """Scores rows. The options for text files default to those of training.
 
-        The keywords say how text files are written, and default to those of training.
+        Args:
+            data: As for `train`. It needs no label.
+            separator: The mark between cells.
+            encoding: The encoding of text files.
+            decimal: The decimal mark.
+            multi_separator: The mark between the ids in one cell.
+
+        Returns:
+            One probability or value for each row, in order.
         """
         dialect = Dialect.given(separator, encoding, decimal, multi_separator)
         return np.concatenate([np.empty(0), *self._saved.predict_all(data, dialect)])
 
     def save(self, path: _Path) -> None:
-        """Writes the folder that `load` and `paramhub predict` read, at a path or a URL. It replaces a model there."""
+        """Writes the folder that `load` and `paramhub predict` read.
+
+        Args:
+            path: A folder or URL. A model that is there is replaced.
+        """
         saved, folder = self._saved, Folder(path)
         saved.check_unchanged()
         if folder.path == saved.folder.path:
@@ -70,7 +84,14 @@ class Model:
 
 
 def load(path: _Path) -> Model:
-    """Opens what `Model.save` or `paramhub train --out` wrote, in this or any earlier release. It needs no cluster."""
+    """Opens a trained model of this or any earlier release. It needs no cluster.
+
+    Args:
+        path: The folder or URL that `Model.save` or `paramhub train --out` wrote.
+
+    Returns:
+        The model.
+    """
     return Model(Folder(path))
 
 
@@ -110,12 +131,50 @@ def train(
     memory_limit: int | str | None = None,
     spill_dir: "str | os.PathLike[str] | None" = None,
 ) -> Model:
-    """Trains a factorisation machine, or with `model="linear"` a linear model, on a cluster of its own.
+    """Trains a factorisation machine or a linear model, on a cluster of its own. Progress goes to standard error.
 
-    `data`, `test` and `validation` are each the path of a file or folder, a pandas, Polars or Arrow table, or a list
-    of these. The keywords are the options of `paramhub train`. Columns are given by name or by position from 0, in a
-    list or as one text such as "a,b". With `out`, the model is also saved there. Progress goes to standard error, and
-    data that cannot be used is a `ValueError` that names the row.
+    A column is given by its name, or by its position from 0. Several are given in a list, or as one text such as "a,b".
+
+    Args:
+        data: The path of a file or folder; a pandas, Polars or Arrow table; or a list of these.
+        label: The column to predict.
+        out: A folder or URL to save the model in.
+        model: "fm", the default, which also learns from pairs of features, or "linear".
+        task: "binary" or "regression". By default, the labels decide.
+        positive: The positive class. By default, the later in sort order.
+        features: The only columns to learn from.
+        ignore: Columns to leave out.
+        numeric: Columns to read as amounts, and never as ids.
+        ids: Columns to read as ids, and never as amounts.
+        multi: Columns with several ids in a cell.
+        weight: The column of sample weights.
+        separator: The mark between cells, if it is not a comma, semicolon, tab or bar.
+        encoding: The encoding of text files, if it is not UTF-8.
+        decimal: The decimal mark.
+        multi_separator: The mark between the ids in one cell. By default, a bar.
+        test: Data on which to measure the finished model.
+        validation: Data that tells when to stop. By default, a random share of the rows.
+        init_from: A saved model to go on from, with its columns and its optimiser's state.
+        epochs: The most passes over the data.
+        lr: Adagrad's learning rate. By default, the data decides.
+        l2: The L2 penalty. By default, the data decides.
+        factors: The factors of each feature. By default, 16.
+        batch_size: The rows in a step, over all workers. By default, the data decides.
+        workers: As for `Cluster`.
+        servers: As for `Cluster`.
+        sync: "bsp", "asp" or "ssp:N".
+        engine: As for `Cluster`.
+        seed: For shuffling, and for the first values.
+        checkpoints: A folder in which progress is saved, and from which the same call resumes.
+        encrypt: As for `Cluster`.
+        memory_limit: As for `Cluster`.
+        spill_dir: As for `Cluster`.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: The data cannot be used. The message names the row.
     """
     dialect = Dialect.given(separator, encoding, decimal, multi_separator)
     columns = ColumnChoice(

@@ -18,6 +18,9 @@ class EmbeddingCollection(nn.ModuleDict):
 
     It gives the names and the bits of the same modules in a plain `ModuleDict`, for one request to each server. A
     module with hooks or with a `forward` of its own is called by itself, so that they run.
+
+    Args:
+        modules: The modules by their keys.
     """
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
@@ -27,7 +30,14 @@ class EmbeddingCollection(nn.ModuleDict):
 
     @outside_graph
     def forward(self, inputs: Inputs) -> dict[str, torch.Tensor]:
-        """The output for each key of `inputs`, whose value is that module's argument, or a tuple of its arguments."""
+        """Calls the modules, with one request to each server.
+
+        Args:
+            inputs: For any of the keys, that module's argument, or a tuple of its arguments such as `(ids, offsets)`.
+
+        Returns:
+            The output for each of those keys.
+        """
         refuse_tracing()
         keys, modules, reads = self._reads(inputs)
         outputs = dict(zip(keys, look_up(modules, reads), strict=True)) if keys else {}
@@ -37,9 +47,13 @@ class EmbeddingCollection(nn.ModuleDict):
 
     @outside_graph
     def prefetch(self, inputs: Inputs, *, stale: bool = False) -> None:
-        """Says what `forward` will get after the optimiser's next step, so that those rows come with the step's reply.
+        """Says what `forward` will get after the next step, so that those rows come with the step's reply.
 
-        Results do not change, even if the hint is wrong. With `stale`, the rows are read now and miss that step.
+        It changes no result, even if the hint is wrong.
+
+        Args:
+            inputs: As for `forward`.
+            stale: Reads the rows now, in the background. They then miss that step.
         """
         keys, modules, reads = self._reads(inputs)
         if keys:

@@ -16,21 +16,29 @@ _KEPT = {"padding_id", "mode", "include_last_offset"}
 
 
 def convert(model: _Model, rule: Rule | None = None, *, min_rows: int = 0, **options: Any) -> _Model:
-    """Turns each `nn.Embedding` and `nn.EmbeddingBag` of a model into a table, in place, and returns the model.
+    """Turns each `nn.Embedding` and `nn.EmbeddingBag` of a model into a table, in place.
 
-    Weights, modes, padding, hooks and ties are kept, so the model computes what it did. A table also takes ids past
-    the old vocabulary. TorchRec's `EmbeddingBagCollection` and `EmbeddingCollection` take and return what they did,
-    and read all their tables with one request. A subclass with a `forward` of its own is left alone.
+    Weights, modes, padding, hooks and ties are kept, so the model computes what it did. A table also takes ids past the
+    old vocabulary. TorchRec's `EmbeddingBagCollection` and `EmbeddingCollection` take and return what they did, and
+    read all their tables with one request. A subclass with a `forward` of its own is left alone.
 
     Args:
         model: Any module. Embeddings on the meta device become tables that start with no rows.
         rule: An optimiser for the tables. Without one, the parameter group that holds a table trains it.
         min_rows: Embeddings with fewer rows stay as they are.
-        options: Those of `Embedding` that concern the table: `init`, `missing`, the limits, `bits`, `dtype` and
-            `persistent`. `init` is for new ids, and defaults to the distribution of the embedding's own first rows.
+        **options: Those of `Embedding` that concern the table. `init` is for new ids, and defaults to the distribution
+            of the embedding's own first rows.
+
+    Returns:
+        The model.
 
     Raises:
         ValueError: An embedding has `max_norm` or `scale_grad_by_freq`. The model is then unchanged.
+
+    Examples:
+        >>> converted = convert(torch.nn.Sequential(torch.nn.Embedding(100, 8)))
+        >>> isinstance(converted[0], Embedding)
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r:.80}")

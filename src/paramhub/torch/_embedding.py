@@ -100,16 +100,19 @@ class TableModule(nn.Module):
     def from_pretrained(
         cls, weights: ArrayLike, ids: ArrayLike | None = None, rule: Rule | None = None, **options: Any
     ) -> Self:
-        """A module whose table starts with a copy of these rows. Unlike torch's, it is trained.
+        """Makes a module whose table starts with a copy of these rows. Unlike torch's, it is trained.
+
+        The rows are imported when the table is created on the servers, so a restart or a resume does not import them
+        again.
 
         Args:
             weights: A matrix with one row for each id.
             ids: The id of each row. By default they are 0 to n - 1, and the module's `weight` then acts as that matrix.
             rule: The table's own optimiser, as in the constructor.
-            options: The constructor's other options.
+            **options: The constructor's other options.
 
-        The rows are imported when the table is created on the servers. So a restart or a resume, which finds the table
-        there, does not import them again.
+        Returns:
+            The module.
         """
         if isinstance(weights, torch.Tensor):
             matrix = weights.detach()
@@ -128,10 +131,15 @@ class TableModule(nn.Module):
 
     @classmethod
     def sharing(cls, module: "TableModule", **options: Any) -> Self:
-        """A module on the table of `module`, which may be of either kind. The table keeps the name of `module`.
+        """Makes a module that reads and trains the table of another.
 
-        `options` are those that concern a call: `padding_id` and `missing`, which default to those of `module`, and a
-        bag's `mode` and `include_last_offset`.
+        Args:
+            module: An `Embedding` or `EmbeddingBag`. The table keeps its name.
+            **options: `padding_id` and `missing`, which default to those of `module`, and a bag's `mode` and
+                `include_last_offset`.
+
+        Returns:
+            The module.
         """
         if not isinstance(module, TableModule):
             raise TypeError(f"sharing takes an Embedding or EmbeddingBag of paramhub.torch, not {module!r:.80}")
@@ -149,9 +157,14 @@ class TableModule(nn.Module):
 
     @outside_graph
     def prefetch(self, *args: Any, stale: bool = False, **kwargs: Any) -> None:
-        """Says what `forward` will get after the optimiser's next step, so that those rows come with the step's reply.
+        """Says what `forward` will get after the next step, so that those rows come with the step's reply.
 
-        Results do not change, even if the hint is wrong. With `stale`, the rows are read now and miss that step.
+        It changes no result, even if the hint is wrong.
+
+        Args:
+            *args: Those of `forward`.
+            stale: Reads the rows now, in the background. They then miss that step.
+            **kwargs: Those of `forward`.
         """
         prefetch([self], [self._read(*args, **kwargs)], stale)
 
@@ -324,27 +337,40 @@ def _ids_for(matrix: torch.Tensor, ids: ArrayLike | torch.Tensor | None) -> np.n
 
 
 class Embedding(TableModule):
-    """`torch.nn.Embedding` with no vocabulary size: any int64 id has a row of `dim` values, in a table on the servers.
+    """`torch.nn.Embedding` with no vocabulary size: any int64 id has a row, in a table on the servers.
 
     The table is named by the module's path in the model, and `DistributedOptimizer` or `load` connects it. It is a
     parameter like any other, except that a step updates only the rows that it used, as `SparseAdam` does.
 
     Args:
         dim: The length of a row.
-        rule: An optimiser of the table's own, such as `ph.rules.Adagrad(lr=0.05)`. If a parameter group holds the
-            table too, the group's schedule scales the rule's `lr`. Without a rule, that group trains the table.
+        rule: An optimiser of the table's own, such as `ph.rules.Adagrad(lr=0.05)`. If a parameter group holds the table
+            too, the group's schedule scales the rule's `lr`. Without a rule, that group trains the table.
         init: Gives the row of an id that was never trained. Looking such an id up stores nothing.
         padding_id: An id that gives zeros and gets no gradient. In a table that came from a matrix it gives its row of
             that matrix, as in torch.
         missing: With "zeros", an id that was never trained gives zeros in `eval()` mode.
-        min_count, max_rows, expire_after, decay, bits, dtype: As in `worker.table`.
+        min_count: An id is stored only once this many rounds have pushed it.
+        max_rows: Past this number, the rows updated longest ago are evicted.
+        expire_after: A row is evicted this many of the table's rounds after its last update.
+        decay: Shrinks every stored row in each round, also the rows that no step uses.
+        bits: The number of bits sent for each value: 32, 16 or 8.
+        dtype: The type in which the servers store the rows: "float32", "bfloat16" or "float16".
         persistent: With False, the table stays out of the state dicts of the model and the optimiser, and a deep copy
             reads the live table. A table of more than 2 GiB needs it for those.
+        **others: Options of torch's own module are refused, with a hint.
     """
 
     @outside_graph
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """The rows of ids of any shape, in the shape `input.shape + (dim,)`."""
+        """Looks rows up.
+
+        Args:
+            input: Ids in any shape, as a tensor or a NumPy array.
+
+        Returns:
+            The rows, in the shape `input.shape + (dim,)`.
+        """
         return self._look_up(input)
 
     def _read(self, input: torch.Tensor) -> Read:
@@ -356,11 +382,14 @@ class Embedding(TableModule):
 
 
 class EmbeddingBag(TableModule):
-    """`torch.nn.EmbeddingBag` with no vocabulary size: the "sum", "mean" or "max" of the rows of each bag of ids.
+    """`torch.nn.EmbeddingBag` with no vocabulary size: it pools the rows of each bag of ids.
 
-    The default `mode` is "sum", as in TorchRec, where torch's is "mean". `padding_id` is left out of a bag, and an
-    empty bag gives zeros. With `include_last_offset`, `offsets` ends with the number of ids. All else is as in
-    `Embedding`.
+    An empty bag gives zeros. The arguments that are not listed are as in `Embedding`.
+
+    Args:
+        padding_id: An id that is left out of every bag.
+        mode: "sum", "mean" or "max". The default is "sum", as in TorchRec, where torch's is "mean".
+        include_last_offset: Whether `offsets` ends with the number of ids.
     """
 
     def __init__(
@@ -395,7 +424,16 @@ class EmbeddingBag(TableModule):
     def forward(
         self, input: torch.Tensor, offsets: torch.Tensor | None = None, per_sample_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """One row for each bag: a row of a 2-D `input`, or the ids of a 1-D one from each of `offsets` on."""
+        """Looks rows up, and pools them.
+
+        Args:
+            input: A matrix with a bag of ids in each row, or all bags' ids one after another.
+            offsets: For the latter, where each bag starts.
+            per_sample_weights: A factor for each id, with the mode "sum".
+
+        Returns:
+            One row for each bag.
+        """
         return self._look_up(input, offsets, per_sample_weights)
 
     def _read(

@@ -13,11 +13,19 @@ from paramhub.torch._loading import load, matched
 
 
 def follow(model: nn.Module, path: "str | os.PathLike[str]", *, dtype: ServedDtype | None = None) -> Follower:
-    """Fills a model from a folder of checkpoints, and keeps all of it current. The arguments are as in `ph.follow`.
+    """Fills a model from a folder of checkpoints, and keeps all of it current.
 
-    Each call of the model, or of one of its direct children, sees one round, dense weights included. For several
-    calls or another method, use `with follower.read():`. If the folder has no checkpoint yet, calls wait for the first.
-    A state that does not fit the model is not served, and shows as the `error` of `follower.status()`.
+    Each call of the model, or of one of its direct children, sees one round, dense weights included. For several calls
+    or another method, use `with follower.read():`. If the folder has no checkpoint yet, calls wait for the first. A
+    state that does not fit the model is not served, and shows as the `error` of `follower.status()`.
+
+    Args:
+        model: The module to fill.
+        path: As for `ph.follow`.
+        dtype: As for `ph.follow`.
+
+    Returns:
+        The follower. Use it in a `with` block, or call its `close`.
 
     Raises:
         CheckpointError: The folder's present state is damaged, or does not fit the model.

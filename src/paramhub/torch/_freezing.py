@@ -20,15 +20,20 @@ _OF_THE_PARAMETER = ("_apply", "extra_repr", "_save_to_state_dict", "_load_from_
 
 
 def freeze(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
-    """A copy of a connected or loaded model for inference, in `eval()` mode and with no need of paramhub's servers.
+    """Makes a copy of a model in plain torch, with the rows inside it, for inference and export.
 
-    It scores every id as `model.eval()` does: the stored rows are copied into buffers, and the row of any other id is
-    computed from the id. `torch.export`, `torch.onnx.export`, `torch.jit.trace` and `torch.compile(fullgraph=True)`
-    take the copy, and an exported file runs without paramhub. For the rows of one round, freeze while no worker trains,
-    or load a saved model first.
+    The copy scores every id as `model.eval()` does, also one that was never trained. `torch.export`,
+    `torch.onnx.export`, `torch.jit.trace` and `torch.compile(fullgraph=True)` take it, and an exported file runs
+    without paramhub.
 
-    With `dtype=torch.bfloat16`, or `torch.int8` with a scale for each row, the tables' rows are held in that type. The
-    outputs keep theirs.
+    Args:
+        model: A connected or loaded model. For the rows of one round, freeze while no worker trains, or load a saved
+            model.
+        dtype: Holds the rows as `torch.bfloat16`, or as `torch.int8` with a scale for each. The outputs keep their
+            type.
+
+    Returns:
+        The copy, in `eval()` mode.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r:.80}")

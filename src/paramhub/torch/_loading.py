@@ -17,11 +17,13 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load(model: nn.Module, source: Source) -> None:
-    """Fills a model for inference, from the path of a saved model or from a mapping of names to tables and tensors.
+    """Fills a model for inference. Dense weights are copied, and the tables go on reading from the source.
 
-    `ph.load`, `ph.attach` and `follower.read()` give such mappings. Parameters and buffers get copies of the values,
-    and each `Embedding` and `EmbeddingBag` goes on reading its table there. Once a live source has moved on to another
-    round, a look-up raises `RuntimeError` rather than mix two rounds. What the model lacks is ignored.
+    Once a live source has moved on to another round, a look-up raises `RuntimeError` rather than mix two rounds.
+
+    Args:
+        model: The module to fill. Parameters of the source that it lacks are ignored.
+        source: The path of a saved model, or a mapping from `ph.load`, `ph.attach` or `follower.read()`.
 
     Raises:
         KeyError: The source lacks a part of the model. The model is then unchanged.

@@ -23,39 +23,44 @@ from paramhub.torch._streaming import Streaming
 
 
 class DistributedOptimizer(Optimizer):
-    """Trains `model` together with the other workers. Use it in place of `optimizer`, whose groups and state it shares.
+    """Trains a model together with the other workers. Use it in place of the optimiser that it wraps.
 
-    Parameters, buffers and tables are named by their path in the model. Rank 0 creates those that are absent, and every
-    worker's model then gets the servers' values, so a restart overwrites nothing. What is loaded or written into the
-    model afterwards becomes the servers' values at the next `step` or `flush`, or when the worker leaves.
-
-    By default `step` pushes the gradients, and the servers do what the optimiser would, with each group's current
-    settings. They keep its state, which `state` and `state_dict` fetch. A worker's first optimiser goes on with the
-    state that the servers have, and a later one starts afresh.
+    By default, `step` pushes the gradients, and the servers do what the optimiser would, with each group's current
+    settings. Parameters, buffers and tables are named by their path in the model. Rank 0 creates those that the servers
+    lack, and every worker's model then gets the servers' values, so a restart overwrites nothing. What you load or
+    write into the model afterwards becomes the servers' values at the next `step` or `flush`.
 
     Args:
         optimizer: An optimiser of `torch.optim`, or a list of them for different parameters, such as Muon and AdamW.
         model: A module that holds all their parameters.
         worker: The worker from `cluster.run` or `connect`.
-        local_steps: With n, the optimiser runs on this worker, and every n steps `start - end` is pushed to `outer`.
-            It may then be of any class.
-        outer: The servers' rule for local steps. `ph.rules.SGD(lr=1.0)`, the default, averages the workers' models,
-            and `ph.rules.SGD(lr=0.7, momentum=0.9, nesterov=True)` is DiLoCo.
-        fragments: For streaming DiLoCo. The parameters are dealt into this many fragments, each with a round of its own
+        local_steps: With n, the optimiser runs on this worker, and may be of any class. Every n steps, the worker
+            pushes `start - end` to the rule `outer`.
+        outer: The servers' rule for local steps. `ph.rules.SGD(lr=1.0)`, the default, averages the workers' models, and
+            `ph.rules.SGD(lr=0.7, momentum=0.9, nesterov=True)` is DiLoCo.
+        fragments: For streaming DiLoCo, the parameters are dealt into this many fragments. Each has a round of its own
             in every `local_steps` steps.
         overlap: A round travels while the worker takes this many more local steps, at most `local_steps // fragments`.
             Its result is added to the model after exactly that step.
-        secure: Masks what this worker pushes, so that the servers learn only each round's sum. The model may have no
-            tables, and no buffers that training changes.
-        secure_range: The largest size of a pushed value under `secure`; by default 8.
         bits: The number of bits sent for each value of a dense parameter, as in `worker.tensor`. Buffers and frozen
             parameters keep 32, and each table has its own.
+        secure: Masks what this worker pushes, so that the servers learn only each round's sum. The model may have no
+            tables, and no buffers that training changes.
+        secure_range: The largest absolute value that a secure push may have. By default, 8.
         reset: For a new model under names that this worker has already used. True starts them afresh, as for the next
             fold, and every worker must make the same call. False takes the servers' values. None refuses.
 
     Raises:
         ValueError: The optimiser is `LBFGS`, is differentiable, has a parameter that is not in the model or, without
             `local_steps`, is not a class of `torch.optim`.
+
+    Examples:
+        >>> model = torch.nn.Sequential(Embedding(dim=4), torch.nn.Linear(4, 1))
+        >>> optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters()), model, worker)
+        >>> model(torch.tensor([3, 10**12])).sum().backward()
+        >>> optimizer.step()
+        >>> len(model[0].table)
+        2
     """
 
     def __init__(
@@ -147,9 +152,17 @@ class DistributedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
         """Trains on the gradients, and waits as the sync mode asks. Then the model holds the new values.
 
-        `weight` is this batch's share in the mean over the workers, usually its size; with 0 the gradients are ignored.
-        A `closure` is called once first, and its result is returned. If a gradient has NaN or infinity, the step counts
-        with weight 0 and raises `ValueError`; training can go on. An overflow under `GradScaler` raises nothing.
+        Args:
+            closure: A function that is called once first, as in torch.
+            weight: This batch's share in the mean over the workers, usually its size. With 0, the gradients are
+                ignored.
+
+        Returns:
+            The result of `closure`, or None.
+
+        Raises:
+            ValueError: A gradient has NaN or infinity. The step counts with weight 0, and training can go on. An
+                overflow under `GradScaler` raises nothing.
         """
         try:
             weight = limits.real("weight", weight, 0, 1e300)
@@ -176,11 +189,13 @@ class DistributedOptimizer(Optimizer):
         return loss
 
     def clip_grad_norm_(self, max_norm: float) -> None:
-        """Has the next step clipped, as `torch.nn.utils.clip_grad_norm_` does after DDP's backward pass.
+        """Clips the next step, as `torch.nn.utils.clip_grad_norm_` does after DDP's backward pass.
 
-        The servers scale the round's mean gradient of this optimiser's parameters, tables included, so that its
-        Euclidean norm is at most `max_norm`. That norm is known only once the round has closed, so nothing is returned.
-        With `local_steps`, this worker's own gradient is clipped.
+        The servers scale the round's mean gradient, tables included. Its norm is known only once the round has closed,
+        so nothing is returned. With `local_steps`, this worker's own gradient is clipped.
+
+        Args:
+            max_norm: The largest Euclidean norm of the gradient of this optimiser's parameters.
         """
         self._max_norm = limits.real("max_norm", min(max_norm, 1e300), 0)
 
@@ -191,13 +206,21 @@ class DistributedOptimizer(Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Resets the gradients of all parameters in the groups, tables included."""
+        """Resets the gradients of all parameters in the groups, tables included.
+
+        Args:
+            set_to_none: As in torch.
+        """
         self._mode.follow()
         for each in self._optimizers:
             each.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Starts to train more of the model's parameters, with the first optimiser. Call it on every worker."""
+        """Starts to train more of the model's parameters, with the first optimiser. Call it on every worker.
+
+        Args:
+            param_group: As in torch.
+        """
         self._mode.follow()
         first, parameters = self._optimizers[0], param_group["params"]
         if not isinstance(parameters, torch.Tensor | set):
