@@ -4,14 +4,14 @@ BIN := .venv/bin
 # Bytecode is written on first use: compiling all of torch, Ray and Spark at install takes a minute more.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint unit bench
+.PHONY: demo test test-all lint docs unit bench
 
 demo: .venv/base.installed
 	$(BIN)/paramhub demo
 
 # mypy uses one core, so it runs beside the tests.
 test: .venv/dev.installed
-	$(MAKE) --no-print-directory --jobs 2 --keep-going lint unit
+	$(MAKE) --no-print-directory --jobs 2 --keep-going unit lint docs
 
 test-all: test
 	$(BIN)/pytest -n 3 -m slow
@@ -20,6 +20,10 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# Ruff formats the signatures.
+docs: .venv/dev.installed
+	NO_MKDOCS_2_WARNING=1 PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build --strict
 
 # The first import writes torch's bytecode, which each of pytest's processes would otherwise compile.
 unit: .venv/dev.installed

@@ -5,7 +5,7 @@
                                     [capture-by-hand] [capture-ray] [capture-spark] [encryption-cost] [packaging]
 
 All but `packaging` run on four hosts, 10.0.0.1 to 10.0.0.4, that are network namespaces with no route out. That takes
-`unshare` and iproute2, and every process ends with the check. Scripts and commands come from docs/deployment.md.
+`unshare` and iproute2, and every process ends with the check. Scripts and commands come from the docs.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from paramhub._protocol import control
 from paramhub._transport.endpoint import Endpoint, call_once
 
 PROJECT = Path(__file__).resolve().parents[1]
-PAGE = (PROJECT / "docs" / "deployment.md").read_text()
+PAGE = "".join((PROJECT / "docs" / f"{page}.md").read_text() for page in ("deployment", "ray", "spark", "by-hand"))
 HOSTS = [f"10.0.0.{number}" for number in range(1, 5)]
 APART = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 

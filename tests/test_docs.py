@@ -1,27 +1,24 @@
-"""The README's and the docs' examples run, their links lead somewhere, and the reference is up to date."""
+"""The README's and the docs' examples run, and their links lead somewhere."""
 
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import paramhub as ph
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-# tests/deploy runs the examples of deployment.md, which need Ray and Spark.
+# tests/deploy runs the examples of the pages on deployment, which are files of their own.
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if examples(page) and page.stem not in ("README", "deployment")],
+    [page for page in PAGES if examples(page) and page.stem not in ("README", "deployment", "ray", "spark", "by-hand")],
     ids=lambda page: page.name,
 )
 def test_examples(page, tmp_path):
@@ -49,19 +46,3 @@ def test_links_and_named_files_exist():
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
         for file in re.findall(r"(?<![\w/])(?:src|tests|tools|examples|benchmarks|_\w+)/[\w/]+\.py", page.read_text()):
             assert (ROOT / file).exists() or (ROOT / "src" / "paramhub" / file).exists(), (page.name, file)
-
-
-@pytest.fixture(scope="module")
-def write_reference():
-    return runpy.run_path(str(ROOT / "tools" / "reference.py"))["page"]
-
-
-def test_the_reference_is_up_to_date(write_reference):
-    written = (ROOT / "docs" / "reference.md").read_text()
-    assert written.splitlines() == write_reference().splitlines(), "run python tools/reference.py"
-
-
-def test_a_public_name_without_a_docstring_is_found(write_reference, monkeypatch):
-    monkeypatch.setattr(ph.Table.configure, "__doc__", None)
-    with pytest.raises(ValueError, match=r"ph\.Table\.configure has no docstring"):
-        write_reference()

@@ -5,7 +5,7 @@
     python tools/simulate.py --plant all          # Shows that it finds bugs that are planted on purpose.
 
 The coordinator, servers and workers are paramhub's own code. Only threads, sockets, the clock, free memory and
-the disks are simulated, so a seed decides everything. docs/faults.md lists the faults and the invariants.
+the disks are simulated, so a seed decides everything. docs/checks.md lists the faults and the invariants.
 """
 
 import argparse

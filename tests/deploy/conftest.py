@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = "".join((DOCS / f"{page}.md").read_text() for page in ("deployment", "ray", "spark", "by-hand"))
 
 
 @pytest.fixture
 def examples(tmp_path, monkeypatch):
-    """Works in a folder that has each Python block of the deployment page, under the name in its first line."""
-    for block in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
+    """Works in a folder that has each Python block of the pages on deployment, under the name in its first line."""
+    for block in re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL):
         (tmp_path / re.match(r"# (\w+\.py)\n", block)[1]).write_text(block)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,4 +1,4 @@
-"""The stated limits, far above real use, and the checks of plain arguments. docs/faults.md lists the limits."""
+"""The stated limits, far above real use, and the checks of plain arguments. docs/reference/limits.md lists them."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""From rows as they were read to the features of a model. docs/files.md gives the formulas."""
+"""From rows as they were read to the features of a model. docs/reference/files-in-detail.md gives the formulas."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""A trained model's folder: `model.json` beside the tables that the cluster saved. docs/files.md gives the format."""
+"""A trained model's folder: `model.json` beside the tables that the cluster saved. The reference gives the format."""
 
 from collections.abc import Iterator
 
