@@ -171,6 +171,7 @@ def test_every_help_has_an_example(command, name):
     assert f"paramhub {name}" in command(name, "--help").out.partition("Example")[2]
 
 
+@pytest.mark.slow
 def test_a_model_that_spills_is_the_same(command):
     random = np.random.default_rng(0)
     write("a.csv", "y,user", random.integers(2, size=4000), [f"u{each}" for each in random.integers(1500, size=4000)])

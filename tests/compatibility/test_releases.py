@@ -89,18 +89,22 @@ def test_what_torch_saved_still_loads(folder):
 
 def documented_today(script, page):
     """Whether today's page still starts with this code. Then the tests of the docs run it, and once is enough."""
-    file = ROOT / ("README.md" if page == "README" else f"docs/{page}.md")
-    blocks = re.findall(r"^```python\n(.*?)^```", file.read_text() if file.exists() else "", re.MULTILINE | re.DOTALL)
+    names = ("deployment", "ray", "spark", "by-hand") if page == "deployment" else (page,)
+    text = "".join((ROOT / ("README.md" if name == "README" else f"docs/{name}.md")).read_text() for name in names)
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     return script.read_text() in blocks if page == "deployment" else "\n".join(blocks).startswith(script.read_text())
 
 
-SCRIPTS = [script for release in RELEASES for script in sorted(release.glob("examples/*.py"))]
+# A script that several releases have is run once.
+SCRIPTS = list(
+    {each.read_text(): each for release in RELEASES for each in sorted(release.glob("examples/*.py"))}.values()
+)
 
 
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(script, marks=() if script.stem in ("README", "guide") else pytest.mark.slow)
+        pytest.param(script, marks=() if script.stem == "guide" else pytest.mark.slow)
         for script in SCRIPTS
         if script.stem == "guide" or not documented_today(script, script.stem)
     ],

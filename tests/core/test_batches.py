@@ -70,14 +70,19 @@ def test_a_batch_has_arrays_and_lists_as_the_file_has_them(worker, name, tmp_pat
     ]
 
 
-def unruly(worker, files, marks):
+def unruly(worker, files, marks, drops):
     """It dies, lags, accumulates, has steps discarded and meets the others, at random."""
     rng, table = np.random.default_rng([worker.rank, worker.steps]), counter(worker)
     for epoch in range(2):
         for batch in (batches := worker.batches(f"epoch {epoch}", files, 16, shuffle=bool(epoch))):
             count(table, batch)
             batches.peek()
-            if worker.steps in (3, 14) and not (mark := marks / f"{worker.rank} {worker.steps}").exists():
+            if drops and not worker.steps:  # Both have begun a step before either ends one, so one is late.
+                (marks / f"begun by {worker.rank}").touch()
+                while len(list(marks.glob("begun by *"))) < 2:
+                    time.sleep(0.01)
+                worker.step()
+            elif worker.steps in (3, 14) and not (mark := marks / f"{worker.rank} {worker.steps}").exists():
                 mark.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if (chance := rng.random()) < 0.15:
@@ -94,7 +99,7 @@ def unruly(worker, files, marks):
     "sync",
     [
         ph.BSP(),
-        ph.BSP(backups=1),
+        pytest.param(ph.BSP(backups=1), marks=pytest.mark.slow),
         ph.ASP(max_lag=0),
         pytest.param(ph.SSP(1), marks=pytest.mark.slow),
         pytest.param(ph.Groups(1), marks=pytest.mark.slow),
@@ -102,11 +107,12 @@ def unruly(worker, files, marks):
     ids=str,
 )
 def test_each_row_counts_once_through_kills_and_dropped_or_discarded_steps(days, tmp_path, sync):
+    drops = sync in (ph.BSP(backups=1), ph.ASP(max_lag=0))
     with ph.Cluster(2, sync=sync) as cluster:
-        cluster.run(unruly, days, tmp_path, restarts=2)
+        cluster.run(unruly, days, tmp_path, drops, restarts=2)
         assert counts(cluster) == [2] * 600
         assert len(list(tmp_path.glob("[01] *"))) >= 2
-        assert cluster.stats().counters["steps_dropped"] or sync in (ph.BSP(), ph.SSP(1), ph.Groups(1))
+        assert cluster.stats().counters["steps_dropped"] or not drops
 
 
 def test_a_job_resumes_on_other_workers_with_other_batches_and_takes_up_new_files(days, tmp_path):

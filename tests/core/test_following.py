@@ -230,7 +230,7 @@ def by_hand(root, name):
     rows, checkpoint = {}, max(root.glob("round-*/manifest.json")).parent
     after = [each for each in finished_deltas(root) if int(each.name) > manifest(checkpoint)["lineage"]["deltas"]]
     for folder in (checkpoint, *after):
-        assert json.loads((folder / "manifest.json").read_text())["version"] == 2
+        assert json.loads((folder / "manifest.json").read_text())["version"] == 3
         for table in (each for each in manifest(folder)["parameters"] if each["spec"]["name"] == name):
             rows = rows if table.get("partial") else {}
             for file in table["files"]:

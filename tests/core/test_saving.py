@@ -114,8 +114,8 @@ def test_damage_is_named_and_a_failed_load_changes_nothing(pair, tmp_path):
     assert bits(pair) == changed
     pair.load(tmp_path)
     assert bits(pair) == before
-    files[0].write_text(files[0].read_text().replace('"version": 2', '"version": 3'))
-    with pytest.raises(ph.CheckpointError, match="version 3"):
+    files[0].write_text(files[0].read_text().replace('"version": 3', '"version": 4'))
+    with pytest.raises(ph.CheckpointError, match="version 4"):
         ph.load(tmp_path)
 
 

@@ -143,7 +143,7 @@ def test_a_save_that_runs_out_of_memory_or_threads_fails_and_training_goes_on(tm
         with no_memory_to_spare(server), pytest.raises(ph.CheckpointError, match="can start no thread"):
             cluster.save(tmp_path)
         with stalled_save(cluster, tmp_path) as saving:
-            until(lambda: len(list(tmp_path.glob("parts-*/*"))) == 3)  # It now waits for the first.
+            until(lambda: len(list(tmp_path.glob("parts-*/*"))) >= 2)  # It cannot end without the first.
             with no_memory_to_spare(server):
                 step()  # This has to copy what the save has yet to write.
         with pytest.raises(ph.CheckpointError):

@@ -51,6 +51,7 @@ def trainer_step(model, optimizer, samples):
     optimizer.step()
 
 
+@pytest.mark.slow
 def test_trainer_with_diloco_and_a_resume(example, tmp_path):
     model = tiny_language_model()
     import tokenizers

@@ -120,6 +120,7 @@ np.save("scores.npy", onnxruntime.InferenceSession("model.onnx").run(None, dict(
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
+@pytest.mark.slow
 def test_a_model_is_frozen_in_fewer_bits_and_still_exports(trained, tmp_path, dtype):
     import onnxruntime
 

@@ -151,7 +151,7 @@ def test_unequal_batch_counts_finish_and_flush_gives_the_last_values(job):
 
 
 def test_hundreds_of_tensors_cost_two_messages_to_each_server(job, monkeypatch):
-    model, sent, send = nn.ParameterList(torch.zeros(3) for _ in range(300)), [], Link.send
+    model, sent, send = nn.ParameterList(torch.zeros(1 + k % 9) for k in range(300)), [], Link.send
 
     def work(worker):
         optimizer = job.wrap(optim.SGD(model.parameters(), 0.5), model, worker)
@@ -163,7 +163,7 @@ def test_hundreds_of_tensors_cost_two_messages_to_each_server(job, monkeypatch):
 
     job.alone(work)
     assert len(sent) == 4
-    assert torch.equal(torch.stack([*model]), torch.full((300, 3), -2.0))
+    assert torch.cat([*model]).unique().tolist() == [-2]
 
 
 def test_a_graph_from_before_the_step_is_refused_as_in_torch(job):
