@@ -89,7 +89,10 @@ def main(folder, store):
     ]
     subprocess.run(command, check=True)
     assert dict(zip(*pq.read_table(f"{folder}/rows.parquet").to_pydict().values(), strict=True)) == expected
-    assert roll_back(ROOT, 6).round == ph.load(ROOT).round == 6
+    with ph.Cluster(1, checkpoints=ph.Checkpoints(ROOT)) as cluster, cluster.connect() as worker:
+        worker.step()
+    assert ph.load(ROOT).round == 8
+    assert roll_back(ROOT, 7).round == ph.load(ROOT).round == 7
     pq.write_table(pa.table({"n": range(10)}), "models/day 1/part.parquet", filesystem=store, row_group_size=4)
     with ph.Cluster(1) as cluster, cluster.connect() as worker:
         for files in "s3://models/day 1", "s3://models/day */*.parquet":

@@ -155,7 +155,7 @@ def test_hundreds_of_tensors_cost_two_messages_to_each_server(job, monkeypatch):
 
     def work(worker):
         optimizer = job.wrap(optim.SGD(model.parameters(), 0.5), model, worker)
-        sum(model).sum().backward()
+        torch.cat([*model]).sum().backward()
         optimizer.param_groups[0]["lr"] = 2.0
         monkeypatch.setattr(Link, "send", lambda link, *args: (sent.append(link), send(link, *args))[1])
         optimizer.step()

@@ -127,6 +127,7 @@ def gather_wide(
     block, in_file = max(_BLOCK_WORDS // words, 1), dim if dtype == narrowing.FLOAT32 else (dim + 1) // 2
     packed = empty(min(block, len(rows)) * words, np.float32)
     addresses, apart = ids_at(packed.ctypes.data, 0), words // 2
+    first_at: int = np.int64(packed.ctypes.data)  # type: ignore[assignment]
     for first in range(0, len(rows), block):
         some = part(rows, first, min(block, len(rows) - first))
         moves.gather(source, stride, some, packed, words)
@@ -134,7 +135,7 @@ def gather_wide(
             if mapped and i + AHEAD < len(some) and some[i + AHEAD] >= 0:
                 prefetch_row(floats_at(addresses[(i + AHEAD) * apart], 0), 0, in_file)
             if some[i] >= 0:
-                address = addresses[i * apart] if mapped else np.int64(packed.ctypes.data) + 4 * words * i
+                address = addresses[i * apart] if mapped else first_at + 4 * words * i
                 widen_row(target, (first + i) * dim, floats_at(address, 0), 0, dim, dtype)
                 if powers_at:
                     stamps = floats_at(packed.ctypes.data, 0)
