@@ -15,7 +15,7 @@ from measuring import main, report, rng
 import paramhub as ph
 
 sys.path.append(str(Path(__file__).with_name("peers")))
-STEPS, GROUP_ROWS = 128, 32_768  # of each turn; of a row group
+STEPS, GROUP_ROWS = 64, 32_768  # of each turn; of a row group
 
 
 def train_dlrm(worker, shape_name, folder):
@@ -52,7 +52,7 @@ def train_dlrm(worker, shape_name, folder):
             step(batch, following)
 
     kept, seconds = [], {from_files: [], from_memory: []}
-    for turn in range(4):
+    for turn in range(8):
         for way, its_seconds in seconds.items():
             worker.barrier()
             start = time.perf_counter()

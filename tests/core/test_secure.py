@@ -1,5 +1,6 @@
 """Secure averaging: its results, what the servers and the coordinator see, and faults in each phase."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -274,3 +275,25 @@ def test_rounds_wait_while_fewer_than_min_workers_are_left():
         with pytest.raises(ph.ClusterLost, match="min_workers"):
             step(first)
         assert cluster["w"].pull() == 4
+
+
+def count_through_kills(worker, steps):
+    """A process is killed a moment after its fifth step, at a point that differs from rank to rank."""
+    counts = worker.tensor("counts", np.zeros(worker.size), ph.rules.Add(), secure=True)
+    first, rng = worker.steps, np.random.default_rng([worker.rank, worker.steps])
+    while counts.pull().sum() < steps:
+        if worker.steps == first + 5 and first < 12:
+            threading.Timer(rng.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGKILL)).start()
+        counts.push(np.eye(worker.size)[worker.rank])
+        with contextlib.suppress(ValueError):  # A rank that comes back during the last round is left alone.
+            worker.step()
+    return worker.steps
+
+
+@pytest.mark.slow
+def test_real_kills_and_restarts_leave_no_mask_in_the_sum():
+    with ph.Cluster(3, 2) as cluster:
+        steps = cluster.run(count_through_kills, 1500, restarts=4)
+        counts, dropped = cluster["counts"].pull(), cluster.stats().counters["steps_dropped"]
+    np.testing.assert_allclose(counts, counts.round(), atol=0.01)
+    assert counts.round().sum() + dropped == sum(steps)
