@@ -187,7 +187,7 @@ def test_a_lost_server_or_coordinator_or_a_resize_changes_nothing(cluster, sent,
     def work(worker):
         results = average(worker, 2)
         if fault == "resize":
-            until(lambda: len(cluster.status().servers) != len(status.servers))
+            resizing.join()
         return results + average(worker)
 
     for results in in_threads(cluster, WORKERS, work):
