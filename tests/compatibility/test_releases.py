@@ -104,7 +104,7 @@ SCRIPTS = list(
 @pytest.mark.parametrize(
     "script",
     [
-        pytest.param(script, marks=() if script.stem == "guide" else pytest.mark.slow)
+        pytest.param(script, marks=pytest.mark.slow)
         for script in SCRIPTS
         if script.stem == "guide" or not documented_today(script, script.stem)
     ],

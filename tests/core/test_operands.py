@@ -111,6 +111,7 @@ def ready(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_owl_qn_reaches_scikit_learns_objective(tmp_path, monkeypatch, capsys):
     rng = np.random.default_rng(0)
     features = rng.normal(size=(500, 30))

@@ -46,6 +46,7 @@ def bits(cluster):
     return cluster["dense"].pull().tobytes(), *(contents(cluster[name]) for name in LIMITS)
 
 
+@pytest.mark.slow
 def test_a_job_in_which_every_process_is_replaced_ends_with_the_bits_of_an_undisturbed_run():
     with futures.ThreadPoolExecutor(1) as thread, ph.Cluster(2, 2, replicas=2, balance_check=None) as cluster:
         faults = [

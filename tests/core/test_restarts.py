@@ -54,6 +54,7 @@ def test_another_process_continues_a_rank_that_raised(shared_cluster, closed_by)
     assert shared_cluster["t"].pull(1) == 3
 
 
+@pytest.mark.slow
 def test_a_script_that_fails_with_its_worker_open_is_continued_and_one_that_succeeds_is_not(shared_cluster):
     script = "import sys, paramhub as ph; w = ph.connect(); print(w.restarted, w.steps); w.step(); "
     env = os.environ | {"PARAMHUB_ADDRESS": shared_cluster.address, "PARAMHUB_TOKEN": shared_cluster.token}

@@ -67,6 +67,7 @@ def token():
     return Path("token").read_text().strip()
 
 
+@pytest.mark.slow
 def test_two_servers_over_tls_with_a_plugin_metrics_and_a_clean_stop(serve, command, monkeypatch):
     import my_rules
 

@@ -39,6 +39,7 @@ def test_on_real_ray(chosen):
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not (shutil.which("java") or os.environ.get("JAVA_HOME")), reason="Spark needs Java; none is found")
 @each_part
+@pytest.mark.slow
 def test_on_real_spark(chosen):
     run_apart("under_spark.py", chosen)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CHECKS = Path(__file__).parents[2] / "benchmarks" / "multi_host.py"
 PROBE = "unshare --map-root-user --net --mount --pid --fork --mount-proc sh -c 'ip link add type veth && tc qdisc'"
 
@@ -17,13 +19,11 @@ def test_a_capture_between_hosts_holds_no_value(how):
     check(f"capture-{how}")
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_spark_keeps_replicas_on_different_executors():
     check("spark-replicas")
 
 
-@pytest.mark.slow
 def test_a_reader_whose_host_vanishes_holds_no_thread():
     check("lost-readers")
 

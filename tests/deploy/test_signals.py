@@ -15,6 +15,8 @@ from engine_contract import until
 
 import paramhub as ph
 
+pytestmark = pytest.mark.slow
+
 PARAMHUB = [sys.executable, "-m", "paramhub"]
 RARELY = ["--checkpoints", "saved", "--checkpoint-every", "1000000"]
 JOB = """
@@ -88,7 +90,6 @@ def test_the_children_of_workers_end_when_run_is_killed(start):
 
 
 @pytest.mark.parametrize("folder_works", [True, False])
-@pytest.mark.slow
 def test_serve_exits_with_0_only_after_its_last_checkpoint(start, monkeypatch, folder_works):
     monkeypatch.setenv("PARAMHUB_TOKEN", "secret")
     first = start("serve", "--workers", "1", "--servers", "2", *RARELY)

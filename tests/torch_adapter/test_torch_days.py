@@ -127,3 +127,17 @@ def test_a_followed_model_never_mixes_two_rounds(tmp_path):
         loaded()
     with pytest.raises(ph.CheckpointError, match="does not fit"):
         follow(Difference(), tmp_path / "wide")
+
+
+def test_a_call_waits_while_the_trainer_has_declared_only_part_of_the_model(tmp_path):
+    served, saving = Difference(), ph.Checkpoints(tmp_path, delta_seconds=0.01)
+    with ph.Cluster(1, checkpoints=saving) as cluster, cluster.connect() as worker:
+        worker.table("rows", 1, ph.rules.Add())
+        with follow(served, tmp_path) as follower, ThreadPoolExecutor(1) as thread:
+            try:
+                call = thread.submit(served)
+                while "does not fit" not in (follower.status().error or ""):
+                    time.sleep(0.01)
+            finally:
+                worker.tensor("weight", [3], ph.rules.Add())
+            assert call.result().item() == -3

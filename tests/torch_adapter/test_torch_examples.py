@@ -12,6 +12,8 @@ import torch
 
 import paramhub as ph
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -36,7 +38,6 @@ def figure(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("command", ["deepfm.py", "dlrm.py --numeric hour"])
-@pytest.mark.slow
 def test_a_click_model_learns_an_interaction(figure, tmp_path, command):
     script, *options = command.split()
     for name, count in ("train.csv", 16_000), ("test.csv", 500):
@@ -65,7 +66,6 @@ def test_fashion_mlp_learns_patterns(figure, tmp_path):
     assert figure("fashion_mlp.py", "test accuracy", tmp_path) > 0.95
 
 
-@pytest.mark.slow
 def test_diloco_learns_a_sentence(figure, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
     arguments = tmp_path / "text.txt", "--steps", "42", "--local-steps", "5", "--bits", "2"

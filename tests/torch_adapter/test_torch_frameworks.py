@@ -16,6 +16,8 @@ from torch_support import assert_same
 import paramhub as ph
 from paramhub.torch import DistributedOptimizer, Embedding, convert
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(monkeypatch):
@@ -51,7 +53,6 @@ def trainer_step(model, optimizer, samples):
     optimizer.step()
 
 
-@pytest.mark.slow
 def test_trainer_with_diloco_and_a_resume(example, tmp_path):
     model = tiny_language_model()
     import tokenizers

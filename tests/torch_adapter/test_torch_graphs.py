@@ -12,7 +12,7 @@ from torch import nn, optim
 import paramhub as ph
 from paramhub.torch import Embedding, EmbeddingBag, EmbeddingCollection, freeze, load
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")]
 KNOWN = torch.cat([torch.tensor([2**63 - 1, -(2**63), 2**53 + 1]), torch.arange(-300, 300, 2)])  # three levels of tree
 UNKNOWN = torch.tensor([2**63 - 2, 1 - 2**63, 2**53, 1, -301, 301])
 
@@ -120,7 +120,6 @@ np.save("scores.npy", onnxruntime.InferenceSession("model.onnx").run(None, dict(
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16])
-@pytest.mark.slow
 def test_a_model_is_frozen_in_fewer_bits_and_still_exports(trained, tmp_path, dtype):
     import onnxruntime
 

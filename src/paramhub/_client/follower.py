@@ -66,6 +66,10 @@ class FollowerStatus(NamedTuple):
     ids_unknown: dict[str, int]
 
 
+class _Undeclared(CheckpointError):
+    """A state from before the first round lacks a parameter, which a later one may have."""
+
+
 class Subscriber(NamedTuple):
     """Keeps a copy of a part of the model. It `checks` a new state, and `takes` it before any read of that."""
 
@@ -92,6 +96,7 @@ class Follower:
         self._model = ReadOnlyModel(Session(self._reader))
         self._loaded = False  # Whether it has found a first checkpoint.
         self._problem: Exception | None = None
+        self._awaits_declarations = False  # Its problem is only that the trainer has yet to declare the whole model.
         self._news = threading.Condition()  # Notified when `_loaded`, `_problem` or `_closed` may have changed.
         # Where the shards stand in the folder.
         self._state: Lineage | None = None
@@ -169,6 +174,10 @@ class Follower:
         at = f"at round {self._reader.latest_round():,}" if self._loaded else "waiting for a checkpoint"
         return f"<follower of {folder.shown(self._root)}, {'closed' if self._closed.is_set() else at}>"
 
+    @property
+    def _failure(self) -> Exception | None:
+        return None if self._awaits_declarations else self._problem
+
     def _enter(self, key: object, timeout: float | None, even_closed: bool = False) -> ReadOnlyModel:
         if self._pid != os.getpid():
             raise RuntimeError("a follower's thread does not survive a fork; call ph.follow in each process")
@@ -180,9 +189,9 @@ class Follower:
                 return self._model
             self._lock.leave(key)
             with self._news:
-                if not self._news.wait_for(lambda: self._loaded or self._problem or self._closed.is_set(), timeout):
+                if not self._news.wait_for(lambda: self._loaded or self._failure or self._closed.is_set(), timeout):
                     raise TimeoutError(f"no checkpoint of {folder.shown(self._root)} was loaded within {timeout:g} s")
-                if (problem := self._problem) and not self._loaded:
+                if (problem := self._failure) and not self._loaded:
                     raise CheckpointError(str(problem) or repr(problem))
         raise ValueError("the follower is closed")
 
@@ -203,8 +212,11 @@ class Follower:
     def _await_present_state(self) -> None:
         """Returns at once if the folder has no checkpoint yet."""
         if reading.newest(self._root):
-            with self.read():
-                pass
+            with self._news:
+                self._news.wait_for(lambda: self._loaded or self._problem)
+            if self._loaded or self._failure:
+                with self.read():
+                    pass
 
     def _reads_of(self, name: str) -> list[int]:
         counts, shard = self._counts.get(name, [0, 0]), self._shards.get(name)
@@ -230,6 +242,7 @@ class Follower:
             except Exception as error:
                 if str(error) != str(self._problem):
                     _log.warning("%r cannot keep up, and will try again: %s", self, error)
+                self._awaits_declarations = isinstance(error, _Undeclared)
                 self._problem = CheckpointError(str(error) or repr(error))  # A traceback would keep half a model alive.
                 pause = max(min(2 * pause, _LONGEST_PAUSE), interval, time.monotonic() - started)
             self._announce()
@@ -304,7 +317,8 @@ class Follower:
             if self._subscriber:
                 self._subscriber.checks(ReadOnlyModel(Session(LocalReader(shards, model.round))))
         except (KeyError, ValueError) as error:
-            raise CheckpointError(f"the state of round {model.round:,} does not fit: {error.args[0]}") from None
+            kind = _Undeclared if isinstance(error, KeyError) and not model.round else CheckpointError
+            raise kind(f"the state of round {model.round:,} does not fit: {error.args[0]}") from None
         earlier = self._shards
         with self._lock.writing(self._closed.is_set) as allowed:
             if not allowed:
