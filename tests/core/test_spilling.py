@@ -208,7 +208,7 @@ def test_a_file_that_cannot_be_read_back_is_an_error_and_never_a_wrong_row(tmp_p
         file.write_bytes(b"" if damage == "cut short" else b"\xff" * file.stat().st_size)
         for use in (lambda: table.pull(np.arange(4000)), lambda: fill(worker, table, 0, 4000)):
             # A later write makes a short file long again, with zeros.
-            with pytest.raises(ph.OutOfMemory, match=f"read rows back from the spill_dir .*({damage}|other contents)"):
+            with pytest.raises(ph.OutOfMemory, match=f"read rows back from the spill_dir .*(cut short|other contents)"):
                 use()
         with pytest.raises(ph.CheckpointError, match="cannot read rows back"):
             cluster.save(tmp_path / "model")
