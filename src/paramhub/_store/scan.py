@@ -4,13 +4,14 @@ Unlike a snapshot's parts, the chunks are always those of `Shard.chunks`, so a f
 is written meanwhile. The caller sees to it that no write runs during a call.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from paramhub._core import memory
 from paramhub._store.arrays import Floats, Growing, Ids, zeros
 from paramhub._store.shards import AnyShard
+from paramhub._store.snapshot import GiveUp
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
@@ -21,38 +22,34 @@ def matching(operand: AnyShard, ids: Ids) -> Floats:
     """Returns a copy of what an operand now has for the ids of a chunk."""
     if isinstance(operand, TableShard):
         return operand.values_of(ids).reshape(len(ids), -1)
-    return operand.values[ids[0] - operand.start :][: len(ids), None].copy()
+    return _run_of(operand.values, operand.start, ids)
 
 
-class _Operand:
-    """Another parameter, read by id as it was when the scan began. Values that are about to change are copied aside."""
+def _run_of(values: Floats, start: int, positions: Ids) -> Floats:
+    return values[positions[0] - start :][: len(positions), None].copy()
 
-    def __init__(self, shard: AnyShard, give_up: Callable[[Exception], None]) -> None:
-        self._shard, self._give_up = shard, give_up
-        if isinstance(shard, TableShard):
-            self._t, self._unchanged = shard.t, shard.rows.index.occupied(0, shard.rows.index.end)
-            self._aside = shard.like(shard.spec.values_only())  # It also gives the rows of ids that were not stored.
-            shard.rows.observers.append(self)
-        else:
-            self._values = shard.values
-            shard.observers.append(self._copy)
-        shard.rehook()
+
+class _TableOperand:
+    """Another table, read by id as it was when the scan began. Rows that are about to change are copied aside."""
+
+    def __init__(self, table: TableShard, give_up: GiveUp) -> None:
+        self._table, self._give_up, self._t, self._columns = table, give_up, table.t, table.columns_of(None)[1]
+        self._unchanged = table.rows.index.occupied(0, table.rows.index.end)
+        self._aside = table.like(table.spec.values_only())  # It also gives the rows of ids that were not stored.
+        table.rows.observers.append(self)
+        table.rehook()
 
     def matching(self, ids: Ids) -> Floats:
-        if isinstance(table := self._shard, TensorShard):
-            return self._values[ids[0] - table.start :][: len(ids), None].copy()
-        values, rows = matching(self._aside, ids), table.rows.index.find(ids)[0]
+        values, rows = matching(self._aside, ids), self._table.rows.index.find(ids)[0]
         live = self._are_unchanged(rows)
-        values[live] = table.format.unpack(self._words(table, rows[live]), self._t)
+        values[live] = self._table.format.unpack(self._table.rows.take(rows[live], self._columns), self._t)
         return values
 
     def before_write(self, rows: Ids) -> None:
-        table = self._shard
-        assert isinstance(table, TableShard)
-        rows = rows[self._are_unchanged(rows)]
+        store, rows = self._table.rows, rows[self._are_unchanged(rows)]
         try:
-            memory.require(4 * table.format.words * len(rows))
-            self._aside.rows.restore(table.rows.index.ids[rows], self._words(table, rows), rows, fresh=True)
+            memory.require(4 * self._table.format.words * len(rows))
+            self._aside.rows.restore(store.index.ids[rows], store.take(rows, self._columns), rows, fresh=True)
         except MemoryError as error:
             self._give_up(error.with_traceback(None))
         self._unchanged[rows] = False
@@ -60,19 +57,26 @@ class _Operand:
     before_removal = before_write
 
     def close(self) -> None:
-        if isinstance(shard := self._shard, TableShard):
-            shard.rows.observers = [each for each in shard.rows.observers if each is not self]
-        else:
-            shard.observers = [each for each in shard.observers if each != self._copy]
-        shard.rehook()
+        self._table.remove_observer(self)
 
     def _are_unchanged(self, rows: Ids) -> Ids:
         known = np.flatnonzero((rows >= 0) & (rows < len(self._unchanged)))
         return known[self._unchanged[rows[known]]]
 
-    @staticmethod
-    def _words(table: TableShard, rows: Ids) -> Floats:
-        return table.rows.take(rows, table.columns_of(None)[1])
+
+class _TensorOperand:
+    """Another tensor, as it was when the scan began. It is copied whole before its first write."""
+
+    def __init__(self, tensor: TensorShard, give_up: GiveUp) -> None:
+        self._tensor, self._give_up, self._values = tensor, give_up, tensor.values
+        tensor.observers.append(self._copy)
+        tensor.rehook()
+
+    def matching(self, ids: Ids) -> Floats:
+        return _run_of(self._values, self._tensor.start, ids)
+
+    def close(self) -> None:
+        self._tensor.remove_observer(self._copy)
 
     def _copy(self) -> None:
         try:
@@ -86,10 +90,13 @@ class _Operand:
 class _Scan:
     set_aside = given = 0  # bytes, as in a `Snapshot`
     _failure: Exception | None = None
-    _operands: Sequence[_Operand] = ()
+    _operands: Sequence[_TableOperand | _TensorOperand] = ()
 
     def take_along(self, operands: list[AnyShard]) -> None:
-        self._operands = [_Operand(each, self.cancel) for each in operands]
+        self._operands = [
+            _TableOperand(each, self.cancel) if isinstance(each, TableShard) else _TensorOperand(each, self.cancel)
+            for each in operands
+        ]
 
     def cancel(self, failure: Exception | None = None) -> None:
         """Ends the scan. A later `next_chunk` raises `failure`."""
@@ -155,9 +162,8 @@ class TableScan(_Scan):
         return None
 
     def _stop_observing(self) -> None:
-        # The list is replaced and not changed, as a write may be going through it.
-        self._store.observers, self.set_aside = [each for each in self._store.observers if each is not self], 0
-        self.table.rehook()
+        self.set_aside = 0
+        self.table.remove_observer(self)
 
 
 class TensorScan(_Scan):
@@ -181,8 +187,7 @@ class TensorScan(_Scan):
         return next(self._rest, None)
 
     def _stop_observing(self) -> None:
-        self._tensor.observers = [each for each in self._tensor.observers if each != self._copy]
-        self._tensor.rehook()
+        self._tensor.remove_observer(self._copy)
 
 
 Scan = TableScan | TensorScan

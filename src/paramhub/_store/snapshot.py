@@ -198,9 +198,7 @@ class _RowSnapshot:
         return self.next_part() if self._aside else None
 
     def close(self) -> None:
-        # The list is replaced and not changed, as a write may be going through it.
-        self._store.observers = [each for each in self._store.observers if each is not self]
-        self._table.rehook()
+        self._table.remove_observer(self)
 
     def _take_deleted(self) -> Ids:
         pieces, room = [], PIECE // 2
@@ -244,8 +242,7 @@ class _TensorSnapshot:
         return {"start": np.array([start], np.int64), key: array if self._copied else array.copy()}
 
     def close(self) -> None:
-        self._tensor.observers = [each for each in self._tensor.observers if each != self._copy]
-        self._tensor.rehook()
+        self._tensor.remove_observer(self._copy)
 
     def _copy(self) -> None:
         try:

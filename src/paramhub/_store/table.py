@@ -15,7 +15,7 @@ from paramhub._store.intrinsics import AHEAD, prefetch
 from paramhub._store.placement import positions_in_shard
 from paramhub._store.reading import TableReader
 from paramhub._store.recency import ROUND_SHIFT
-from paramhub._store.rows import Rows
+from paramhub._store.rows import Observer, Rows
 from paramhub._store.shard import CHUNK, Part, Shard
 
 _LEAST_SPILLED = 3  # A row of fewer words takes less memory than knowing where it is.
@@ -71,6 +71,12 @@ class TableShard(Shard[TableSpec]):
         shard = TableShard(spec, self._shard, self._shards)
         shard.t, shard.partial_write = self.t, self.partial_write
         return shard
+
+    def remove_observer(self, observer: Observer) -> None:
+        """The lists are replaced and not changed, as a write may be going through one."""
+        for store in self.stores.values():
+            store.observers = [each for each in store.observers if each is not observer]
+        self.rehook()
 
     def enforce_limits(self) -> None:
         before = len(self)

@@ -83,6 +83,11 @@ class TensorShard(Shard[TensorSpec]):
             codec.add_blocks(code, self.spec.bits, self.published)
             self.change, self._published_version = (self._published_version, code), self.version
 
+    def remove_observer(self, observer: Callable[[], None]) -> None:
+        """The list is replaced and not changed, as a write may be going through it."""
+        self.observers = [each for each in self.observers if each != observer]
+        self.rehook()
+
     def announce_write(self) -> None:
         for observer in self.observers:
             observer()

@@ -1,6 +1,6 @@
 """The other way to train: the workers step by themselves for a while, and then push how far they have come."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,13 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from paramhub._client.local_table import LocalTable
-from paramhub._client.worker import Worker
 from paramhub._core.rule import Rule
 from paramhub._store.arrays import Floats, Ids
 from paramhub.torch import _entries
 from paramhub.torch._claims import Claim
 from paramhub.torch._host import to_host
-from paramhub.torch._modes import Mode
+from paramhub.torch._modes import Mode, Wrapped
 from paramhub.torch._registry import Write
 from paramhub.torch._server_rules import options_of, table_rule
 from paramhub.torch._shared import Shared, SharedTable, SharedTensor
@@ -41,23 +40,13 @@ class LocalSteps(Mode):
     between two rounds, and then gets the sum of its gradients.
     """
 
-    def __init__(
-        self,
-        period: int,
-        optimizers: Sequence[Optimizer],
-        model: nn.Module,
-        worker: Worker,
-        bits: int | None,
-        reset: bool | None,
-        secure_range: float | None,
-        outer: Rule,
-    ) -> None:
+    def __init__(self, wrapped: Wrapped, period: int, outer: Rule) -> None:
         self._period, self._weight, self._steps = period, 0.0, 0
         # Those of the tables with a rule, since the last round.
         self._gradients: dict[SharedTable, list[tuple[Ids, Floats]]] = {}
         self._unsaved: dict[Claim, _TableEntry] = {}  # of the tables that stay out of state dicts
         self._loaded: Mapping[str, Any] = {}  # the place between two rounds at which a loaded state dict was saved
-        super().__init__(optimizers, model, worker, bits, reset, secure_range, outer)
+        super().__init__(wrapped, outer)
         self._count_steps(0)
 
     def step(self, weight: float, max_norm: float | None) -> None:
@@ -74,7 +63,7 @@ class LocalSteps(Mode):
             raise ValueError(f"the gradient of {not_finite!r} has NaN or infinity; the step is discarded")
 
     def end_local_steps(self) -> None:
-        if (self._steps or self._loaded) and not self._is_unwrapped and self.claims.is_in_use():
+        if (self._steps or self._loaded) and self.is_in_use:
             self.registry.settle_set_up()
             loaded = [] if self.has_loaded_steps() else self._take_loads()
             writes = [Write(part, [part.snapshot()]) for part in loaded]

@@ -3,7 +3,7 @@
 import collections
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,21 +26,24 @@ from paramhub.torch._state import ServerState
 from paramhub.torch._sync import ModelSync
 
 
+class Wrapped(NamedTuple):
+    """The arguments of `DistributedOptimizer` that every mode takes."""
+
+    optimizers: Sequence[Optimizer]
+    model: nn.Module
+    worker: Worker
+    bits: int | None
+    reset: bool | None
+    secure_range: float | None
+
+
 class Mode(ABC):
     """Everything is read from the wrapped optimisers at each step, so they and their wrapper cannot part."""
 
     streams = False
 
-    def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        model: nn.Module,
-        worker: Worker,
-        bits: int | None,
-        reset: bool | None,
-        secure_range: float | None,
-        outer: Rule | None = None,
-    ) -> None:
+    def __init__(self, wrapped: Wrapped, outer: Rule | None = None) -> None:
+        optimizers, model, worker, bits, reset, secure_range = wrapped
         self.registry = Registry.of(worker)
         self.sync = ModelSync(self.registry, model, secure_range, self.streams)
         self.claims = Claims(optimizers, self.sync, outer, bits)
@@ -178,17 +181,9 @@ class Mode(ABC):
 class ServerSteps(Mode):
     """Pushes gradients. The wrapped optimisers' `state` is a view of the servers'."""
 
-    def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        model: nn.Module,
-        worker: Worker,
-        bits: int | None,
-        reset: bool | None,
-        secure_range: float | None,
-    ) -> None:
-        super().__init__(optimizers, model, worker, bits, reset, secure_range)
-        for each in optimizers:
+    def __init__(self, wrapped: Wrapped) -> None:
+        super().__init__(wrapped)
+        for each in wrapped.optimizers:
             self.take_loaded(each, {}, {}, not all(map(_entries.is_blank, each.state.values())))
         for table in self._tables(self.claims.all.values()):
             table.rows.next_step_commits = True

@@ -15,7 +15,7 @@ from paramhub._client.worker import Worker
 from paramhub._core import limits
 from paramhub._core.rule import Rule
 from paramhub.torch._local_steps import LocalSteps
-from paramhub.torch._modes import Mode, ServerSteps
+from paramhub.torch._modes import Mode, ServerSteps, Wrapped
 from paramhub.torch._parameter import TableParameter
 from paramhub.torch._server_rules import Group, require_usable
 from paramhub.torch._state import JoinedState, owner_of
@@ -92,19 +92,19 @@ class DistributedOptimizer(Optimizer):
         bits = inputs.bits(bits, "a tensor", 32, 16, 8, 4, 2, 1)
         for each in optimizers:
             require_usable(each, on_servers=local_steps is None)
-        common = optimizers, model, worker, bits, reset, inputs.secure_range(secure, secure_range)
+        wrapped = Wrapped(optimizers, model, worker, bits, reset, inputs.secure_range(secure, secure_range))
         self._mode: Mode
         if local_steps is None:
             if (fragments, overlap) != (1, 0):
                 raise ValueError("fragments and overlap spread the rounds of local steps, so they need local_steps")
-            self._mode = ServerSteps(*common)
+            self._mode = ServerSteps(wrapped)
         else:
             period, outer = limits.whole("local_steps", local_steps, 1), outer or rules.SGD(lr=1.0)
             fragments = limits.whole("fragments, of which each needs a local step,", fragments, 1, period)
             overlap = limits.whole("overlap, which ends before the next round,", overlap, 0, period // fragments)
             streams = fragments > 1 or overlap
             self._mode = (
-                Streaming(fragments, overlap, period, *common, outer) if streams else LocalSteps(period, *common, outer)
+                Streaming(wrapped, period, outer, fragments, overlap) if streams else LocalSteps(wrapped, period, outer)
             )
         self._max_norm: float | None = None
         # A scheduler takes `defaults` to hold for every group.

@@ -8,12 +8,14 @@ import torch
 
 from paramhub._client.adapter import pull_into
 from paramhub._client.background import BackgroundStep
+from paramhub._core.rule import Rule
 from paramhub._core.spec import Change
 from paramhub._store.arrays import Floats
 from paramhub.torch._buffers import SharedBuffer
 from paramhub.torch._claims import Claim
 from paramhub.torch._host import to_host
 from paramhub.torch._local_steps import LocalSteps
+from paramhub.torch._modes import Wrapped
 from paramhub.torch._shared import Shared, SharedTensor
 
 _NEXT = "next fragment"  # a note on the first parameter's rule
@@ -37,13 +39,13 @@ class Streaming(LocalSteps):
 
     streams = True
 
-    def __init__(self, fragments: int, overlap: int, period: int, *others: Any) -> None:
+    def __init__(self, wrapped: Wrapped, period: int, outer: Rule, fragments: int, overlap: int) -> None:
         self._ends = [(k + 1) * period // fragments for k in range(fragments)]  # the step of each fragment's round
         self._weights, self._overlap = [0.0] * fragments, overlap
         self._flight: _Flight | None = None
         self._corrections: dict[str, torch.Tensor] = {}  # by name: what a round that has landed is yet to add
         self._knows_place = self._has_merged = False
-        super().__init__(period, *others)
+        super().__init__(wrapped, period, outer)
 
     def step(self, weight: float, max_norm: float | None) -> None:
         if self.registry.adapter.deals_tasks:

@@ -113,21 +113,19 @@ class ModelSync:
     def writes(self, thorough: bool, pushing: bool) -> list[Write]:
         """What the user has written into the model. If a step is `pushing`, that takes the averaged buffers along."""
         found = [Write(part, [each]) for part in self.parameters.values() if (each := part.written(thorough))]
-        if pushing and self._secure_range:
-            self.buffer_pushes([])  # It refuses those that have changed, before any gradient is pushed.
-            return found
-        return found + [Write(part, [each]) for part in self.buffers if (each := part.written(not pushing))]
-
-    def buffer_pushes(self, buffers: list[SharedBuffer]) -> list[tuple[Tensor, Floats]]:
-        if not self._secure_range:
-            written = ((each.tensor, each.to_push()) for each in buffers)
-            return [(tensor, to_host(values.clone())) for tensor, values in written if tensor and values is not None]
+        if not (pushing and self._secure_range):
+            return found + [Write(part, [each]) for part in self.buffers if (each := part.written(not pushing))]
         if names := [each.name for each in self.buffers if each.has_changed()]:
             raise RuntimeError(
                 f"the buffer {listed(names)} has changed, and would reach the servers unmasked. Register it with "
                 "persistent=False to keep it on this worker or, if you have loaded it, call optimizer.flush() first"
             )
-        return []
+        return found
+
+    def buffer_pushes(self, buffers: list[SharedBuffer]) -> list[tuple[Tensor, Floats]]:
+        """A secure model pushes none. `writes` has refused its step if one has changed."""
+        written = () if self._secure_range else ((each.tensor, each.to_push()) for each in buffers)
+        return [(tensor, to_host(values.clone())) for tensor, values in written if tensor and values is not None]
 
     def step(self, weight: float, wanted: list[Tensor], clip: Clip | None = None) -> None:
         """Ends the worker's step, whose reply brings the `wanted` tensors."""
