@@ -204,11 +204,11 @@ def test_a_full_disk_refuses_steps_until_it_has_room_and_loses_nothing(tmp_path)
 def test_a_file_that_cannot_be_read_back_is_an_error_and_never_a_wrong_row(tmp_path, damage):
     with ph.Cluster(1, memory_limit="2MB", spill_dir=tmp_path / "spill") as cluster, cluster.connect() as worker:
         fill(worker, table := worker.table("t", 256, ph.rules.Add()), 0, 4000)
+        assert len(table) == 4000  # This waits until the last round has spilled its rows.
         (file,) = spill_files(cluster.status().servers[0].pid, tmp_path)
         file.write_bytes(b"" if damage == "cut short" else b"\xff" * file.stat().st_size)
         for use in (lambda: table.pull(np.arange(4000)), lambda: fill(worker, table, 0, 4000)):
-            # A later write makes a short file long again, with zeros.
-            with pytest.raises(ph.OutOfMemory, match=f"read rows back from the spill_dir .*(cut short|other contents)"):
+            with pytest.raises(ph.OutOfMemory, match=f"cannot read rows back from the spill_dir .*{damage}"):
                 use()
         with pytest.raises(ph.CheckpointError, match="cannot read rows back"):
             cluster.save(tmp_path / "model")

@@ -16,9 +16,8 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(
     "tests",
     [
-        "test_torch_embeddings.py test_torch_collection.py",
-        pytest.param("test_torch_habits.py", marks=pytest.mark.slow),
-        pytest.param("test_torch_state.py test_torch_optimizers.py test_torch_local_steps.py", marks=pytest.mark.slow),
+        "test_torch_habits.py test_torch_embeddings.py test_torch_collection.py",
+        "test_torch_state.py test_torch_optimizers.py test_torch_local_steps.py",
     ],
 )
 @pytest.mark.timeout(600)
@@ -28,4 +27,4 @@ def test_on_another_device(tests):
     environment = os.environ | {"ON_TOY_DEVICE": "1"}
     done = subprocess.run([*command, *tests.split()], cwd=HERE, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 10
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 30
