@@ -58,6 +58,27 @@ def adagrad(parameters):
     return optim.Adagrad(parameters, 0.1, eps=1e-3)
 
 
+def test_a_trained_model_loads_into_its_original_class(job, tmp_path, monkeypatch):
+    def new_model(rows=10):
+        model = nn.Sequential(nn.Embedding(rows, 4, padding_idx=0), nn.Linear(4, rows), nn.Linear(rows, 2))
+        model[1].weight = model[0].weight
+        return model
+
+    train_both(
+        job, start := new_model(), lambda model, seed: model(torch.tensor([0, seed % 10])).square().mean(), adagrad
+    )
+    job.cluster.save(tmp_path)
+    monkeypatch.setattr("paramhub.torch._loading._PIECE", 12)
+    load(job.named(plain := new_model()), tmp_path)
+    assert type(plain[0]) is nn.Embedding
+    torch.testing.assert_close(plain.state_dict(), start.state_dict(), rtol=1e-4, atol=1e-5)
+
+    before = (longer := nn.Sequential(nn.Embedding(11, 4)))[0].weight.clone()
+    with pytest.raises(ValueError, match=r"has 11 rows, but the table .* does not store them all; call .*convert"):
+        load(job.named(longer), tmp_path)
+    assert torch.equal(longer[0].weight, before)
+
+
 @pytest.mark.parametrize("rule", [None, ph.rules.Adagrad(lr=0.1, eps=1e-3)], ids=["its group", "a rule"])
 def test_torchrecs_dlrm(job, torchrec, rule, tmp_path):
     from torchrec.models.dlrm import DLRM

@@ -96,6 +96,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.filterwarnings("error:Detected call of")
 def test_a_resumed_job_imports_no_rows_again_and_its_schedule_must_go_on(run):
     def first(worker, model, optimizer, step):
         schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

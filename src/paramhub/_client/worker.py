@@ -166,7 +166,10 @@ class Worker:
 
         def creation(loaded: TableSpec | None) -> tuple[Spec, Staging]:
             if rule is None or (dim is None and not loaded):
-                raise TypeError(f"table {name!r} does not exist yet, so it needs both dim and rule")
+                raise TypeError(
+                    f"table {name!r} does not exist yet, so it needs both dim and rule, as in "
+                    "dim=16, rule=ph.rules.Adagrad(); for rows that you only assign, take ph.rules.Add()"
+                )
             kept = {"dim": loaded.dim, "placement": loaded.placement} if loaded else {}
             options: dict[str, Any] = {"reduce": rule._kind.traits.reduce} | kept | stated
             seed = self._member.config.seed

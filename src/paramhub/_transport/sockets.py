@@ -201,7 +201,9 @@ class Acceptor:
                 raise AuthenticationError("the caller is another user")
             if len(self._proven) >= limits.CONNECTIONS:
                 raise ConnectionError(f"there are {limits.CONNECTIONS} connections already")
-            if channel.socket.recv(1, socket.MSG_PEEK) == tls.FIRST_BYTE:
+            if not (first := channel.socket.recv(1, socket.MSG_PEEK)):  # A port check says nothing, and hangs up.
+                return
+            if first == tls.FIRST_BYTE:
                 self._start_tls(channel)
             channel.privileged = demand_proof(channel.socket, self._credentials)
         except (OSError, AuthenticationError) as error:

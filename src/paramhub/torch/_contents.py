@@ -65,6 +65,13 @@ class ModelContents:
                 trainable = isinstance(values, nn.Parameter) and values.is_floating_point()
                 (self.parameters if trainable else self.buffers)[name] = values
                 self.attributes[name] = Attribute(module, attribute)
+        paths = {
+            id(module._parameters.get("weight")): _without_compile(path) or "embedding"
+            for path, module in reversed(modules)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        }
+        # For the weight of each of torch's own embeddings: the name that its table would have after `convert`.
+        self.table_names = {name: paths[id(each)] for name, each in self.parameters.items() if id(each) in paths}
 
     @property
     def tables(self) -> dict[str, TableParameter]:

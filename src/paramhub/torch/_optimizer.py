@@ -115,6 +115,9 @@ class DistributedOptimizer(Optimizer):
         }
         super().__setstate__({"defaults": defaults})  # As unpickling does: the constructor would add groups of its own.
         self._mode.checkpoints.hook_into(self)
+        if worker.steps:  # A scheduler that catches up with those steps would warn that none was taken.
+            for each in (self, *optimizers):
+                each._opt_called = True  # type: ignore[attr-defined]
 
     @property  # type: ignore[override]
     def param_groups(self) -> Sequence[Group]:
