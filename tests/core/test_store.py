@@ -99,6 +99,19 @@ def test_a_round_that_is_cut_into_parts_updates_each_row_and_value_once(worker, 
         assert np.array_equal(values, -grad)
 
 
+def test_new_rows_that_are_filled_in_parts_get_their_initial_values(worker, name):
+    sizes, init = {3: 5001, 8: 2, 16: 20_011}, ph.init.Normal(std=1.0)
+    tables = [worker.table(f"{name} {dim}", dim, ph.rules.SGD(lr=1.0), init) for dim in sizes]
+    for start in (0, 1):  # The second round finds half of its ids stored.
+        reads = [(table, np.arange(sizes[table.dim]) * (2 - start)) for table in tables]
+        before = worker.pull(*reads)
+        for (table, ids), rows in zip(reads, before, strict=True):
+            table.push(ids, np.ones_like(rows))
+        worker.step()
+        for rows, earlier in zip(worker.pull(*reads), before, strict=True):
+            assert np.array_equal(rows, earlier - 1)
+
+
 def test_a_large_round_of_one_table_sums_its_steps_in_order_of_rank():
     rng = np.random.default_rng(0)
     ids = [rng.permutation(100_000)[:60_000] for _ in range(3)]

@@ -116,6 +116,8 @@ def _read_pieces(reader: Reader, spec: Spec, part: queries.Part) -> tuple[list[A
 def _by_shard(spec: Spec, part: queries.Part, arrays: Arrays, region: Region, shards: int) -> list[list[Buffer]]:
     """Each shard's ids, values and ages, copied to where the servers read them."""
     values, ids, ages = arrays
+    if isinstance(spec, TableSpec) and not len(ids):  # In a first run, the server need not wait while a merge compiles.
+        return [[_staged(each, region) for each in (ids, values, ages)]] * shards
     if isinstance(spec, TableSpec):
         inputs.check_total(len(ids), values.size)
         merge = TableList([spec]).merge(ids, np.array([len(ids)]), shards)

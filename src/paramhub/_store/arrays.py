@@ -84,7 +84,7 @@ class Growing(Generic[_Item]):
             # Small pages never join into a huge one, so the first huge page is filled by a copy.
             if len(self._memory) < _HUGE_PAGE <= size or not self._resize(size):
                 old, self._memory = self._memory, _map(size, self._huge_from)
-                self._memory.write(old)
+                np.frombuffer(self._memory, np.uint8, len(old))[:] = np.frombuffer(old, np.uint8)  # without the GIL
         finally:
             self.array = np.frombuffer(self._memory, self._dtype)
             self.address = self.array.ctypes.data

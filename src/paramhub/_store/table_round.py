@@ -24,6 +24,7 @@ _WORK = record_type(
     *("grads_at", "heads_at", "terms_at"),  # as in `JOB`
     "known",  # which of the row numbers the steps' pulls have found
     "missing",  # the ids without a row that Python must store
+    "appended",  # the new rows at the table's end, which still lack their values
 )
 _NO_ROWS, _SOME_ROWS, _ALL_ROWS = range(3)
 _MANY_IDS = 2**16  # From here on, it pays to share the grouping of one table among the cores.
@@ -59,16 +60,19 @@ class TableRound:
 
         `narrow` is as in `fill_initial`.
         """
-        work, cost = self._work, 3 * JUMP * self._missing / len(self._work)
-        if self._missing and any(in_parts(functools.partial(_store_new, work, narrow), len(work), cost)):
+        if not self._missing:
+            return
+        work, cost = self._work, JUMP * self._missing / len(self._work)
+        if any(in_parts(functools.partial(_append_new, work), len(work), cost)):
             full = [(k, rows) for k, rows in enumerate(work["missing"].tolist()) if rows]
 
             def grow(start: int, stop: int) -> None:
                 for k, rows in full[start:stop]:
                     make_room(k, rows)
-                    _store_new(work, narrow, k, k + 1)
+                    _append_new(work, k, k + 1)
 
-            in_parts(grow, len(full), cost * len(work) / len(full))
+            in_parts(grow, len(full), 3 * cost * len(work) / len(full))
+        in_parts(functools.partial(_fill_new, work, narrow), self._missing, 3 * JUMP)
 
     def jobs(self, now: int | None = None) -> tuple[Records, Ids, int]:
         """Returns a job for each table, the running total of their costs, and how many are `hooked`.
@@ -218,8 +222,8 @@ def _find_rows(all_work: Records, start: int, stop: int) -> int:
 
 
 @kernel
-def _store_new(all_work: Records, narrow: bool | None, start: int, stop: int) -> bool:
-    """Appends the initial rows of new ids where a table has room and no hooks. Returns whether any lacked only room."""
+def _append_new(all_work: Records, start: int, stop: int) -> bool:
+    """Gives new ids the next rows where a table has room and no hooks. Returns whether any lacked only room."""
     any_full = False
     for k in range(start, stop):
         work, missing = all_work[k], 0
@@ -236,9 +240,23 @@ def _store_new(all_work: Records, narrow: bool | None, start: int, stop: int) ->
                 new_ids[i], rows[absent[i]] = ids[absent[i]], end + i
                 absent[i] = end + i
             insert(work.table_at, new_ids, absent)
-            fill_initial(work.table_at, new_ids, absent, floats_at(table.values_at, 0), table.stride, narrow)
-            table.end, work.missing = end + missing, 0
+            table.end, work.missing, work.appended = end + missing, 0, missing
     return any_full
+
+
+@kernel
+def _fill_new(all_work: Records, narrow: bool | None, start: int, stop: int) -> None:
+    """Initialises a range of the appended rows, counted through all tables. So the cores share one table's rows too."""
+    for k in range(len(all_work)):
+        work, table = all_work[k], table_at(all_work[k].table_at)
+        count = min(stop, work.appended) - max(start, 0)
+        if count > 0:
+            first, rows = table.end - work.appended + max(start, 0), empty(count, np.int64)
+            for i in range(count):
+                rows[i] = first + i
+            ids, values = ids_at(table.ids_at + 8 * first, count), floats_at(table.values_at, 0)
+            fill_initial(work.table_at, ids, rows, values, table.stride, narrow)
+        start, stop = start - work.appended, stop - work.appended
 
 
 @kernel
