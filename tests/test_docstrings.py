@@ -15,8 +15,8 @@ import paramhub.torch
 
 PAGES = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs" / "reference").glob("*.md"))
 LISTED = re.findall(r"^::: (\S+)", PAGES, re.MULTILINE)
-# The settings of rules and functions are named in their text, and these classes add to another's arguments.
-WITHOUT_ARGS = re.compile(r"paramhub\.(rules|functions)\.|.*\.(EmbeddingBag|register_parameter)$")
+WITHOUT_ARGS = re.compile(r".*\.(EmbeddingBag|register_parameter)$")  # These add to another's arguments.
+GIVEN_BY_SERVERS = {"rules": 4, "functions": 2}  # the first arguments
 NOT_CONSTRUCTED = re.compile(r"paramhub\.(_.*\.[A-Z]\w*|Worker|Table|Tensor|Stats|tabular\.Model)$")
 
 
@@ -48,9 +48,11 @@ def test_docstrings_list_the_arguments():
     for name, public in PUBLIC.items():
         assert public.__doc__, f"{name} has no docstring"
         is_error = isinstance(public, type) and issubclass(public, Exception)
+        given = GIVEN_BY_SERVERS.get(name.split(".")[1], 0)
+        public = public.function if given and not inspect.ismodule(public) else public
         if callable(public) and not (is_error or WITHOUT_ARGS.match(name) or NOT_CONSTRUCTED.match(name)):
             described = re.findall(r"^    \**(\w+):", inspect.getdoc(public).partition("Args:")[2], re.MULTILINE)
-            lacking[name] = set(inspect.signature(public).parameters) - {"self", *described}
+            lacking[name] = set(list(inspect.signature(public).parameters)[given:]) - {"self", *described}
     assert len(lacking) > 50
     assert {name: arguments for name, arguments in lacking.items() if arguments} == {}
 

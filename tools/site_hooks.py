@@ -1,6 +1,8 @@
 """What MkDocs needs beyond mkdocs.yml: pages for the examples and the commands, and the signatures that users see."""
 
+import importlib
 import inspect
+import operator
 import re
 import textwrap
 from pathlib import Path
@@ -14,6 +16,7 @@ from paramhub._cli import app
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE_LINK = re.compile(r"\]\(\.\./((?:\.\./)*examples/[^)]+)\)")
+PRIVATE_CONSTANT = re.compile(r"(_|limits\.)[A-Z_]+")
 LANGUAGES = {".py": "python", ".sh": "sh", ".yaml": "yaml", "": "dockerfile"}
 # Users get these from calls, so their constructors are private.
 NOT_CONSTRUCTED = {"Worker", "Table", "Tensor", "Stats", "Model", "Tasks", "Batches", "Follower", "WorkerFailed"}
@@ -74,6 +77,9 @@ class Signatures(griffe.Extension):
         """The servers give a rule its first four arguments, and a function its first two."""
         if func.decorators and (given := {"paramhub.rules": 4, "paramhub.functions": 2}.get(func.module.path)):
             func.parameters = griffe.Parameters(*list(func.parameters)[given:])
+        for parameter in func.parameters:  # A default that is a private constant is shown by its value.
+            if PRIVATE_CONSTANT.fullmatch(source := str(parameter.default)):
+                parameter.default = repr(operator.attrgetter(source)(importlib.import_module(func.module.path)))
 
     def on_class_members(self, cls, **_):
         if cls.name in NOT_CONSTRUCTED or cls.module.name == "models":

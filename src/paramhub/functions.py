@@ -54,13 +54,21 @@ def nnz(ids: _Ids, rows: _Rows) -> int:
 
 @function(writes=True)
 def scale(ids: _Ids, rows: _Rows, factor: float) -> None:
-    """Multiplies every value by `factor`."""
+    """Multiplies every value by `factor`.
+
+    Args:
+        factor: Any finite number.
+    """
     rows *= factor
 
 
 @function(writes=True)
 def fill(ids: _Ids, rows: _Rows, value: float) -> None:
-    """Sets every value to `value`."""
+    """Sets every value to `value`.
+
+    Args:
+        value: Any finite number.
+    """
     rows[:] = value
 
 
@@ -72,19 +80,32 @@ def _checked(other: object, rows: _Rows) -> _Rows:
 
 @function(merge=math.fsum)
 def dot(ids: _Ids, rows: _Rows, other: Any) -> float:
-    """The sum of the products of all values with those of the tensor or table `other`."""
+    """Returns the sum of the products of all values with those of another parameter.
+
+    Args:
+        other: A tensor of the same shape, or a table of the same dim.
+    """
     return float(np.einsum("ij,ij", rows, _checked(other, rows), dtype=np.float64))
 
 
 @function(writes=True)
 def axpy(ids: _Ids, rows: _Rows, alpha: float, other: Any) -> None:
-    """Adds `alpha` times the values of the tensor or table `other`."""
+    """Adds a multiple of another parameter.
+
+    Args:
+        alpha: The factor for `other`.
+        other: A tensor of the same shape, or a table of the same dim.
+    """
     rows += np.float32(limits.real("alpha", alpha, -3e38, 3e38)) * _checked(other, rows)
 
 
 @function(writes=True)
 def copy(ids: _Ids, rows: _Rows, other: Any) -> None:
-    """Takes the values of the tensor or table `other`."""
+    """Takes the values of another parameter.
+
+    Args:
+        other: A tensor of the same shape, or a table of the same dim.
+    """
     rows[:] = _checked(other, rows)
 
 
@@ -105,7 +126,15 @@ def _merge_best(results: list[Any]) -> tuple[_Ids, _Rows]:
 
 @function(merge=_merge_best)
 def top_k(ids: _Ids, rows: _Rows, query: ArrayLike, k: int) -> list[Any]:
-    """`(ids, scores)` of the `k` rows with the greatest inner product with `query`, best first."""
+    """Finds the rows with the greatest inner product with a query.
+
+    Args:
+        query: A vector of the table's dim.
+        k: The most rows to return.
+
+    Returns:
+        Their ids and their scores, best first.
+    """
     vector = np.asarray(query, np.float32)
     if vector.shape != rows.shape[1:]:
         raise ValueError(f"query must have the shape of a row, {rows.shape[1:]}, not {vector.shape}")

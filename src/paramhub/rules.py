@@ -58,7 +58,16 @@ def SGD(
     dampening: float = 0.0,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.SGD`. With momentum, slot 0 is the momentum buffer; without, there is no slot."""
+    """`torch.optim.SGD`. With momentum, slot 0 is the momentum buffer; without, there is no slot.
+
+    Args:
+        lr: The learning rate.
+        momentum: The momentum factor.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        dampening: The dampening of the momentum.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, decay, step = _f32(-1 if maximize else 1), _f32(weight_decay), _f32(lr)
     if momentum == 0:
         for i in range(len(w)):
@@ -84,7 +93,16 @@ def Adagrad(
     eps: float = 1e-10,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.Adagrad`. Slot 0 is the sum of squared gradients, without `initial_accumulator_value`."""
+    """`torch.optim.Adagrad`. Slot 0 is the sum of squared gradients, without `initial_accumulator_value`.
+
+    Args:
+        lr: The learning rate.
+        lr_decay: The rate in round t is `lr / (1 + (t - 1) * lr_decay)`.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        initial_accumulator_value: The value that the sum of squares starts from.
+        eps: Added to the denominator, to keep it above zero.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, decay, step = _f32(-1 if maximize else 1), _f32(weight_decay), _f32(lr / (1 + (t - 1) * lr_decay))
     for i in range(len(w)):
         grad = sign * g[i] + decay * w[i]
@@ -103,7 +121,13 @@ def _sum_of_squares(w: _Floats, g: _Floats, decay: np.float32, width: int) -> np
 def RowwiseAdagrad(
     w: _Floats, g: _Floats, slots: _Floats, t: int, lr: float = 1e-2, eps: float = 1e-10, weight_decay: float = 0.0
 ) -> None:
-    """Adagrad with one float of state a row: `s += mean(g²)`, then `w -= lr·g / (√s + eps)`."""
+    """Adagrad with one float of state a row: `s += mean(g²)`, then `w -= lr·g / (√s + eps)`.
+
+    Args:
+        lr: The learning rate.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+    """
     decay = _f32(weight_decay)
     slots[0, 0] += _sum_of_squares(w, g, decay, len(w)) / _f32(len(w))
     step = _f32(lr) / (np.sqrt(slots[0, 0]) + _f32(eps))
@@ -125,7 +149,17 @@ def RMSprop(
     centered: bool = False,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.RMSprop`. The slots are the mean square, the momentum buffer and the mean, as far as needed."""
+    """`torch.optim.RMSprop`. The slots are the mean square, the momentum buffer and the mean, as far as needed.
+
+    Args:
+        lr: The learning rate.
+        alpha: The smoothing factor of the mean square.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        momentum: The momentum factor.
+        centered: Whether to divide by the gradient's variance instead of its mean square.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, decay, keep, take = _f32(-1 if maximize else 1), _f32(weight_decay), _f32(alpha), _f32(1 - alpha)
     for i in range(len(w)):
         grad = sign * g[i] + decay * w[i]
@@ -151,7 +185,15 @@ def Adadelta(
     weight_decay: float = 0.0,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.Adadelta`. The slots are the mean squares of the gradients and of the changes."""
+    """`torch.optim.Adadelta`. The slots are the mean squares of the gradients and of the changes.
+
+    Args:
+        lr: The learning rate.
+        rho: The smoothing factor of both mean squares.
+        eps: Added to both mean squares, to keep them above zero.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, decay, keep, take = _f32(-1 if maximize else 1), _f32(weight_decay), _f32(rho), _f32(1 - rho)
     for i in range(len(w)):
         grad = sign * g[i] + decay * w[i]
@@ -202,7 +244,16 @@ def Adam(
     amsgrad: bool = False,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.Adam`. The slots are the two moments and, with `amsgrad`, the largest second moment."""
+    """`torch.optim.Adam`. The slots are the two moments and, with `amsgrad`, the largest second moment.
+
+    Args:
+        lr: The learning rate.
+        betas: The smoothing factors of the two slots.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        amsgrad: Whether to use the largest second moment so far.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     _adam(w, g, slots, t, lr, betas, eps, weight_decay, 1.0, amsgrad, maximize)
 
 
@@ -219,7 +270,16 @@ def AdamW(
     amsgrad: bool = False,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.AdamW`. The slots are those of `Adam`."""
+    """`torch.optim.AdamW`. The slots are those of `Adam`.
+
+    Args:
+        lr: The learning rate.
+        betas: The smoothing factors of the two slots.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The decoupled decay. It reaches only the rows that a round pushes.
+        amsgrad: Whether to use the largest second moment so far.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     _adam(w, g, slots, t, lr, betas, eps, 0.0, 1 - lr * weight_decay, amsgrad, maximize)
 
 
@@ -234,7 +294,14 @@ def SparseAdam(
     eps: float = 1e-8,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.SparseAdam`, which adds `eps` before the bias correction. The slots are the two moments."""
+    """`torch.optim.SparseAdam`, which adds `eps` before the bias correction. The slots are the two moments.
+
+    Args:
+        lr: The learning rate.
+        betas: The smoothing factors of the two slots.
+        eps: Added to the denominator, to keep it above zero.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, take_mean, take_square = _f32(-1 if maximize else 1), _f32(1 - betas[0]), _f32(1 - betas[1])
     step = _f32(lr * math.sqrt(1 - betas[1] ** float(t)) / (1 - betas[0] ** float(t)))
     for i in range(len(w)):
@@ -256,7 +323,15 @@ def Adamax(
     weight_decay: float = 0.0,
     maximize: bool = False,
 ) -> None:
-    """`torch.optim.Adamax`. The slots are the mean gradient and the decaying maximum."""
+    """`torch.optim.Adamax`. The slots are the mean gradient and the decaying maximum.
+
+    Args:
+        lr: The learning rate.
+        betas: The smoothing factors of the two slots.
+        eps: Added to the denominator, to keep it above zero.
+        weight_decay: The L2 penalty. It reaches only the rows that a round pushes.
+        maximize: Whether to climb the gradient instead of descending it.
+    """
     sign, decay, take = _f32(-1 if maximize else 1), _f32(weight_decay), _f32(1 - betas[0])
     step = _f32(lr / (1 - betas[0] ** float(t)))
     for i in range(len(w)):
@@ -283,7 +358,14 @@ def FTRL(
     l1: float = 0.0,
     l2: float = 0.0,
 ) -> None:
-    """FTRL-Proximal (McMahan et al., 2013), whose `l1` makes weights exactly zero. The slots are its z and n."""
+    """FTRL-Proximal (McMahan et al., 2013), whose `l1` makes weights exactly zero. The slots are its z and n.
+
+    Args:
+        alpha: The learning rate.
+        beta: Added to the root of the summed squares, which slows the first updates.
+        l1: The L1 penalty.
+        l2: The L2 penalty.
+    """
     for i in range(len(w)):
         before = np.sqrt(slots[1, i])
         slots[1, i] += g[i] * g[i]

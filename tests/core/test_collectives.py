@@ -50,7 +50,7 @@ def test_mistakes_are_refused_and_the_workers_go_on():
         with pytest.raises(TypeError, match="numbers or strings"):
             worker.all_gather({"auc": 1})
         for name in ("../x", "a/b", "..", ".hidden", "x" * 101, "a\n"):
-            with pytest.raises(ValueError, match="no path"):
+            with pytest.raises(ValueError, match="not a path"):
                 worker.save(name)
         return worker.all_gather(worker.rank, at=2)
 

@@ -80,7 +80,7 @@ def test_a_chain_goes_through_checkpoints_resumes_and_unfinished_histories(root)
     with pytest.raises(ph.CheckpointError, match=r"000000003/manifest\.json is missing"):
         folder.read(root)
     delta(root, 3, ("a", 20), ("a", 30))
-    with pytest.raises(ph.CheckpointError, match="not that of delta 4"):
+    with pytest.raises(ph.CheckpointError, match="does not belong to delta 4"):
         folder.read(root)
 
 

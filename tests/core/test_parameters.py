@@ -159,7 +159,7 @@ def test_wrong_arguments_change_nothing(worker, shared_cluster):
         (lambda: table.assign([1], [[np.nan, 1]]), ValueError, "NaN"),
         (lambda: table.configure(rate=1), TypeError, "no setting 'rate'"),
         (lambda: table.configure(lr=-1), ValueError, "lr"),
-        (lambda: table.configure(momentum=0.9), ValueError, "other state"),
+        (lambda: table.configure(momentum=0.9), ValueError, "other optimiser state"),
         (lambda: tensor.push([1]), ValueError, "shape"),
         (lambda: tensor.push([1j, 1]), TypeError, "complex"),
         (lambda: tensor.pull(out=np.zeros(2)), TypeError, "float32"),

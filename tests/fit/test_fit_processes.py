@@ -192,7 +192,7 @@ def test_a_broken_fit_resumes_to_the_same_bits(tmp_path):
         ({"local_steps": "batch"}, ValueError, "'epoch'"),
         ({"average": "weights"}, ValueError, "False, True or 'state'"),
         ({"partition": "striped"}, ValueError, "'round_robin'"),
-        ({"partition": "overlap", "data": lambda rank, size: DATA}, ValueError, "stays there"),
+        ({"partition": "overlap", "data": lambda rank, size: DATA}, ValueError, "cannot be repartitioned"),
         ({"balance": "avg"}, ValueError, "'mean'"),
         ({"warmup": -1}, ValueError, "warmup must be at least 0"),
         ({"validate": DATA}, TypeError, "validate must be a function"),

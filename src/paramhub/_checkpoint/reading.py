@@ -98,7 +98,7 @@ def read_delta(root: str, number: int) -> Save | None:
     if not (model := manifest.read(path)):
         return None
     if not model.lineage or model.lineage.deltas != number:
-        raise CheckpointError(f"{shown(join(path, MANIFEST))} is damaged: it is not that of delta {number}")
+        raise CheckpointError(f"{shown(join(path, MANIFEST))} is damaged: it does not belong to delta {number}")
     return Save(path, model)
 
 
@@ -120,7 +120,7 @@ def applies(delta: Save, state: Lineage) -> bool:
     elif step.since == state.position:
         return True
     raise BrokenChain(
-        f"{shown(delta.path)} does not go on from the checkpoint and the deltas before it; to go on from those, remove "
+        f"{shown(delta.path)} does not continue the checkpoint and the deltas before it; to resume from those, remove "
         "that delta and all later ones"
     )
 

@@ -24,7 +24,7 @@ def overlapped(work: Callable[[_In], _Out], jobs: Iterable[_In], at_once: int = 
             try:
                 running.append(threads.submit(work, job))
             except RuntimeError as error:
-                raise CheckpointError(f"no thread to read or write files with: {error}") from None
+                raise CheckpointError(f"cannot start a thread to read or write files: {error}") from None
             if len(running) == at_once:
                 yield running.popleft().result()
         while running:

@@ -6,12 +6,12 @@ import typer
 
 from paramhub.tabular._models.options import parse_sync as parse_sync
 
-Workers = Annotated[int, typer.Option(min=1, metavar="N", help="Worker processes.")]
-Servers = Annotated[int, typer.Option(min=1, metavar="N", help="Server processes.")]
+Workers = Annotated[int, typer.Option(min=1, metavar="N", help="The number of worker processes.")]
+Servers = Annotated[int, typer.Option(min=1, metavar="N", help="The number of server processes.")]
 Sync = Annotated[
     str, typer.Option(metavar="bsp|asp|ssp:N", help="How workers wait for each other; N is the staleness.")
 ]
-Engine = Annotated[Literal["local", "ray", "spark"], typer.Option(help="What starts the processes.")]
+Engine = Annotated[Literal["local", "ray", "spark"], typer.Option(help="The engine that starts the processes.")]
 Checkpoints = Annotated[
     str | None, typer.Option(metavar="DIR", help="Save progress here, and resume from it when run again.")
 ]
@@ -20,7 +20,7 @@ NoEncrypt = Annotated[
 ]
 MemoryLimit = Annotated[
     str | None,
-    typer.Option(metavar="SIZE", help="What each server may use for parameters, as in 8GB. [default: what it can get]"),
+    typer.Option(metavar="SIZE", help="The memory for parameters on each server, such as 8GB. [default: all]"),
 ]
 SpillDir = Annotated[
     str | None, typer.Option(metavar="DIR", help="Past the memory limit, cold rows move here, on each server's disk.")

@@ -7,17 +7,19 @@ from typing import Annotated, Literal
 import typer
 
 Separator = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Between cells, if not , ; tab or |. 'whitespace' is any blanks.")
+    str | None, typer.Option(metavar="TEXT", help="The text between cells, or 'whitespace'. [default: , ; tab or |]")
 ]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of text files, if not UTF-8: latin-1, utf-16...")]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The encoding of text files, such as latin-1. [default: UTF-8]")
+]
 Decimal = Annotated[Literal[".", ","] | None, typer.Option(metavar=".|,", help="The decimal mark in text files.")]
 MultiSeparator = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Between the ids in a cell of --multi. [default: |]")
+    str | None, typer.Option(metavar="TEXT", help="The text between the ids in a --multi cell. [default: |]")
 ]
 
 
 def predict(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="What `paramhub train --out` wrote.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder that `paramhub train` wrote.")],
     file: Annotated[Path, typer.Argument(help="Rows with the columns that the model learned from; no label needed.")],
     separator: Separator = None,
     encoding: Encoding = None,

@@ -44,7 +44,7 @@ class RunCommand(TyperCommand):
 def run(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file that calls ph.connect().")],
     args: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS", help="For the script; after --, even options named here.")
+        list[str] | None, typer.Argument(metavar="ARGS", help="The script's arguments. All after -- go to the script.")
     ] = None,
     workers: Workers = 2,
     servers: Servers = 1,

@@ -25,7 +25,8 @@ from paramhub._cli.run import (
 )
 
 TokenFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Holds the cluster's token. [default: PARAMHUB_TOKEN is the token]")
+    Path | None,
+    typer.Option(metavar="FILE", help="A file with the cluster's token. [default: the variable PARAMHUB_TOKEN]"),
 ]
 TlsCa = Annotated[
     Path | None, typer.Option(metavar="FILE", envvar="PARAMHUB_TLS_CA", help="The TLS certificate to trust.")
@@ -38,7 +39,7 @@ _CLUSTER_OPTIONS = (
 
 def serve(
     context: typer.Context,
-    join: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Be a further server of this cluster.")] = None,
+    join: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this cluster as a further server.")] = None,
     listen: Annotated[
         str | None,
         typer.Option(
@@ -46,25 +47,29 @@ def serve(
         ),
     ] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST[:PORT]", help="How others reach that address, if not as it is.")
+        str | None, typer.Option(metavar="HOST[:PORT]", help="The address that others call, if it differs.")
     ] = None,
     token_file: TokenFile = None,
     tls_certificate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own certificate for TLS, as a PEM file.")
     ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, unless it holds that too.")] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate's key, if it is in another file.")
+    ] = None,
     tls_ca: TlsCa = None,
     no_encrypt: NoEncrypt = False,
     plugin: Plugins = None,
-    log_level: Annotated[Literal["debug", "info", "warning"], typer.Option(help="Of standard error.")] = "info",
+    log_level: Annotated[
+        Literal["debug", "info", "warning"], typer.Option(help="How much to log on standard error.")
+    ] = "info",
     memory_limit: MemoryLimit = None,
     spill_dir: SpillDir = None,
     workers: Workers = 2,
     servers: Servers = 1,
     sync: Sync = "bsp",
     replicas: Replicas = 1,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the tables' initial rows.")] = 0,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silent process is waited for.")] = 60,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="The seed for the tables' initial rows.")] = 0,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a silent process.")] = 60,
     checkpoints: Checkpoints = None,
     checkpoint_every: CheckpointEvery = 1000,
     delta_seconds: DeltaSeconds = None,
@@ -74,7 +79,7 @@ def serve(
         typer.Option(metavar="DIR", help="Keep the journal here, so that the cluster outlives a kill of this process."),
     ] = None,
     server_port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="PORT", help="Of the first server; 0 is a free one.")
+        int, typer.Option(min=0, max=65535, metavar="PORT", help="The first server's port; 0 picks a free one.")
     ] = 0,
     metrics: Metrics = None,
 ) -> None:
@@ -122,7 +127,7 @@ def serve(
 
 
 def resize(
-    servers: Annotated[int, typer.Option(min=1, metavar="N", help="How many the cluster is to have.")],
+    servers: Annotated[int, typer.Option(min=1, metavar="N", help="The new number of servers.")],
     address: Annotated[
         str | None, typer.Argument(metavar="ADDRESS", help="HOST:PORT. [default: PARAMHUB_ADDRESS]")
     ] = None,
@@ -130,7 +135,7 @@ def resize(
     tls_ca: TlsCa = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for the connection.")] = 10,
 ) -> None:
-    """Change a live cluster's number of servers, while training goes on.
+    """Change the number of servers during training.
 
     It returns when the data has moved. To grow a cluster that was started by hand, first start the new servers with
     `serve --join`. Servers that are not needed any more exit with 0.

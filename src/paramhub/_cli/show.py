@@ -21,7 +21,7 @@ def status(
     as_json: AsJson = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it, on standard error, until Ctrl-C.")] = False,
 ) -> None:
-    """Show a live cluster's round, its latest logged values, its processes and its tables.
+    """Show a live cluster's progress, processes and tables.
 
     \b
     Example:

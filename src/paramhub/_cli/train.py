@@ -40,37 +40,42 @@ def train(
         str | None, typer.Option(metavar="COL", help="The column to predict: a name, or a position from 0.")
     ] = None,
     model: Annotated[
-        Literal["linear", "fm"] | None, typer.Option(help="fm also learns from pairs of features. [default: fm]")
+        Literal["linear", "fm"] | None, typer.Option(help="fm is a factorisation machine. [default: fm]")
     ] = None,
     task: Annotated[
-        Literal["binary", "regression"] | None, typer.Option(help="What the label is. [default: from the labels]")
+        Literal["binary", "regression"] | None, typer.Option(help="The kind of label. [default: from the labels]")
     ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="VALUE", help="The positive class. [default: the later in sort order]")
     ] = None,
-    features: Annotated[list[str] | None, _columns("Learn from these columns alone.")] = None,
+    features: Annotated[list[str] | None, _columns("Use only these columns.")] = None,
     ignore: Annotated[list[str] | None, _columns("Leave these columns out.")] = None,
-    numeric: Annotated[list[str] | None, _columns("Read these as amounts, and never as ids.")] = None,
-    ids: Annotated[list[str] | None, _columns("Read these as ids, and never as amounts.")] = None,
-    multi: Annotated[list[str] | None, _columns("These hold several ids in a cell, such as a|b|c.")] = None,
+    numeric: Annotated[list[str] | None, _columns("Columns to read as numbers, not as ids.")] = None,
+    ids: Annotated[list[str] | None, _columns("Columns to read as ids, not as numbers.")] = None,
+    multi: Annotated[list[str] | None, _columns("Columns with several ids in a cell, such as a|b|c.")] = None,
     weight: Annotated[str | None, typer.Option(metavar="COL", help="The column of sample weights.")] = None,
     separator: Separator = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
     multi_separator: MultiSeparator = None,
-    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Measure the finished model on this.")] = None,
+    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Evaluate the finished model on this file.")] = None,
     validation: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The rows that tell when to stop. [default: a random share]")
+        Path | None,
+        typer.Option(metavar="FILE", help="The held-out rows for early stopping. [default: a random share]"),
     ] = None,
     init_from: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Go on from this model, with its columns and optimiser state.")
     ] = None,
     epochs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most passes; it stops when held-out rows gain no more.")
+        int | None, typer.Option(min=1, metavar="N", help="The most passes over the data. It may stop early.")
     ] = None,
-    lr: Annotated[float | None, typer.Option(metavar="X", help="Adagrad's rate. [default: from the data]")] = None,
+    lr: Annotated[
+        float | None, typer.Option(metavar="X", help="Adagrad's learning rate. [default: from the data]")
+    ] = None,
     l2: Annotated[float | None, typer.Option(metavar="X", help="The L2 penalty. [default: from the data]")] = None,
-    factors: Annotated[int | None, typer.Option(metavar="N", help="For each feature of an fm. [default: 16]")] = None,
+    factors: Annotated[
+        int | None, typer.Option(metavar="N", help="The length of an fm's vectors. [default: 16]")
+    ] = None,
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Rows in a step, over all workers. [default: from the data]")
     ] = None,
@@ -78,7 +83,9 @@ def train(
     servers: Servers = 1,
     sync: Sync = "bsp",
     engine: Engine = "local",
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="For shuffling and first values.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="The seed for shuffling and initial values.")
+    ] = 0,
     checkpoints: Checkpoints = None,
     no_encrypt: NoEncrypt = False,
     memory_limit: MemoryLimit = None,

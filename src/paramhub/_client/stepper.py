@@ -156,7 +156,9 @@ class Stepper:
     ) -> control.Reached:
         with self._router.lock, self.timer.outside_compute():
             if self._buffer.names and self.tasks.has_done_tasks:
-                raise ValueError("a barrier deals unfinished tasks again, so call worker.step() after work.done first")
+                raise ValueError(
+                    "a barrier reassigns unfinished tasks, so call worker.step() between work.done and the barrier"
+                )
             self._router.settle()
             try:
                 reached = self._wait(control.Barrier(self.changes, point, purpose, self.tasks.kept()))

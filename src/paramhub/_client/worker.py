@@ -480,8 +480,8 @@ class Worker:
             command = control.UseSaved(msgspec.convert(inputs.name(name, "a saved model"), control.SavedName), load)
         except msgspec.ValidationError:
             raise ValueError(
-                f"the name of a saved model is no path: it has up to 100 letters, digits, blanks and any of . _ - =, "
-                f"and cannot be {name!r:.120}"
+                "give the model a name, not a path: up to 100 letters, digits, blanks and any of . _ - =, "
+                f"which {name!r:.120} is not"
             ) from None
         return self._at(at, lambda point: self._stepper.use_saved(point, command)) or None
 

@@ -158,7 +158,9 @@ class Driver:
         try:
             pickled, problem = pickling.dumps(definition), ""
             if len(pickled) > limits.HEADER_BYTES // 2:
-                raise ValueError(f"with the values that it uses it has {len(pickled):,} bytes, past the limit")
+                raise ValueError(
+                    f"together with the values that it captures, it has {len(pickled):,} bytes, past the limit"
+                )
         except Exception as error:  # This is reported only if the definition is used.
             pickled, problem = b"", f"{type(error).__name__}: {error}"
         if self._published.get(definition.key) != hash((pickled, problem)):

@@ -30,7 +30,7 @@ class Files(Struct):
         finished = {key for (key,) in struct.iter_unpack("<q", self.finished)}
         new = {key: rows for key, rows in opening.files if key not in finished and key not in self.sizes and any(rows)}
         if any(len(self.begun.get(key, rows)) != len(rows) for key, rows in new.items()):
-            raise ValueError(f"a file of {opening.name!r} has other row groups than when it was begun")
+            raise ValueError(f"a file of {opening.name!r} has changed its row groups since the loop over it began")
         keys, shuffler, before = list(new), random.Random(f"{seed} {opening.name}"), len(self.pieces)
         if opening.shuffle:
             shuffler.shuffle(keys)

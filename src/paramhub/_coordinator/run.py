@@ -248,7 +248,7 @@ class Run:
 
     def _free_rank(self, join: control.Join) -> Rank:
         if self.launched and not join.incarnation:
-            raise ValueError("cannot connect while cluster.run() has the ranks")
+            raise ValueError("cannot connect during cluster.run(), whose workers hold all the ranks")
         if join.rank is not None and join.rank >= self._config.workers:
             raise ValueError(f"rank must be below the cluster's workers={self._config.workers}, not {join.rank}")
         for rank in self.state.ranks if join.rank is None else [self.state.ranks[join.rank]]:

@@ -115,7 +115,7 @@ def require_room(existing: RuleSpec, wanted: RuleSpec) -> None:
     """The state of a parameter is laid out once, when it is created."""
     if wanted.slots > existing.slots or (wanted.slot_width, wanted.whole) != (existing.slot_width, existing.whole):
         raise ValueError(
-            f"{wanted} needs other state than {existing}, which the parameter was created with; "
+            f"{wanted} needs other optimiser state than {existing}, which the parameter was created with; "
             "create it with such settings from the start"
         )
 

@@ -215,7 +215,9 @@ def _source(cluster: Cluster, data: Any, scheme: Scheme) -> Iterator[tuple[Parti
             raise ValueError("the data has no examples")
         yield Partition(arrays, scheme, config.workers, config.seed), None
     elif scheme in ("round_robin", "overlap"):
-        raise ValueError(f"partition={scheme!r} needs the data as a tuple of arrays; what workers load stays there")
+        raise ValueError(
+            f"partition={scheme!r} needs the data as a tuple of arrays; data that workers load cannot be repartitioned"
+        )
     elif is_frame:
         from paramhub._engines.spark_rows import loader
 

@@ -225,7 +225,7 @@ def _require_agreement(keys: list[str], met: dict[int, dict[str, int]]) -> None:
     if names := [key.partition(" ")[2] for key in keys if len({each[key] for each in met.values() if key in each}) > 1]:
         raise RuntimeError(
             f"the workers have written different values into {listed(names)}, as a forward pass that changes its "
-            "weights does, so their models have parted. Write the same values on every worker, or call "
+            "weights does, so their models differ. Write the same values on every worker, or call "
             "optimizer.flush() after the write to make the lowest rank's count"
         )
 
