@@ -74,7 +74,7 @@ def test_a_chain_goes_through_checkpoints_resumes_and_unfinished_histories(root)
     with pytest.raises(ph.CheckpointError, match="is a delta"):
         folder.read(folder.delta_path(root, 5))
     delta(root, 6, ("c", 36), ("c", 40))
-    with pytest.raises(ph.CheckpointError, match="000000006 does not go on"):
+    with pytest.raises(ph.CheckpointError, match="000000006 does not continue"):
         folder.read(root)
     Path(folder.delta_path(root, 3), "manifest.json").replace(Path(folder.delta_path(root, 4), "manifest.json"))
     with pytest.raises(ph.CheckpointError, match=r"000000003/manifest\.json is missing"):

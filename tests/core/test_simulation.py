@@ -17,9 +17,10 @@ def simulate(*arguments):
     return result.stdout
 
 
-def test_random_schedules_hold_the_invariants():
-    report = simulate("--schedules=200")
-    assert "200 schedules, 0 failed" in report
+@pytest.mark.parametrize("schedules", [100, pytest.param(400, marks=pytest.mark.slow)])
+def test_random_schedules_hold_the_invariants(schedules):
+    report = simulate(f"--schedules={schedules}")
+    assert f"{schedules} schedules, 0 failed" in report
     for event in ("coordinators killed", "servers killed", "switches of the map", "with an undisturbed run"):
         assert event in report
     for event in ("resumes", "evaluations", "set-up calls left out", "lack of memory", "clusters closed", "clipped"):

@@ -51,7 +51,7 @@ def saved(snapshot):
     return found
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 24))])
 def test_a_table_that_spills_does_all_that_one_in_memory_does(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(spill_file, "SEGMENT", int(rng.choice([100, 1000, 5000])))
@@ -151,7 +151,7 @@ def in_memory():
         return model_of(cluster)
 
 
-@pytest.mark.parametrize(("transport", "replicas"), [("auto", 1), ("tcp", 2)])
+@pytest.mark.parametrize(("transport", "replicas"), [pytest.param("auto", 1, marks=pytest.mark.slow), ("tcp", 2)])
 def test_a_cluster_that_spills_trains_resumes_resizes_and_is_followed_with_the_same_bits(
     in_memory, tmp_path, transport, replicas
 ):

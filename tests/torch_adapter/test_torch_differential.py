@@ -238,14 +238,19 @@ def run(seed, connect, name, options, program=None):
     return ours
 
 
+def seeds(start, stop):
+    """`make test` takes the first half."""
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (2 * seed >= start + stop)) for seed in range(start, stop)]
+
+
 @pytest.mark.parametrize("options", [{}, {"local_steps": 3}], ids=["on servers", "local steps"])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(0, 12))
 def test_a_random_program_on_one_worker(job, seed, options):
     job.alone(lambda worker: run(seed, lambda _: worker, job.prefix, options))
 
 
 @pytest.mark.parametrize("options", [{}, {"local_steps": 3}], ids=["on servers", "local steps"])
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", seeds(100, 104))
 def test_a_random_program_on_two_workers_with_the_same_batches(job, seed, options):
     job.run(lambda worker: run(seed, lambda _: worker, job.prefix, options))
 

@@ -2,30 +2,21 @@
 
 import contextlib
 import functools
-import gc
 import pickle
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from paramhub._cluster import signals
 from paramhub._core.errors import ClusterLost, Error, Failure, WorkerFailed
+from paramhub._core.importing import without_garbage_collection
 from paramhub._transport.endpoint import Endpoint
 
 
 def pack(job: Callable[..., bytes], *args: Any) -> bytes:
     return pickle.dumps(functools.partial(job, *args))
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Importing Numba creates many objects that never become garbage, and scanning them slows start-up and exit."""
-    gc.disable()
-    yield
-    gc.freeze()
-    gc.enable()
 
 
 def coordinate(*args: Any) -> bytes:
@@ -39,7 +30,7 @@ def coordinate(*args: Any) -> bytes:
 def serve(endpoint: Endpoint, index: int, incarnation: int) -> bytes:
     """Returns why the server has ended."""
     signals.ignore()
-    with _without_garbage_collection():
+    with without_garbage_collection(own_process=True):
         from paramhub._server.service import Server
 
     try:
@@ -55,7 +46,7 @@ def work(endpoint: Endpoint, rank: int, incarnation: int, call: bytes) -> bytes:
     The worker joins before it unpickles the function, whose imports may take longer than it is allowed for joining.
     """
     signals.delay()
-    with _without_garbage_collection():
+    with without_garbage_collection(own_process=True):
         from paramhub._client.adapter import WorkerAdapter
         from paramhub._client.worker import Worker
         from paramhub._cluster import pickling
