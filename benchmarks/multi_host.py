@@ -541,7 +541,7 @@ def encryption_cost():
 
 def packaging():
     """From a wheel and from a git URL of the last commit, in fresh environments. It uses the package index."""
-    url = f"git+{PROJECT.as_uri()}"
+    url = f"git+file://localhost{PROJECT}"  # With extras, pip wants a host in the URL.
     shell(f"{sys.executable} -m pip wheel --quiet --no-deps '{url}'")
     for name, source in [("wheel", next(Path.cwd().glob("*.whl")).as_uri()), ("git", url)]:
         shell(f"{sys.executable} -m venv {name}; {name}/bin/pip install --quiet '{source}'")
