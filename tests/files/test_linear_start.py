@@ -61,3 +61,25 @@ def test_counts_are_amounts_and_popular_ids_are_not_though_both_have_a_heavy_tai
     values = np.column_stack([counts, films]).astype(np.float32).ravel()
     sample = Batch(random.integers(2, size=rows) * 1.0, np.arange(rows + 1) * 2, np.ones(2 * rows, np.int64), values)
     assert list(choose_numbers(sample, {"count": "both", "film": "both"}, rows)) == ["count"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ids_that_are_numbered_by_frequency_are_not_taken_for_counts(seed):
+    random, rows = np.random.default_rng(seed), 50_000
+    counts, items = np.floor(np.exp(random.normal(2, 2, rows))), (20_000 ** random.random(rows)).astype(int)
+    scores = 0.3 * np.sin(np.log1p(counts)) + random.normal(0, 0.5, 20_000)[items]
+    values = np.column_stack([counts, items]).astype(np.float32).ravel()
+    labels = (scores > random.logistic(size=rows)) * 1.0
+    sample = Batch(labels, np.arange(rows + 1) * 2, np.ones(2 * rows, np.int64), values)
+    assert list(choose_numbers(sample, {"count": "both", "item": "both"}, 10 * rows)) == ["count"]
+
+
+def test_counts_whose_smallest_values_differ_most_are_not_taken_for_ids():
+    rows, kinds = 50_000, dict.fromkeys("abcdef", "both")
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        counts = np.floor(np.exp(random.normal(np.arange(6) / 2, 2, (rows, 6))))
+        scores = 0.3 * np.sin(np.log1p(counts) * random.uniform(0.3, 1.5, 6) + np.arange(6)).sum(axis=1)
+        labels, values = (scores > random.logistic(size=rows) + 1) * 1.0, counts.astype(np.float32).ravel()
+        sample = Batch(labels, np.arange(rows + 1) * 6, np.ones(6 * rows, np.int64), values)
+        assert list(choose_numbers(sample, kinds, 10 * rows)) == list(kinds), seed

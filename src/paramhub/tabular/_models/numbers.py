@@ -31,6 +31,7 @@ class _Evidence(NamedTuple):
     order: bool = False
     own_effects: bool = False  # each value has an effect beyond that of its order
     mostly_own_effects: bool = False
+    jumps: bool = False  # many frequent values have other labels than both their neighbours
 
 
 def choose_numbers(sample: Batch, kinds: Mapping[str, str], rows: int) -> dict[str, Number]:
@@ -57,7 +58,9 @@ def choose_numbers(sample: Batch, kinds: Mapping[str, str], rows: int) -> dict[s
             else:
                 # Few rows may hide a trend that still helps, so the column must show that it holds ids.
                 are_ids = not seen.order and seen.own_effects and len(values) > _MANY_VALUES
-            if are_ids and not is_wide and not _are_counts(values, counts):
+            # Ids that are numbered by their frequency lie as counts do, so only the labels can tell them apart.
+            shows_ids = rows > _MANY_ROWS and seen.jumps and seen.mostly_own_effects and not seen.order
+            if are_ids and not is_wide and (shows_ids or not _are_counts(values, counts)):
                 continue
             # A sample may miss the repeats that would show ids to matter.
             are_amounts = seen.order and not seen.own_effects and len(values) > _MANY_VALUES and sample.rows == rows
@@ -138,7 +141,10 @@ def _evidence(places: NDArray[np.intp], counts: NDArray[np.int64], labels: Doubl
     own_effects = _covariance(places, counts, beyond_order - beyond_order.mean())[1] > 4
     of_neighbours = np.average(means[1:] * means[:-1], weights=weights[1:] * weights[:-1])
     mostly = own_effects and len(counts) > _MANY_VALUES and of_neighbours < between / 2
-    return _Evidence(bool(is_ordered and len(counts) > 2), own_effects, bool(mostly))
+    noise = np.sqrt(1 / counts[:-2] + 4 / counts[1:-1] + 1 / counts[2:])
+    stand_out = (np.abs(np.diff(means, 2)) > 2 * noise)[counts[1:-1] >= _OFTEN]  # One in twenty does so by chance.
+    jumps = stand_out.sum() > max(len(stand_out), _MANY_VALUES) / 5
+    return _Evidence(bool(is_ordered and len(counts) > 2), own_effects, bool(mostly), bool(jumps))
 
 
 def _covariance(places: NDArray[np.intp], counts: NDArray[np.int64], labels: Doubles) -> tuple[float, float]:
