@@ -26,7 +26,7 @@ _ROWS_AT, _PASSED_AT = 10, 15  # These are offsets into a bucket, counted in uin
 _BATCH, _AHEAD = 4096, 32
 _FEWEST, _SMALL = 64, 2**12  # buckets; the fewest fill one page
 _HASHES = 2**32
-_HASTE = 32  # While the index grows, this many ids move for each new one.
+_HASTE = 16  # While the index grows, this many ids move for each new one. More make long steps, and fewer crowd it.
 _MOVED = 2**12  # The ids of this many buckets move at a time, so that they stay in the cache.
 
 
