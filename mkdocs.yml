@@ -14,6 +14,8 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
 
+extra_css: [wide.css]
+
 plugins:
   - search
   - mkdocstrings:
