@@ -81,6 +81,8 @@ nav:
       - reference/pytorch-in-detail.md
       - reference/faults-in-detail.md
       - reference/files-in-detail.md
+      - reference/fit-in-detail.md
+      - reference/secure-protocol.md
       - reference/figures.md
       - reference/limits.md
       - formats.md
