@@ -145,7 +145,6 @@ def test_servers_with_a_certificate_each_copy_shards_to_each_other(serve, comman
             assert table.pull(IDS).ravel().tolist() == IDS.tolist()
 
 
-@pytest.mark.slow
 def test_the_first_serve_is_killed_and_started_again_and_the_cluster_resized(serve, command, caplog):
     def status():
         return json.loads(command("status", first.address, "--token-file", "token", "--json"))

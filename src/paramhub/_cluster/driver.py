@@ -323,4 +323,4 @@ def _newest_checkpoint(claim: folder.Claim, config: ClusterConfig) -> tuple[Sour
 def _initial_model(path: str) -> tuple[Source, Model]:
     """A model to resume from, without its progress. That loads it before any worker can declare a parameter."""
     source, model = folder.read(folder.absolute(path))
-    return source, structs.replace(model, steps=[], tasks={}, batches={}, lineage=None)
+    return source, structs.replace(model, steps=[], tasks={}, batches=[], lineage=None)
