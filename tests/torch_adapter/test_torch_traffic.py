@@ -9,8 +9,10 @@ from torch import nn, optim
 from torch_support import batches, shares, train
 
 import paramhub as ph
+from paramhub._client import uploader
 from paramhub._client.reader import ServerReader
-from paramhub.torch import Embedding, EmbeddingBag, EmbeddingCollection
+from paramhub._transport.link import Link
+from paramhub.torch import DistributedOptimizer, Embedding, EmbeddingBag, EmbeddingCollection
 
 
 def moved(cluster):
@@ -135,3 +137,46 @@ def test_a_model_whose_rows_are_in_this_process_ignores_hints():
     table, ids = Embedding.from_pretrained(torch.eye(2), [4, 9]), torch.tensor([9])
     table.prefetch(ids)
     assert table(ids).tolist() == [[0, 1]]
+
+
+@pytest.fixture(scope="module")
+def remote_cluster():
+    with ph.Cluster(workers=1, servers=2, transport="tcp") as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("habit", ["plain", "accumulating", "clipping", "through data", "dropping", "reset"])
+def test_gradients_leave_during_the_backward_pass_and_later_changes_still_count(remote_cluster, monkeypatch, habit):
+    uploads, upload = [], Link.upload
+    monkeypatch.setattr(Link, "upload", lambda link, at, data: (upload(link, at, data), uploads.append(data.nbytes)))
+    monkeypatch.setattr(uploader, "_LEAST_LEAD", 0)
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 700), nn.Tanh(), nn.Linear(700, 700))
+    model, data, early = copy.deepcopy(plain), torch.randn(6, 2, 8, 4), []
+
+    def fit(model, optimizer, after_backward):
+        for first, second in data:
+            optimizer.zero_grad()
+            if habit in ("accumulating", "reset"):
+                model(first).square().mean().backward()
+            if habit == "reset":
+                optimizer.zero_grad()
+            uploads.clear()
+            model(second).square().mean().backward()
+            after_backward()
+            if habit == "clipping":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            elif habit == "through data":
+                model[2].weight.grad.data[-1, -1] = 1
+            elif habit == "dropping":
+                model[4].weight.grad = None
+            optimizer.step()
+
+    with remote_cluster.connect() as worker:
+        named = nn.ModuleDict({habit: model})
+        optimizer = DistributedOptimizer(optim.SGD(model.parameters(), 0.1), named, worker)
+        fit(model, optimizer, lambda: (worker._router.uploader.finish(), early.append(sum(uploads))))
+    fit(plain, optim.SGD(plain.parameters(), 0.1), lambda: None)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
+    is_wasted = habit in ("clipping", "through data", "dropping")
+    assert [each == 2 * 4 * 700**2 for each in early] == [False, False, True, not is_wasted, True, not is_wasted]

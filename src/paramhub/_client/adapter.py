@@ -110,6 +110,15 @@ class WorkerAdapter:
         """
         return self._stepper.meet(offers, everyone)
 
+    @property
+    def has_remote_servers(self) -> bool:
+        """Whether any server so far has shared no memory with this worker."""
+        return self._router.has_remote_servers
+
+    def offer(self, tensor: Tensor, grad: Floats) -> None:
+        """Says which flat gradient will likely be pushed in this step, so that it can leave now."""
+        self._stepper.offer(tensor._layout, grad)
+
     def step(self, weight: float, clip: control.Clip | None) -> bool:
         """`Worker.step`, with a bound on the norm of the round's mean gradient."""
         return self._stepper.step(weight, clip)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from paramhub._client.uploader import Targets, Uploader
 from paramhub._core.errors import ClusterLost, Error, Failure
 from paramhub._protocol import control
 from paramhub._protocol.queries import Attach
@@ -41,8 +42,11 @@ class Links:
         self._member, self._memory, self._on_break, self._dial = member, memory, on_break, dial
         self._links: dict[Route, Link] = {}
         self.shares_memory = False  # whether any server so far was on this host
+        self.has_remote_servers = False  # and whether any was not
         self._failing_since: dict[int, float] = {}
         self._probes: dict[int, _Probe] = {}  # by failing server
+        self.own = range(0)  # the partitions that get this client's steps
+        self.uploader = Uploader(self._upload_targets)
         self._seen = 0  # the position of the last deferred error that was raised
 
     def refresh(self) -> bool:
@@ -80,6 +84,7 @@ class Links:
     def send(self, sent: Sent, need: int) -> None:
         links = self._links
         try:
+            self.uploader.pause()
             for route, request in sent:
                 (links.get(route) or self._open(route)).send(request, need, self._seen)
         except OSError as error:
@@ -99,6 +104,7 @@ class Links:
         except BaseException:
             self._break()
             raise
+        self.uploader.resume()
         if self._failing_since:
             for (_, server), _ in sent:
                 self._forgive(server)
@@ -113,14 +119,20 @@ class Links:
 
     def close(self) -> None:
         links, self._links = self._links, {}
+        self.uploader.abort()
         for link in links.values():
             link.close()
+
+    def _upload_targets(self) -> Targets:
+        found = ((self._links.get((each, at)) for at in self.map.replica_servers[each]) for each in self.own)
+        return [[link for link in links if link and not link.shares] for links in found]
 
     def _open(self, route: Route) -> Link:
         partition, server = route
         attach = Attach(self._member.number, self.map.epoch, partition)
         link = self._links[route] = self._dial(self._member, self.map.servers[server], attach, self._memory)
         self.shares_memory |= link.shares
+        self.has_remote_servers |= not link.shares
         return link
 
     def _break(self) -> None:

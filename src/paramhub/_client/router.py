@@ -41,12 +41,17 @@ class Router:
         self.buffers = Buffers(member.config.transport == "auto")
         self.in_flight: tuple[BackgroundRead, Sent] | None = None
         self._links = Links(member, self.buffers.memory.descriptor, lambda: self.buffers.abandon_replies())
+        self.uploader = self._links.uploader
         self._stage_numbers, self._drops = itertools.count(1), self.position.drops
         self._adopt_map()
 
     @property
     def shares_memory(self) -> bool:
         return self._links.shares_memory
+
+    @property
+    def has_remote_servers(self) -> bool:
+        return self._links.has_remote_servers
 
     def catch_up(self) -> None:
         """Makes the next request see the latest round. A worker needs to see only its own last step."""
@@ -73,8 +78,8 @@ class Router:
         def attempt() -> _T:
             if (epoch := links.map.epoch) not in by_epoch:
                 by_epoch[epoch] = [
-                    ShardRequest(each.shard, queries.Stage(number, each.query), each.inputs)  # type: ignore[arg-type]
-                    for each in build(self.shards)
+                    ShardRequest(shard, queries.Stage(number, action), inputs, uploaded=uploaded)  # type: ignore[arg-type]
+                    for shard, action, inputs, _, _, uploaded in build(self.shards)
                 ]
             if requests := by_epoch[epoch]:
                 self._exchange(links.to_all(requests, links.map.partitions if all_groups else self._with_values))
@@ -181,7 +186,7 @@ class Router:
         map = self._links.map
         self.shards = map.shards
         self.position.advance(map.position)
-        own = map.of_rank(self.member.joined.rank)
+        own = self._links.own = map.of_rank(self.member.joined.rank)
         self._with_values, self._with_state = (own, own) if self.is_worker else (map.master, map.with_state)
 
     def _route(self, build: RequestBuilder, state: bool = False) -> Sent:

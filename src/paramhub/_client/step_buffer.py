@@ -2,21 +2,23 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.plan import TableList, TensorLayout
+from paramhub._client.tensor_pushes import TensorPushes
 from paramhub._client.trimming import Trimmer
+from paramhub._client.uploader import WORTH_UPLOADING, Uploader
 from paramhub._core.spec import TensorSpec
-from paramhub._protocol.queries import Section, Step
+from paramhub._protocol.queries import INBOX_BITS, ROWS_INBOX, TENSORS_INBOX, Section, Step
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import Merge
 from paramhub._transport.link import ShardRequest
-from paramhub._transport.memory import NO_IDS, Buffer, Memory, Region
+from paramhub._transport.memory import NO_IDS, Buffer, Memory
 
 # What rounding has added to each tensor's pushes so far, by `TensorLayout.key`. The next push makes up for it.
 Residuals = dict[tuple[str, int, bool, int], Floats]
@@ -27,6 +29,7 @@ class _Rows(NamedTuple):
     merge: Merge
     ids: Buffer
     grads: Buffer  # both routed
+    uploaded: Sequence[int] = ()  # where each shard's inbox has its part of `grads`
 
     def by_table(self) -> Iterator[tuple[TableList, Ids, Floats]]:
         counts, count = self.merge.by_shard, len(self.tables.names)
@@ -47,21 +50,17 @@ class RoutedSums:
 
 
 class StepBuffer:
-    """One step's gradients, summed straight into the memory that is sent.
+    """One step's gradients, summed straight into the memory that is sent. Large ones are uploaded as they come."""
 
-    Tensors lie one after another in a region for each shard, so that any number of them are one array there.
-    """
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory, self._region = memory, memory.region()
-        self._tensor_regions: list[Region] = []
+    def __init__(self, memory: Memory, uploader: Uploader) -> None:
+        self._region, self._uploader, self._tensors = memory.region(), uploader, TensorPushes(memory, uploader)
         self._trimmer = Trimmer()
         self._lent: dict[tuple[str, ...], weakref.ref[RoutedSums]] = {}  # by the names of their tables
         self.clear(1)
 
     @property
     def nbytes(self) -> int:
-        return self._region.used + sum(region.used for region in self._tensor_regions)
+        return self._region.used + sum(region.used for region in self._tensors.regions)
 
     def lend(self, tables: TableList, values: int) -> RoutedSums | None:
         """Returns room for sums that are likely to be pushed in this step, so that pushing them needs no copy.
@@ -79,7 +78,7 @@ class StepBuffer:
             if sums := lent():  # The user has kept this gradient.
                 sums.buffer = Buffer(sums.buffer.array.copy())
         self._lent = {}
-        self._trimmer.trim([self._region, *self._tensor_regions], latest)
+        self._trimmer.trim([self._region, *self._tensors.regions], latest)
         self._region.used = 0
         self.names: dict[str, None] = {}
         self.not_finite: str | None = None  # the name of a parameter whose gradient is not
@@ -88,7 +87,8 @@ class StepBuffer:
         self._rows: list[_Rows] = []
         self._encoded: dict[str, tuple[TensorLayout, Floats]] = {}  # the tensors that travel rounded or masked
         self._masked: dict[str, Buffer] = {}
-        self._clear_tensors(shards)
+        self._uploaded_rows = [ROWS_INBOX << INBOX_BITS] * shards  # where the next rows go in each shard's inbox
+        self._tensors.clear(shards)
 
     def add_rows(self, tables: TableList, merge: Merge, grads: Floats, summed: bool = False) -> None:
         """`grads` has a row for each of the merged ids or, if `summed`, for each distinct one."""
@@ -110,20 +110,17 @@ class StepBuffer:
         elif layout.spec.bits < 32 or layout.spec.secure_range:
             self._encoded[name] = layout, (total := np.empty_like(grad))
             finite = moves.add_to_zero(grad, total)
-        elif name in self._tensors:
-            for part, (_, start, stop) in zip(self._parts_of(name), layout.ranges(self._shards), strict=True):
-                finite &= moves.add(grad[start:stop], part, False)
         else:
-            offsets = []
-            for shard, start, stop in layout.ranges(self._shards):
-                offsets.append((region := self._tensor_regions[shard]).used // 4)
-                finite &= moves.add_to_zero(grad[start:stop], region.extend(stop - start, FLOAT32))
-                self._tensor_names[shard].append(name)
-            self._tensors[name] = layout, offsets
+            finite = self._tensors.add(layout, grad)
         self.names[name] = None
         self.has_whole_rule |= layout.spec.rule.whole
         if not finite:
             self.not_finite = name
+
+    def offer(self, layout: TensorLayout, grad: Floats) -> None:
+        """Says what is likely to be pushed to a tensor, so that it can leave now. It changes no result."""
+        if layout.spec.bits == 32 and not layout.spec.secure_range:
+            self._tensors.offer(layout, grad)
 
     def secure_specs(self) -> list[TensorSpec]:
         """The secure tensors that were pushed to. It raises if a gradient cannot be masked."""
@@ -150,7 +147,8 @@ class StepBuffer:
         for shard in range(shards):
             sections: list[Section] = []
             inputs: list[Buffer] = []
-            for tables, merge, ids, grads in self._rows:
+            uploaded: dict[int, int] = {}
+            for tables, merge, ids, grads, addresses in self._rows:
                 start, stop = merge.id_edges[shard : shard + 2]
                 if start < stop:
                     if shards > 1:
@@ -160,10 +158,14 @@ class StepBuffer:
                         grads = Buffer(codec.encode_rows(grads.array, *arguments))
                     sections.append(Section(tables.names, merge.by_shard[shard].tobytes(), tables.bits))
                     inputs += ids, grads
-            if names := self._tensor_names[shard]:
+                    if addresses:
+                        uploaded[len(inputs) - 1] = addresses[shard]
+            if names := self._tensors.names[shard]:
                 sections.append(Section(tuple(names), bytes(8 * len(names))))
-                inputs += NO_IDS, self._tensor_regions[shard].contents(FLOAT32)
-            requests.append(ShardRequest(shard, Step(sections), inputs))
+                inputs += NO_IDS, self._tensors.regions[shard].contents(FLOAT32)
+                if self._tensors.upload_rest(shard):
+                    uploaded[len(inputs) - 1] = TENSORS_INBOX << INBOX_BITS
+            requests.append(ShardRequest(shard, Step(sections), inputs, uploaded=uploaded))
         for layout, grad in self._encoded.values():
             if not layout.spec.secure_range:
                 self._encode(layout, grad, residuals.get(layout.key), requests)
@@ -174,6 +176,7 @@ class StepBuffer:
                     Section((layout.name,), bytes(8), masked=True),
                     self._masked[layout.name].part(start, stop),
                 )
+        self._uploader.finish()
         return requests
 
     def pushed_rows(self) -> list[tuple[TableList, Ids]]:
@@ -194,12 +197,23 @@ class StepBuffer:
 
     def _append(self, tables: TableList, merge: Merge, routed: Buffer, finite: bool) -> None:
         (ids := self._region.take(len(merge.routed), INT64)).array[:] = merge.routed
-        self._rows.append(rows := _Rows(tables, merge, ids, routed))
+        self._rows.append(rows := _Rows(tables, merge, ids, routed, self._upload(tables, merge, routed.array)))
         before = len(self.names)
         self.names.update(dict.fromkeys(tables.names))
         self._has_repeats |= len(self.names) - before < len(tables.names)
         if not finite:
             self.not_finite = next(one.names[0] for one, _, values in rows.by_table() if not moves.all_finite(values))
+
+    def _upload(self, tables: TableList, merge: Merge, grads: Floats) -> Sequence[int]:
+        if grads.nbytes < WORTH_UPLOADING or tables.bits or merge.shards != len(addresses := self._uploaded_rows):
+            return ()
+        if not self._uploader.is_wanted(merge.shards):
+            return ()
+        parts = np.split(grads, merge.value_edges[1:-1])
+        for shard, part in enumerate(parts):
+            self._uploader.add(shard, addresses[shard], part)
+        self._uploaded_rows = [address + part.nbytes for address, part in zip(addresses, parts, strict=True)]
+        return addresses
 
     def _encode(
         self, layout: TensorLayout, grad: Floats, residual: Floats | None, requests: list[ShardRequest]
@@ -226,6 +240,8 @@ class StepBuffer:
                 if rows.merge.shards == shards and all(uses[name] == 1 for name in rows.tables.names):
                     self._rows.append(rows)
                 else:
+                    if rows.uploaded:
+                        self._uploader.note_waste()
                     for piece in rows.by_table():
                         pieces.setdefault(piece[0].names[0], []).append(piece)
             for its in pieces.values():
@@ -233,30 +249,7 @@ class StepBuffer:
                 merge = tables.merge(ids, np.array([len(ids)]), shards)
                 self.add_rows(tables, merge, np.concatenate([grads for _, _, grads in its]))
             self._has_repeats = False
-        if shards != self._shards:
-            tensors = [(layout, np.empty(layout.size, np.float32)) for layout, _ in self._tensors.values()]
-            for layout, grad in tensors:
-                for part, (_, start, stop) in zip(
-                    self._parts_of(layout.name), layout.ranges(self._shards), strict=True
-                ):
-                    grad[start:stop] = part
-            self._clear_tensors(shards)
-            for layout, grad in tensors:
-                self.add_values(layout, grad)
-
-    def _clear_tensors(self, shards: int) -> None:
-        while len(self._tensor_regions) < shards:
-            self._tensor_regions.append(self._memory.region())
-        for region in self._tensor_regions:
-            region.used = 0
-        self._shards = shards
-        self._tensors: dict[str, tuple[TensorLayout, list[int]]] = {}  # with its offset in each of its shards' regions
-        self._tensor_names: list[list[str]] = [[] for _ in range(shards)]
-
-    def _parts_of(self, name: str) -> Iterator[Floats]:
-        layout, offsets = self._tensors[name]
-        for offset, (shard, start, stop) in zip(offsets, layout.ranges(self._shards), strict=True):
-            yield self._tensor_regions[shard].contents(FLOAT32).array[offset : offset + stop - start]
+        self._tensors.lay_out(shards)
 
 
 def _add_section(request: ShardRequest, section: Section, values: Buffer) -> None:

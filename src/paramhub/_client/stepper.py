@@ -10,7 +10,7 @@ from msgspec import structs
 from paramhub._client.balance import Balance
 from paramhub._client.editor import Editor
 from paramhub._client.metrics import PendingMetrics
-from paramhub._client.plan import ReadPlan, TableList, TensorRead
+from paramhub._client.plan import ReadPlan, TableList, TensorLayout, TensorRead
 from paramhub._client.prefetch import Prefetcher
 from paramhub._client.reader import ServerReader
 from paramhub._client.step_buffer import Residuals, RoutedSums, StepBuffer
@@ -19,6 +19,7 @@ from paramhub._client.timer import PhaseTimer
 from paramhub._core.errors import CheckpointError, ClusterLost, JournalFull, OutOfMemory
 from paramhub._core.spec import Change, Spec, TensorSpec
 from paramhub._protocol import control, queries
+from paramhub._store.arrays import Floats
 from paramhub._transport.endpoint import Outdated
 from paramhub._transport.link import ShardRequest
 
@@ -89,6 +90,14 @@ class Stepper:
         finally:
             self._router.lock.release()
 
+    def offer(self, layout: TensorLayout, grad: Floats) -> None:
+        """See `StepBuffer.offer`. It never waits for another thread's step."""
+        if self._member.view.lost is None and self._router.lock.acquire(blocking=False):
+            try:
+                self._buffer.offer(layout, grad)
+            finally:
+                self._router.lock.release()
+
     def log(self, values: dict[str, Any]) -> None:
         if self.logged_meanwhile:
             self.logged_meanwhile.add(values)
@@ -141,6 +150,7 @@ class Stepper:
                     self._member.call(control.ReturnTasks(done), control.Reached)
                 raise
             finally:
+                self._router.uploader.end_step()
                 self._buffer.clear(self._router.shards, buffer.nbytes)
                 self.tasks.end_step(applied)
                 self._prefetcher.end_step(committed=self.steps > steps)
@@ -223,8 +233,8 @@ class Stepper:
 
     def _take_buffers(self) -> None:
         memory, self._prefetcher = self._router.buffers.memory, Prefetcher(self._reader)
-        self._buffer = StepBuffer(memory)
-        self._last_buffer = StepBuffer(memory)
+        self._buffer = StepBuffer(memory, self._router.uploader)
+        self._last_buffer = StepBuffer(memory, self._router.uploader)
         self._buffer.clear(self._router.shards)
 
     def _finish(self, unfinished: bool) -> None:

@@ -16,6 +16,9 @@ from paramhub._store.arrays import Ids
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 PIECE = 1 << 20  # bytes of a streamed output at a time, which stay in the cache on their way
+# A client that shares no memory has two inboxes on each server. An address is a box's number and a place in that box.
+ROWS_INBOX, TENSORS_INBOX, INBOXES = range(3)
+INBOX_BITS = 40
 Blob = tuple[Annotated[int, Meta(ge=INLINE, le=2**62)], Count]
 
 
@@ -68,6 +71,13 @@ class Values(Message, frozen=True):
     versions: list[int]
     forms: list[int]
     uses_disk: bool = False  # The server has lately read rows from its disk, so a `ReadAhead` would help.
+
+
+class Upload(Message, frozen=True):
+    """Bytes for an inbox follow, and there is no reply. A box is filled in order, and emptied by a step's `Stage`."""
+
+    address: Count
+    size: Count
 
 
 class ReadAhead(Message, frozen=True):
@@ -270,7 +280,7 @@ _Body = TypeVar("_Body", bound=Body)
 class Request(Struct, frozen=True, array_like=True):
     need: Count  # the position of the log that must be applied first
     seen: Count  # the position of the last deferred error that the client has raised
-    query: Query
+    query: Query | Upload
     inputs: list[Blob]
     outputs: list[Blob]
 

@@ -1,7 +1,6 @@
 """A server's side of one client's connection."""
 
 import socket
-import weakref
 from typing import Any
 
 import msgspec
@@ -9,26 +8,24 @@ import numpy as np
 
 from paramhub._core import limits
 from paramhub._core.errors import Failure, OutOfMemory
-from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Stage
+from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Stage, Step, Upload
+from paramhub._server.inbox import Blocks, Inboxes
 from paramhub._server.running import RunningState
-from paramhub._store.arrays import Bytes, zeros
+from paramhub._store.arrays import Bytes
 from paramhub._transport.channel import Channel
 from paramhub._transport.memory import ClientMemory
 from paramhub._transport.sockets import limit_idle_silence, limit_silence
 
 _attachments = msgspec.msgpack.Decoder(Attach)
 _requests = msgspec.msgpack.Decoder(Request)
-_FRESH = 1 << 16  # up to this size, new memory is as quick as used
-_KEPT = 4
-_KEPT_BYTES, _IDLE = 1 << 26, 8  # A block above this size is given back once this many requests have not needed it.
 
 
 class Connection:
     def __init__(self, channel: Channel, running: RunningState) -> None:
         self._channel, self._running = channel, running
         self._memory: ClientMemory | None = None
-        self._pool: list[tuple[Bytes, weakref.ref[Bytes], int]] = []  # each block with the request that last had it
-        self._requests = 0
+        self._blocks = Blocks()
+        self._inboxes = Inboxes(self._blocks)
 
     def serve(self, timeout: float) -> None:
         """Answers until the connection fails with `OSError`, as when the client's host is silent for `timeout`."""
@@ -39,7 +36,15 @@ class Connection:
         if not self._channel.local:
             (limit_idle_silence if attach.from_worker else limit_silence)(self._channel.socket, timeout)
         while True:
-            self._answer(attach, self._channel.receive(_requests))
+            request = self._channel.receive(_requests)
+            if type(upload := request.query) is Upload:
+                self._take(upload)
+            else:
+                self._answer(attach, request)
+
+    def _take(self, upload: Upload) -> None:
+        room = self._inboxes.room_for(upload.address, upload.size)
+        self._skip(upload.size) if room is None else self._channel.receive_into(room)
 
     def _answer(self, attach: Attach, request: Request) -> None:
         channel, count = self._channel, len(request.inputs)
@@ -49,15 +54,18 @@ class Connection:
             if isinstance(error, MemoryError) and isinstance(request.query, Stage):
                 error = self._running.state.room.explain(request.query.action, error)
             channel.send(Reply(failure=Failure.of(error)))
-            self._skip(request.inputs)
+            self._skip(sum(size for address, size in request.inputs if address == INLINE))
             return
+        finally:
+            if type(request.query) is Stage and type(request.query.action) is Step:
+                self._inboxes.end_step()
         for at, (address, _) in enumerate(request.inputs):
             if address == INLINE:
                 channel.receive_into(arrays[at])
         outputs: list[Any] = arrays[count:]
         reply, extras = self._running.answer(attach, request, arrays[:count], outputs)
         if reply.failure and reply.failure.kind == OutOfMemory.__name__:  # A last save needs what this has taken.
-            self._pool = []
+            self._blocks.clear()
             if self._memory:
                 self._memory.unmap()
         following = []
@@ -87,36 +95,20 @@ class Connection:
                 inline += size + -size % 64
         if total > limits.REQUEST_BYTES:
             raise ValueError(f"a request of {total:,} bytes is past the limit of {limits.REQUEST_BYTES:,}")
-        arrays, room, used = [], self._room(inline), 0
+        self._blocks.count_request()
+        arrays, room, used = [], self._blocks.take(inline), 0
         for address, size in blobs:
             if address == INLINE:
                 arrays.append(room[used : used + size])
                 used += size + -size % 64
-            elif self._memory and address % 4 == 0:
-                arrays.append(self._memory.view(address, size))
+            elif address % 4 == 0:
+                arrays.append((self._memory or self._inboxes).view(address, size))
             else:
                 raise ValueError("a request names memory that is not shared")
         return arrays
 
-    def _room(self, size: int) -> Bytes:
-        """Touching new pages costs more than filling them, so a block is used again once no view of it is left."""
-        if self._pool:
-            idle = self._requests - _IDLE
-            self._pool = [each for each in self._pool if len(each[0]) <= _KEPT_BYTES or each[2] > idle]
-        self._requests += 1
-        if size <= _FRESH:
-            return np.empty(size, np.uint8)
-        free = (
-            at for at, (block, lent, _) in enumerate(self._pool) if lent() is None and size <= len(block) <= 4 * size
-        )
-        at = next(free, None)
-        block = zeros(size + size // 8, np.uint8) if at is None else self._pool.pop(at)[0]
-        loan = np.frombuffer(block.data, np.uint8)
-        self._pool = [*self._pool[1 - _KEPT :], (block, weakref.ref(loan), self._requests)]
-        return loan
-
-    def _skip(self, blobs: list[Blob]) -> None:
-        rest, bin = sum(size for address, size in blobs if address == INLINE), np.empty(_FRESH, np.uint8)
+    def _skip(self, rest: int) -> None:
+        bin = np.empty(1 << 16, np.uint8)
         while rest > 0:
             self._channel.receive_into(bin[:rest])
             rest -= len(bin)

@@ -40,6 +40,11 @@ class ReadWriteLock:
             if self._waiting:
                 self._changed.notify_all()
 
+    def notify(self) -> None:
+        """Call it when a condition has come to hold without a write."""
+        with self._mutex:
+            self._changed.notify_all()
+
     def close(self) -> None:
         """Ends every wait, now or later, with `ConnectionError`."""
         with self._mutex:

@@ -153,9 +153,10 @@ def read(
             extras += [source] * (form != UNCHANGED)
         # What is published must be of one version, as changes are added to it.
         elif piece is not None and source is tensor.values and len(out) > _FEW_VALUES:
-            outputs[number] = _pieces(source, piece if request.outputs[number][0] == INLINE else None, out)
+            outputs[number] = _pieces(tensor, piece if request.outputs[number][0] == INLINE else None, out)
             reply.streamed.append(number)
         else:
+            tensor.finish_round(0, len(out))
             moves.copy(source, out)
         number += 1
     return reply, extras
@@ -182,6 +183,7 @@ def _read_tensor(tensor: TensorShard, known: int, bits: int, size: int) -> tuple
     if known == tensor.version:
         return UNCHANGED, tensor.values
     if 8 <= bits < 32:
+        tensor.finish_round(0, size)
         return ROUNDED, codec.encode_blocks(tensor.values, bits)
     published = tensor.published if bits == tensor.spec.bits else None
     if published is not None and tensor.change and tensor.change[0] == known:
@@ -189,10 +191,11 @@ def _read_tensor(tensor: TensorShard, known: int, bits: int, size: int) -> tuple
     return FULL, tensor.values if published is None else published
 
 
-def _pieces(source: Floats, piece: Floats | None, out: Floats) -> Iterator[np.ndarray]:
+def _pieces(tensor: TensorShard, piece: Floats | None, out: Floats) -> Iterator[np.ndarray]:
     """What to send: each piece in turn or, with no `piece` to copy it to, a byte once it is in `out`."""
-    for start in range(0, len(source), PIECE // 4):
-        values = source[start : start + PIECE // 4]
+    for start in range(0, len(tensor.values), PIECE // 4):
+        values = tensor.values[start : start + PIECE // 4]
+        tensor.finish_round(start, start + len(values))
         target = out[start : start + len(values)] if piece is None else piece[: len(values)]
         target[:] = values
         yield _READY if piece is None else target

@@ -13,7 +13,7 @@ from paramhub._protocol import entries
 from paramhub._protocol.base import StageKey
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.staging import Staged, StagedStep
-from paramhub._store.applying import Applied, Clip, PreparedRound
+from paramhub._store.applying import Applied, Clip, PreparedRound, Remainder
 from paramhub._store.arrays import Bytes, Ids
 from paramhub._store.descriptor import MEAN
 from paramhub._store.pager import Pager
@@ -32,6 +32,8 @@ class Replica:
         self.staged: dict[StageKey, Staged] = {}
         self.tracker: Tracker | None = None  # of the changes that the next delta will hold
         self.before_update: Callable[[AnyShard, Ids], None] | None = None
+        # What the last round has left to do, with all that must live until then:
+        self._unfinished: tuple[list[Remainder], object] | None = None
         self._overflowed: weakref.WeakSet[AnyShard] = weakref.WeakSet()
 
     def prepare_round(self, round: entries.Round, now: int) -> PreparedRound | None:
@@ -43,16 +45,27 @@ class Replica:
         return self.parameters.plan(round.names).prepare(steps, weights, clip) if steps else None
 
     def apply_round(self, round: entries.Round, prepared: PreparedRound | None, now: int) -> Failure | None:
-        """Returns what a rule raised. A lack of memory raises, as to go on would lose a step."""
-        applied = prepared.apply(now, self.before_update) if prepared else Applied([], [])
-        for key, _, _ in round.steps:
-            self.staged.pop(key, None)
-        for shard in applied.overflowed:
-            if shard not in self._overflowed:
-                self._overflowed.add(shard)
-                _log.warning("%r has overflowed to infinity or NaN; its learning rate may be too high", shard.spec.name)
+        """Returns what a rule raised. A lack of memory raises, as to go on would lose a step.
+
+        It may leave the round `unfinished`.
+        """
+        applied = prepared.apply(now, self.before_update, defer=True) if prepared else Applied([], [], [])
+        steps = [self.staged.pop(key, None) for key, _, _ in round.steps]
+        self._unfinished = (applied.remainders, (prepared, steps)) if applied.remainders else None
+        self._warn_of_overflow(applied.overflowed)
         failures = [_explained(shard, error, in_part) for shard, error, in_part in applied.failures]
         return failures[0] if failures else None
+
+    @property
+    def unfinished(self) -> bool:
+        return self._unfinished is not None
+
+    def finish_round(self) -> None:
+        """Does what `apply_round` has left. Only one thread at a time may call it."""
+        if self._unfinished:
+            for remainder in self._unfinished[0]:
+                self._warn_of_overflow(remainder.finish())
+            self._unfinished = None
 
     def measure(self, round: entries.Round, now: int) -> dict[int, int]:
         """This shard's part of the squared norm of the gradients that the round clips."""
@@ -92,6 +105,12 @@ class Replica:
         if self.tracker:
             self.tracker.close()
         self.tracker = Tracker(self.parameters.by_name) if wanted else None
+
+    def _warn_of_overflow(self, shards: list[AnyShard]) -> None:
+        for shard in shards:
+            if shard not in self._overflowed:
+                self._overflowed.add(shard)
+                _log.warning("%r has overflowed to infinity or NaN; its learning rate may be too high", shard.spec.name)
 
     def _unmask(self, round: entries.Round) -> None:
         """Gives the round's heaviest step one push for each secure tensor, which has the effect of all masked ones."""

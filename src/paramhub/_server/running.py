@@ -93,6 +93,11 @@ class RunningState:
         done = state.apply(entry)  # After an exception the lock stays taken, so nobody reads half an entry.
         del self.busy[thread]
         self.lock.release_write()
+        if state.unfinished:
+            self.busy[thread] = entry
+            state.finish_round()
+            del self.busy[thread]
+            self.lock.notify()
         if done:
             self._report(done)
             self._rehearse()
@@ -135,7 +140,7 @@ class RunningState:
         return True
 
     def _alone(self, work: Callable[[], _T], position: int = 0) -> _T:
-        self.lock.acquire_write(lambda: self.state.position >= position)
+        self.lock.acquire_write(lambda: self.state.position >= position and not self.state.unfinished)
         try:
             return work()
         finally:
@@ -143,7 +148,7 @@ class RunningState:
 
     def _between_rounds(self, work: Callable[[], _T], ready: Callable[[], bool] = lambda: True) -> _T:
         """Reads go on meanwhile, but no other such work does."""
-        self.lock.acquire_read(ready)
+        self.lock.acquire_read(lambda: not self.state.unfinished and ready())
         try:
             with self._taking:
                 return work()

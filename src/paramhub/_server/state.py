@@ -1,6 +1,7 @@
 """All that a server holds, as a state machine: the log's entries change it, and requests are answered from it.
 
 The caller waits until an entry or a request is ready. It lets nothing else in beside an entry or an `EXCLUSIVE` query.
+While a round is `unfinished`, it calls `finish_round`, and lets nothing in but a `Read`.
 """
 
 import math
@@ -67,6 +68,7 @@ class ServerState:
         self.room = Room(self.index, on_host, self._group, pager)
         self.taken: dict[int, snapshots.Taken] = {}  # by position, until they are written
         self.scans: list[Scan] = []
+        self.unfinished = False  # whether the last round has left a `Remainder`
         self.copier: ReplicaCopier | None = None
         self._copy_started_at = 0  # the position of the `StartCopy` that is under way
         # By member, partition and the member's new shard:
@@ -106,7 +108,9 @@ class ServerState:
         if self.position < request.need:
             return False
         query = request.query
-        if type(query) is not queries.Read or not query.after:
+        if type(query) is not queries.Read:
+            return not self.unfinished
+        if not query.after:
             return True
         return self._settled.get(attach.member, 0) >= query.after or not self.map or self.map.epoch != attach.epoch
 
@@ -190,6 +194,14 @@ class ServerState:
         self.pager.settle()
         return done
 
+    def finish_round(self) -> None:
+        """After an exception, the server must stop."""
+        start = time.perf_counter()
+        for replica in self.replicas.values():
+            replica.finish_round()
+        self.unfinished = False
+        self._recorder.span("server.update", start, time.perf_counter())
+
     def note_sizes(self, live: ShardMap | None) -> None:
         """Only a shard's first replica in the `live` map counts its rows, so that replicas do not count twice."""
         map = live if live and self.map and live.epoch == self.map.epoch else self.map
@@ -232,7 +244,9 @@ class ServerState:
             start = time.perf_counter()
             if failure := self.replicas[partition].apply_round(round, prepared, now):
                 self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
-            if prepared:
+            if self.replicas[partition].unfinished:
+                self.unfinished = True
+            elif prepared:
                 self._recorder.span("server.update", start, time.perf_counter())
         for (member, number), _, _ in round.steps:
             if number > self._settled.get(member, 0):

@@ -4,6 +4,7 @@
 rule then runs those jobs. Python sees a single shard only if that has hooks.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,6 +15,8 @@ import numpy as np
 from paramhub._core.spec import BLOCK
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.clipping import sum_squares
+from paramhub._store.cores import Pass
+from paramhub._store.descriptor import Records
 from paramhub._store.jobs import gradients
 from paramhub._store.pushes import Pushes, tensor_pushes
 from paramhub._store.shards import AnyShard
@@ -26,6 +29,7 @@ from paramhub._store.update import Update
 _Round = TableRound | TensorRound
 BeforeUpdate = Callable[[AnyShard, Ids], None]
 _AS_IT_IS = np.empty(0)  # in place of the weights of a round whose one step needs no sum
+_WORTH_DEFERRING = 2**21  # values
 
 
 class Clip(NamedTuple):
@@ -35,9 +39,37 @@ class Clip(NamedTuple):
     factor: float
 
 
+class Remainder:
+    """A rule's run over large tensors, which is left until the round counts as applied.
+
+    It cannot be refused, and it is done piece by piece. So a reply takes the first values while the rest is updated.
+    """
+
+    def __init__(self, update: Update, jobs: Records, costs: Ids, tensors: Sequence[AnyShard]) -> None:
+        self._jobs, self._tensors = jobs, [each for each in tensors if isinstance(each, TensorShard)]
+        starts = (costs - costs[0]).tolist()
+        self._pass: Pass[bool] = update.deferred(jobs, starts[-1])
+        for tensor, (start, stop) in zip(self._tensors, itertools.pairwise(starts), strict=True):
+            if start < stop:
+                steps = (stop - start) // len(tensor.values)
+                tensor.remainder = functools.partial(self._finish_values, start, steps, tensor.spec.block)
+
+    def finish(self) -> list[AnyShard]:
+        """Returns the tensors that have overflowed."""
+        self._pass.run(in_order=True)
+        for tensor in self._tensors:
+            tensor.remainder = None
+        return [self._tensors[number // TensorRound.JOBS_EACH] for number in self._jobs["overflowed"].nonzero()[0]]
+
+    def _finish_values(self, first: int, steps: int, block: int, start: int, stop: int) -> None:
+        """A block belongs to the part in which it begins."""
+        self._pass.finish_span(first + start // block * block * steps, first + stop * steps)
+
+
 class Applied(NamedTuple):
     failures: list[tuple[AnyShard, Exception, bool]]  # The flag says whether the shard was changed in part.
     overflowed: list[AnyShard]
+    remainders: list[Remainder]
 
 
 class _KindPlan:
@@ -56,7 +88,13 @@ class _KindPlan:
         self._groups = [(self.shards[first].prepare(), first, stop) for first, stop in edges]
 
     def run_rules(
-        self, round: _Round, now: int, clip: Clip | None, before_update: BeforeUpdate | None, applied: Applied
+        self,
+        round: _Round,
+        now: int,
+        clip: Clip | None,
+        before_update: BeforeUpdate | None,
+        defer: bool,
+        applied: Applied,
     ) -> None:
         round.store_new(self._make_room, self._narrow)
         (jobs, costs, any_hooked), each, hooked, overflowed = round.jobs(now), round.JOBS_EACH, [], False
@@ -81,6 +119,11 @@ class _KindPlan:
                 if isinstance(shard, TensorShard) and shard.spec.rule.whole:
                     (grad,) = gradients(jobs[each * first : each * stop])
                     update.whole(shard.values, shard.state, grad, shard.spec.shape, shard.t)
+                elif (
+                    cost >= _WORTH_DEFERRING and defer and self.kind is TensorRound and not (hooked or update.may_raise)
+                ):
+                    own = jobs[each * first : each * stop], costs[first : stop + 1], self.shards[first:stop]
+                    applied.remainders.append(Remainder(update, *own))
                 else:
                     overflowed |= update.run(jobs[each * first : each * stop], cost)
             except MemoryError:
@@ -132,15 +175,17 @@ class PreparedRound(NamedTuple):
     clip: Clip | None
     unusable: list[tuple[AnyShard, Exception, bool]]
 
-    def apply(self, now: int, before_update: BeforeUpdate | None = None) -> Applied:
+    def apply(self, now: int, before_update: BeforeUpdate | None = None, defer: bool = False) -> Applied:
         """Sums the steps in their order, and runs each parameter's rule once. `now` is the round's log position.
+
+        With `defer`, it may leave `remainders`, and the caller must keep this round alive until they are finished.
 
         Raises:
             MemoryError: The round may then be applied in part.
         """
-        applied = Applied(list(self.unusable), [])
+        applied = Applied(list(self.unusable), [], [])
         for plan, round in self.rounds:
-            plan.run_rules(round, now, self.clip, before_update, applied)
+            plan.run_rules(round, now, self.clip, before_update, defer, applied)
         return applied
 
     def measure(self, names: Collection[str]) -> dict[int, int]:

@@ -1,8 +1,10 @@
 """Shares large passes among the cores."""
 
+import bisect
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import queue
@@ -27,18 +29,35 @@ def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1,
     """
     if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
-    number = min(int(count * values_each) // _GRAIN, count, threads() if few else _MOST_PARTS)
-    helpers = _helpers()
-    parts = [_Part(work, count * part // number, count * (part + 1) // number) for part in range(number)]
-    waiting = collections.deque(parts)
-    try:
-        # Helpers take parts from the back and the caller from the front, so a core mostly gets the same data again.
-        helpers.offer(waiting, min(threads(), number) - 1)
-        _work_through(waiting.popleft)
-    finally:
-        for part in parts:  # No other thread may still be writing when this returns, even after Ctrl-C.
+    return Pass(work, count, values_each, threads() if few else _MOST_PARTS).run()
+
+
+class Pass(Generic[_T]):
+    """The parts of `in_parts`, for a caller that lets other threads wait for the first of them."""
+
+    def __init__(
+        self, work: Callable[[int, int], _T], count: int, values_each: float = 1, most: int = _MOST_PARTS
+    ) -> None:
+        number = max(min(int(count * values_each) // _GRAIN, count, most), 1)
+        self._edges = [count * part // number for part in range(number + 1)]
+        self._parts = [_Part(work, start, stop) for start, stop in itertools.pairwise(self._edges)]
+
+    def run(self, in_order: bool = False) -> list[_T]:
+        """Unless `in_order`, helpers take parts from the back, so that a core mostly gets the same data again."""
+        waiting = collections.deque(self._parts)
+        try:
+            _helpers().offer(waiting.popleft if in_order else waiting.pop, min(threads(), len(waiting)) - 1)
+            _work_through(waiting.popleft)
+        finally:
+            for part in self._parts:  # No other thread may still be writing when this returns, even after Ctrl-C.
+                part.finish()
+        return [part.result() for part in self._parts]
+
+    def finish_span(self, start: int, stop: int) -> None:
+        """Does the work on `range(start, stop)` in this thread, or waits for the threads that are at it."""
+        for part in self._parts[max(bisect.bisect(self._edges, start) - 1, 0) : bisect.bisect_left(self._edges, stop)]:
             part.finish()
-    return [part.result() for part in parts]
+            part.result()
 
 
 class _Part(Generic[_T]):
@@ -75,21 +94,21 @@ class _Helpers:
     """Threads that take parts. Each is started when there is first work for it."""
 
     def __init__(self) -> None:
-        self._offers: queue.SimpleQueue[collections.deque[_Part[Any]]] = queue.SimpleQueue()
+        self._offers: queue.SimpleQueue[Callable[[], _Part[Any]]] = queue.SimpleQueue()
         self._started = 0
 
-    def offer(self, parts: collections.deque[_Part[Any]], wanted: int) -> None:
+    def offer(self, take: Callable[[], _Part[Any]], wanted: int) -> None:
         with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
             while self._started < wanted:
                 memory.require_for_thread()
                 threading.Thread(target=self._help, name="paramhub helper", daemon=True).start()
                 self._started += 1
         for _ in range(min(wanted, self._started)):
-            self._offers.put(parts)
+            self._offers.put(take)
 
     def _help(self) -> None:
         while True:
-            _work_through(self._offers.get().pop)
+            _work_through(self._offers.get())
 
 
 @functools.cache

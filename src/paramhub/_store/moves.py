@@ -35,6 +35,15 @@ def add(source: Floats, target: Floats, to_zero: bool) -> bool:
     return add_row(target, 0, source, 0, len(source), 1, to_zero)  # type: ignore[no-any-return]
 
 
+@kernel
+def equal(these: Floats, those: Floats) -> bool:
+    """As `np.array_equal` for arrays of one length, but with no array of booleans between."""
+    differences = np.int32(0)
+    for i in range(len(these)):
+        differences |= np.int32(these[i] != those[i])
+    return not differences
+
+
 def all_finite(values: Floats) -> bool:
     return bool(np.isfinite(values).all()) if len(values) < _FEW else _all_finite(values)
 

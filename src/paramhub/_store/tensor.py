@@ -26,6 +26,7 @@ class TensorShard(Shard[TensorSpec]):
         self.values = _zeros(stop - self.start)
         self.state = _zeros(spec.state_before(stop) - self._state_start)
         self.observers: list[Callable[[], None]] = []  # Each is called before a write.
+        self.remainder: Callable[[int, int], None] | None = None  # see `finish_round`
         self.published: Floats | None = None
         self.change: tuple[int, Bytes] | None = None
         self._published_version = 0
@@ -66,6 +67,11 @@ class TensorShard(Shard[TensorSpec]):
         self.change = None
         if republish and self.published is not None:
             self.published[:] = self.values
+
+    def finish_round(self, start: int, stop: int) -> None:
+        """Call it before reading these values, if the last round may have left a `Remainder`."""
+        if remainder := self.remainder:
+            remainder(start, stop)
 
     def check(self, ids: Ids, values: Floats) -> None:
         if len(values) != len(self.values):

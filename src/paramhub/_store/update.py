@@ -16,7 +16,7 @@ from paramhub._core.rule import RuleKind
 from paramhub._core.spec import Dtype, RuleSpec
 from paramhub._store.arrays import Floats
 from paramhub._store.compiling import compile_loop
-from paramhub._store.cores import in_parts
+from paramhub._store.cores import Pass, in_parts
 from paramhub._store.descriptor import Records
 from paramhub._store.jobs import JOB
 
@@ -96,12 +96,18 @@ class Update:
 
     def run(self, jobs: Records, cost: int) -> bool:
         """Runs the rule on jobs that take as long as `cost` consecutive values. Returns whether one has overflowed."""
-        work = functools.partial(self._loop, jobs, self._spec.slots, self._spec.slot_width or 0, self._arguments)
         try:
             # If a rule raises, each part stops at its first bad row. Replicas have equal parts, so they stay equal.
-            return any(in_parts(work, cost))
+            return any(in_parts(self._work(jobs), cost))
         except Exception as error:
             raise blame(f"the rule {self._spec.name}", error) from None
+
+    def deferred(self, jobs: Records, cost: int) -> Pass[bool]:
+        """The work of `run`, not yet begun. It is for rules that cannot raise."""
+        return Pass(self._work(jobs), cost)
+
+    def _work(self, jobs: Records) -> Callable[[int, int], bool]:
+        return functools.partial(self._loop, jobs, self._spec.slots, self._spec.slot_width or 0, self._arguments)
 
     def whole(self, values: Floats, state: Floats, grad: Floats, shape: tuple[int, ...], t: int) -> None:
         """Runs the rule on copies, so that an exception changes nothing."""

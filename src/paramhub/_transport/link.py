@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from paramhub._protocol.queries import INLINE, PIECE, Action, Attach, Query, Reply
+from paramhub._protocol.queries import INLINE, PIECE, Action, Attach, Query, Reply, Upload
 from paramhub._protocol.shard_map import ServerAddress
 from paramhub._store.arrays import Bytes
-from paramhub._transport.channel import Channel
+from paramhub._transport.channel import Channel, shut_down
 from paramhub._transport.membership import Membership
 from paramhub._transport.memory import Buffer
 from paramhub._transport.sockets import dial, dial_local, limit_silence
@@ -31,6 +31,7 @@ class ShardRequest(NamedTuple):
     outputs: Sequence[Buffer] = ()
     # The pieces of a streamed output are also copied, as they arrive, to the array under its number here.
     mirrors: Mapping[int, np.ndarray] = {}
+    uploaded: Mapping[int, int] = {}  # the addresses of some inputs in the inboxes of a link that `has_uploads`
 
 
 def silence_limit(timeout: float) -> float:
@@ -47,6 +48,8 @@ class Link:
         local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
         self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
         self.shares = local is not None
+        self.has_uploads = False  # whether it gets all that the current step uploads
+        self._failure: OSError | None = None  # of an upload
         if local and memory is not None:
             socket.send_fds(local.socket, [b"m"], [memory])
         else:
@@ -54,15 +57,31 @@ class Link:
         self._channel.send(structs.replace(attach, from_worker=member.role == "worker"))
 
     def send(self, request: ShardRequest, need: int, seen: int = 0) -> None:
-        shares, inputs, outputs, inline = self.shares, [], [], []
+        if self._failure:
+            raise self._failure
+        shares, inputs, outputs, inline = self.shares, list[tuple[int, int]](), [], []
         for array, address in request.inputs:
-            inputs.append((address if shares else INLINE, array.nbytes))
-            if address == INLINE or not shares:
+            if not shares:
+                address = request.uploaded.get(len(inputs), INLINE) if self.has_uploads else INLINE
+            inputs.append((address, array.nbytes))
+            if address == INLINE:
                 inline.append(array)
         for array, address in request.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
         # The server decodes this tuple as a `Request`.
         self._channel.send((need, seen, request.query, inputs, outputs), inline)
+
+    def upload(self, address: int, data: np.ndarray) -> None:
+        """Its failure is raised by the next `send`."""
+        try:
+            if not self._failure:
+                self._channel.send((0, 0, Upload(address, data.nbytes), (), ()), [data])
+        except Exception as error:  # Whatever it was, the server now has a part of a message.
+            self._failure = error if isinstance(error, OSError) else ConnectionError(repr(error))
+
+    def cut(self) -> None:
+        """Ends an upload that another thread is at."""
+        shut_down(self._channel.socket)
 
     def receive(self, request: ShardRequest) -> Response:
         """Waits for the reply to `request`, and fills in its outputs."""

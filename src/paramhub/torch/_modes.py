@@ -19,6 +19,7 @@ from paramhub.torch import _entries
 from paramhub.torch._checkpoints import Checkpoints
 from paramhub.torch._claims import Claim, Claims
 from paramhub.torch._host import to_host
+from paramhub.torch._offers import Offers
 from paramhub.torch._registry import Registry, Write
 from paramhub.torch._settings import Settings
 from paramhub.torch._shared import SharedTable, SharedTensor
@@ -183,6 +184,7 @@ class ServerSteps(Mode):
 
     def __init__(self, wrapped: Wrapped) -> None:
         super().__init__(wrapped)
+        self._offers = Offers(self.registry.adapter)
         for each in wrapped.optimizers:
             self.take_loaded(each, {}, {}, not all(map(_entries.is_blank, each.state.values())))
         for table in self._tables(self.claims.all.values()):
@@ -199,6 +201,7 @@ class ServerSteps(Mode):
                     part.tensor.push(to_host(grad))
                 if grad is not None or claim.parameter.requires_grad:
                     tensors.append(part)
+        self._offers.end_step(tensors)
         tables = self._tables(claims)
         if weight:
             _push_gradients(tables)
@@ -221,6 +224,7 @@ class ServerSteps(Mode):
         optimizer.state = self.states[optimizer]  # type: ignore[assignment]
 
     def unwrap(self) -> None:
+        self._offers.stop()
         for optimizer, state in self.states.items():
             try:
                 kept = dict(state) if self.settings.has_stepped or state.edited() else {}
