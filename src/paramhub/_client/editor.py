@@ -10,6 +10,7 @@ from paramhub._core.code import Definition
 from paramhub._core.spec import Change, Decay, Spec, TableSpec
 from paramhub._protocol import control, queries
 from paramhub._store.arrays import Bytes
+from paramhub._store.rehearsal import help_server
 from paramhub._transport.link import ShardRequest
 from paramhub._transport.memory import Region
 
@@ -63,8 +64,13 @@ class Editor:
 
     def create(self, spec: Spec, staging: Staging, replace: bool = False) -> control.Opened:
         """Creates a parameter, unless one of this name exists and `replace` is False."""
+
+        def meanwhile() -> None:
+            if self._router.shares_memory and self._router.is_worker:
+                help_server(for_tables=isinstance(spec, TableSpec))
+
         return self._stage(
-            staging, lambda stage, epoch: self._router.open(control.Declare(spec, stage, epoch, replace))
+            staging, lambda stage, epoch: self._router.open(control.Declare(spec, stage, epoch, replace)), meanwhile
         )
 
     def configure(self, name: str, change: Callable[[Spec], Change]) -> None:
@@ -84,7 +90,9 @@ class Editor:
         self._router.broadcast(queries.Prepare(name, change), all_groups=True)
         self._router.position.call(control.Set({name: change}))
 
-    def _stage(self, staging: Staging, commit: Callable[[int, int], _T]) -> _T:
+    def _stage(
+        self, staging: Staging, commit: Callable[[int, int], _T], meanwhile: Callable[[], None] | None = None
+    ) -> _T:
         """`commit` returns once the servers are done with the action."""
         with self._router.lock:
             self._router.catch_up()
@@ -93,7 +101,7 @@ class Editor:
             region, buffers.actions = buffers.actions, buffers.memory.region()
             region.used = 0
             try:
-                outcome = self._router.stage(lambda shards: staging(region, shards), commit, all_groups=True)
+                outcome = self._router.stage(lambda shards: staging(region, shards), commit, True, meanwhile)
             except Exception:
                 buffers.actions = region
                 raise

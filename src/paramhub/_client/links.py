@@ -70,9 +70,9 @@ class Links:
             ((each, server), requests[each % map.shards]) for each in partitions for server in map.replica_servers[each]
         ]
 
-    def exchange(self, sent: Sent, need: int) -> list[Response]:
+    def exchange(self, sent: Sent, need: int, meanwhile: Callable[[], None] | None = None) -> list[Response]:
         """Raises what failed on a server, be it this request or a rule in an earlier round."""
-        self.send(sent, need)
+        self.send(sent, need, meanwhile)
         responses, failure = self.receive(sent), None
         for reply, _ in responses:
             if reply.deferred and reply.deferred[0] > self._seen:  # Every replica gives the same one.
@@ -81,12 +81,15 @@ class Links:
             raise failure.exception()
         return responses
 
-    def send(self, sent: Sent, need: int) -> None:
+    def send(self, sent: Sent, need: int, meanwhile: Callable[[], None] | None = None) -> None:
+        """`meanwhile` is called once all requests are on their way."""
         links = self._links
         try:
             self.uploader.pause()
             for route, request in sent:
                 (links.get(route) or self._open(route)).send(request, need, self._seen)
+            if meanwhile:
+                meanwhile()
         except OSError as error:
             self._fail(route[1], error)
         except BaseException:

@@ -68,10 +68,17 @@ class Router:
         """Sends each request to the first replica of its shard. With `state`, that has the optimiser's state."""
         return self._retry(lambda: self._exchange(self._route(build, state)))
 
-    def stage(self, build: RequestBuilder, commit: Callable[[int, int], _T], all_groups: bool = False) -> _T:
+    def stage(
+        self,
+        build: RequestBuilder,
+        commit: Callable[[int, int], _T],
+        all_groups: bool = False,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> _T:
         """Stages a step or an action on every replica, and then calls `commit` with the stage's number and epoch.
 
         A step goes to this worker's server group, and an action to `all_groups`. After an error, nothing stays staged.
+        `meanwhile` is called while the servers check it.
         """
         number, links, by_epoch = next(self._stage_numbers), self._links, dict[int, list[ShardRequest]]()
 
@@ -82,7 +89,8 @@ class Router:
                     for shard, action, inputs, _, _, uploaded in build(self.shards)
                 ]
             if requests := by_epoch[epoch]:
-                self._exchange(links.to_all(requests, links.map.partitions if all_groups else self._with_values))
+                sent = links.to_all(requests, links.map.partitions if all_groups else self._with_values)
+                links.exchange(sent, self.position.needed, meanwhile)
             return commit(number, epoch)
 
         try:

@@ -48,6 +48,11 @@ def kernel(function: F, *, cache: bool = True) -> F:
     return cast(F, compiled)
 
 
+def awaits_compiling(function: Callable[..., Any]) -> bool:
+    """Whether a kernel has never been compiled, and another process with this cache would get it if this one did so."""
+    return not cast(Any, function).overloads and cast(Any, function)._cache.is_empty()
+
+
 class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
     twin: Any
 
@@ -116,6 +121,11 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
             draft.write_bytes(caching.dumps(result._reduce()))
             draft.replace(file)
 
+    def is_empty(self) -> bool:
+        read_only, writable = _cache_folders(self._source)
+        pattern = f"{self._stem(registry.cpu_target.target_context.codegen())}.*.nbc"
+        return writable is not None and not any(any(folder.glob(pattern)) for folder in (*read_only, writable))
+
     def _lock(self, file: Path) -> None:
         """Waits while another process compiles the same kernel. It may be frozen, so the wait is limited."""
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -129,8 +139,14 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         return None
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
-        key = repr((signature, codegen.magic_tuple(), numba.__version__, _source_stamp(self._source.parent)))
-        return f"{self._name}.{hashlib.sha256(key.encode()).hexdigest()[:24]}.nbc"
+        return f"{self._stem(codegen)}.{_digest(signature)}.nbc"
+
+    def _stem(self, codegen: Any) -> str:
+        return f"{self._name}.{_digest((codegen.magic_tuple(), numba.__version__, _source_stamp(self._source.parent)))}"
+
+
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:20]
 
 
 @functools.cache

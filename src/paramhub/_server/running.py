@@ -14,6 +14,7 @@ from paramhub._checkpoint import parts
 from paramhub._core import code, memory
 from paramhub._core.errors import ClusterLost, Failure
 from paramhub._core.settings import MemorySettings
+from paramhub._core.spec import TableSpec
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.queries import Attach, Reply, Request
 from paramhub._protocol.shard_map import ShardMap
@@ -25,7 +26,7 @@ from paramhub._server.read_ahead import ReadAhead
 from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
 from paramhub._store.arrays import Bytes
-from paramhub._store.rehearsal import rehearse
+from paramhub._store.rehearsal import rehearse_serving
 from paramhub._store.scan import Scan
 from paramhub._store.table import TableShard
 from paramhub._transport.link import Link, Response, ShardRequest
@@ -69,6 +70,8 @@ class RunningState:
         finally:
             del self.busy[thread]
             lock.release_write() if exclusive else lock.release_read()
+        if type(request.query) is queries.Stage and type(action := request.query.action) is queries.Create:
+            self._rehearse({isinstance(action.spec, TableSpec)})
         if state.read_ahead and (cold := state.read_ahead.pop(attach.member, None)):
             self._read_ahead.start(attach.member, cold)
         elif state.pager.has_work:
@@ -100,7 +103,8 @@ class RunningState:
             self.lock.notify()
         if done:
             self._report(done)
-            self._rehearse()
+            stores = [replica.parameters for replica in state.replicas.values()] if len(self._rehearsed) < 2 else []
+            self._rehearse({isinstance(shard, TableShard) for each in stores[:1] for shard in each.by_name.values()})
         elif type(entry) is entries.StartCopy and state.copier:
             if state.pager.folder:
                 state.copier.alone = self._alone
@@ -120,15 +124,15 @@ class RunningState:
             if not self._start(self._write, event, position=event.snapshot):
                 self._write(control.Write(event.snapshot, ""))  # With no folder, it only frees the snapshot.
 
-    def _rehearse(self) -> None:
-        """Compiles the kernels for a new kind of parameter, while the workers compile theirs."""
-        stores = [replica.parameters for replica in self.state.replicas.values()] if len(self._rehearsed) < 2 else []
-        kinds = {isinstance(shard, TableShard) for each in stores[:1] for shard in each.by_name.values()}
+    def _rehearse(self, kinds: set[bool]) -> None:
+        """Compiles the kernels for tables (True) or tensors once there are any, while the workers compile theirs."""
         for for_tables in kinds - self._rehearsed:
             self._rehearsed.add(for_tables)
             with contextlib.suppress(RuntimeError):  # Without a thread, the first step compiles them.
                 memory.require_for_thread()
-                threading.Thread(target=rehearse, args=(for_tables,), name="paramhub compiler", daemon=True).start()
+                threading.Thread(
+                    target=rehearse_serving, args=(for_tables,), name="paramhub compiler", daemon=True
+                ).start()
 
     def _start(self, work: Callable[..., None], *args: object, position: int) -> bool:
         try:

@@ -1,26 +1,62 @@
-"""Runs a tiny read and a tiny round, so that their kernels are compiled before a worker's first step needs them."""
+"""Runs kernels on tiny inputs, so that they are compiled before a first step needs them.
+
+A process compiles one kernel at a time. So on a first run, workers that would only wait rehearse too, and the processes
+of a host pass each other their code through the cache on the disk.
+"""
+
+import functools
 
 import numpy as np
 
+from paramhub._core.jit import awaits_compiling
 from paramhub._core.spec import NO_RULE, InitSpec, TableSpec, TensorSpec
+from paramhub._store import pooling, table_round, tensor_round
+from paramhub._store.merge import Merge
 from paramhub._store.pushes import NOT_LOCATED, Pushes, table_pushes, tensor_pushes
 from paramhub._store.reading import TableReader
 from paramhub._store.table import TableShard
-from paramhub._store.table_round import TableRound
 from paramhub._store.tensor import TensorShard
-from paramhub._store.tensor_round import TensorRound
+
+_ONE, _VALUE, _NO_WEIGHTS = np.ones(1, np.int64), np.zeros(1, np.float32), np.empty(0)
 
 
-def rehearse(for_tables: bool) -> None:
-    one, values, weights = np.ones(1, np.int64), np.zeros(1, np.float32), np.empty(0)
+def rehearse_serving(for_tables: bool) -> None:
+    """All that a server needs for a step, but the rule."""
     if for_tables:
-        table = TableShard(TableSpec("rehearsal", 1, NO_RULE, "mean", InitSpec("normal", 0, 0), 0), 0, 1)
-        (reader := TableReader([table], [False])).values_for(one, one)
-        reader.read(one, one, values)
-        step = Pushes(tables=table_pushes(one, address := np.array([table.address]), one, one, values, NOT_LOCATED))
-        (round := TableRound(address, one, [step], weights)).store_new(lambda _, rows: table.rows.make_room(rows))
+        (reader := TableReader([_table()], [False])).values_for(_ONE, _ONE)
+        reader.read(_ONE, _ONE, _VALUE.copy())
+    _rehearse_round(for_tables)
+
+
+@functools.cache
+def help_server(for_tables: bool) -> None:
+    """On a first run, compiles what a server on this host will need last."""
+    if awaits_compiling(table_round._jobs if for_tables else tensor_round._count):
+        _rehearse_round(for_tables)
+
+
+@functools.cache
+def prepare_pooling() -> None:
+    """On a first run, compiles what a worker needs for a look-up and its gradient."""
+    if awaits_compiling(pooling._spread):
+        merge, output = Merge(_ONE, _ONE, _ONE, np.zeros(1, np.bool), 1), _VALUE.copy()
+        jobs: list[tuple[int, ...]] = [(*pooling.Bags(1, 1, 1), output.ctypes.data, 1)]
+        pooling.pool(_VALUE, merge.positions, jobs, parallel=False)
+        pooling.spread(_VALUE.copy(), merge.positions, merge.inverse, jobs, parallel=False)
+
+
+def _rehearse_round(for_tables: bool) -> None:
+    if for_tables:
+        address = np.array([(table := _table()).address])
+        step = Pushes(tables=table_pushes(_ONE, address, _ONE, _ONE, _VALUE, NOT_LOCATED))
+        round = table_round.TableRound(address, _ONE, [step], _NO_WEIGHTS)
+        round.store_new(lambda _, rows: table.rows.make_room(rows))
         round.jobs(0)
     else:
         tensor = TensorShard(TensorSpec("rehearsal", (1,), NO_RULE, "mean"), 0, 1)
-        step = Pushes(tensors=tensor_pushes(one, address := np.array([tensor.address]), values))
-        TensorRound(address, one, [step], weights).jobs(0)
+        step = Pushes(tensors=tensor_pushes(_ONE, address := np.array([tensor.address]), _VALUE))
+        tensor_round.TensorRound(address, _ONE, [step], _NO_WEIGHTS).jobs(0)
+
+
+def _table() -> TableShard:
+    return TableShard(TableSpec("rehearsal", 1, NO_RULE, "mean", InitSpec("normal", 0, 0), 0), 0, 1)
