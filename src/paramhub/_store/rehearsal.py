@@ -25,14 +25,14 @@ def rehearse_serving(for_tables: bool) -> None:
     if for_tables:
         (reader := TableReader([_table()], [False])).values_for(_ONE, _ONE)
         reader.read(_ONE, _ONE, _VALUE.copy())
-    _rehearse_round(for_tables)
+    _rehearse_round(for_tables, ids=1)
 
 
 @functools.cache
 def help_server(for_tables: bool) -> None:
-    """On a first run, compiles what a server on this host will need last."""
+    """On a first run, compiles about half of what a server on this host needs: all for a round that has no ids."""
     if awaits_compiling(table_round._jobs if for_tables else tensor_round._count):
-        _rehearse_round(for_tables)
+        _rehearse_round(for_tables, ids=0)
 
 
 @functools.cache
@@ -45,10 +45,10 @@ def prepare_pooling() -> None:
         pooling.spread(_VALUE.copy(), merge.positions, merge.inverse, jobs, parallel=False)
 
 
-def _rehearse_round(for_tables: bool) -> None:
+def _rehearse_round(for_tables: bool, ids: int) -> None:
     if for_tables:
         address = np.array([(table := _table()).address])
-        step = Pushes(tables=table_pushes(_ONE, address, _ONE, _ONE, _VALUE, NOT_LOCATED))
+        step = Pushes(tables=table_pushes(_ONE, address, _ONE * ids, _ONE[:ids], _VALUE[:ids], NOT_LOCATED))
         round = table_round.TableRound(address, _ONE, [step], _NO_WEIGHTS)
         round.store_new(lambda _, rows: table.rows.make_room(rows))
         round.jobs(0)
