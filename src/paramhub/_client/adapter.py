@@ -24,6 +24,7 @@ from paramhub._core.spec import Change, Spec, TableSpec, TensorSpec
 from paramhub._protocol import control, queries
 from paramhub._stats.record import CounterName, Key
 from paramhub._store.arrays import Floats
+from paramhub._transport.sockets import host_towards, split_address
 
 _NOTHING = np.empty(0, np.float32)
 
@@ -114,6 +115,12 @@ class WorkerAdapter:
     def has_remote_servers(self) -> bool:
         """Whether any server so far has shared no memory with this worker."""
         return self._router.has_remote_servers
+
+    @property
+    def is_beside_servers(self) -> bool:
+        """Whether a server runs on this host."""
+        servers = self._member.wait_for_servers().servers.values()
+        return host_towards(self._member.endpoint.address) in {split_address(each.tcp)[0] for each in servers}
 
     def offer(self, tensor: Tensor, grad: Floats) -> None:
         """Says which flat gradient will likely be pushed in this step, so that it can leave now."""

@@ -12,7 +12,7 @@ from paramhub._core.rule import Rule
 from paramhub._core.spec import EXACT
 from paramhub._protocol.control import Clip
 from paramhub._store.arrays import Floats
-from paramhub._store.rehearsal import prepare_pooling
+from paramhub._store.rehearsal import prepare_look_ups
 from paramhub.torch._buffers import SharedBuffer
 from paramhub.torch._contents import ModelContents, Structure
 from paramhub.torch._convert import is_convertible
@@ -226,7 +226,7 @@ class ModelSync:
     def _declare(self, part: Shared, training: tuple[Rule, int | None] | None, is_reset: bool) -> None:
         if self._worker.rank:
             if isinstance(part, SharedTable):
-                prepare_pooling()
+                prepare_look_ups(server_is_here=self._adapter.is_beside_servers)
             self._adapter.await_name(part.name)
         (rule, bits), spec = _rule_of(part, training), self._adapter.find(part.name)
         if not spec:
