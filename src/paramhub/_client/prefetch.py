@@ -1,5 +1,6 @@
 """Reads that a worker sends ahead, for the pulls of its next step."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -49,8 +50,8 @@ class Prefetch:
         self._tensors: dict[object, tuple[TensorCopy, Floats]] = {}  # by `TensorLayout.key`
 
     def add(self, plans: Sequence[ReadPlan], tensors: Sequence[TensorRead]) -> None:
-        for plan in plans:
-            plan.merged(self._router.shards)  # The merge keeps the ids, so the caller's arrays are free again.
+        for plan in plans:  # They are merged once the commit is on its way, when the worker would only wait.
+            plan.ids = plan.ids.copy()
         self.plans += plans
         self._layouts.update((layout.key, layout) for layout, _ in tensors)
 
@@ -162,7 +163,7 @@ class Prefetcher:
         if not self._exact:
             return None
         self._exact.after = stage
-        return self._router.prepare(self._exact)
+        return functools.partial(self._router.send_once, self._exact)
 
     def end_step(self, committed: bool) -> None:
         """A step's hints count only with its commit, which is how the coordinator learns to invalidate them."""

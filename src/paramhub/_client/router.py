@@ -130,15 +130,10 @@ class Router:
         """Returns once servers have the read's requests."""
         self._retry(lambda: self._send(read, self._route(read.requests)))
 
-    def prepare(self, read: BackgroundRead) -> Callable[[], None]:
-        """Lays a read out during a commit, and returns a function that makes one attempt to send it."""
-        sent = self._route(read.requests)
-
-        def send() -> None:
-            with contextlib.suppress(Again):
-                self._send(read, sent)
-
-        return send
+    def send_once(self, read: BackgroundRead) -> None:
+        """Makes one attempt to send a hinted read, during a commit. If that fails, the pull will make the read."""
+        with contextlib.suppress(Again, MemoryError):
+            self._send(read, self._route(read.requests))
 
     def settle(self) -> None:
         """Takes the replies to a background read off the links. If it has failed, a pull will meet the same error."""
