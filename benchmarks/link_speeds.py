@@ -5,6 +5,8 @@ and the server are each in a network namespace with no route out, which takes `u
 limits each worker's link, in both directions; the server's link has no limit, and no delay is added. At each speed the
 same two processes run all contestants in turns. A figure is the median step in milliseconds. DDP uses gloo, and
 PowerSGD has rank 4. The last row has each contestant's loss after the same batches.
+
+With `--layers 6 --batch 512`, the backward pass is long enough to hide much of a push.
 """
 
 import argparse
@@ -24,7 +26,7 @@ import paramhub as ph
 from paramhub.torch import DistributedOptimizer
 
 SERVER, WORKERS = "10.0.0.1", ["10.0.0.2", "10.0.0.3"]
-WIDTH, BATCH, LR, WARMUP = 1024, 32, 0.05, 4
+WIDTH, LR, WARMUP = 1024, 0.05, 4
 
 
 # This is the first process of its namespaces, so all others end with it. Its arguments are the workers' command.
@@ -55,10 +57,11 @@ def limit(host, megabits):
     shell(f"tc -n {host} qdisc replace dev eth0 {bucket}; tc -n switch qdisc replace dev port{host[-1]} {bucket}")
 
 
-def contestants(worker):
+def contestants(worker, layers):
     """A model and its optimiser for each name. All start from the same weights."""
     torch.manual_seed(0)
-    start = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 10))
+    hidden = (each for _ in range(layers) for each in (nn.Linear(WIDTH, WIDTH), nn.ReLU()))
+    start = nn.Sequential(*hidden, nn.Linear(WIDTH, 10))
     for bits in 32, 16, 8, 2:
         name, model = f"{bits} bits", copy.deepcopy(start)
         optimizer = torch.optim.SGD(model.parameters(), LR)
@@ -87,7 +90,7 @@ def step(model, optimizer, inputs):
     return (time.perf_counter() - start) * 1e3, loss.item()
 
 
-def work(worker, speeds):
+def work(worker, speeds, layers, batch):
     def show(label, cells):
         if worker.rank == 0:
             print(f"{label:>8}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
@@ -96,8 +99,8 @@ def work(worker, speeds):
         """The results of some steps for each contestant. The first is left out, as it starts on an idle link."""
         return [[step(*each, inputs) for _ in range(1 + steps)][1:] for each in models.values()]
 
-    models = dict(contestants(worker))
-    inputs = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(worker.rank))
+    models = dict(contestants(worker, layers))
+    inputs = torch.randn(batch, WIDTH, generator=torch.Generator().manual_seed(worker.rank))
     turn(WARMUP)
     show("Mb/s", models)
     for megabits in speeds:
@@ -111,6 +114,8 @@ def work(worker, speeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("speeds", type=int, nargs="*", default=[100, 1000, 2500, 10_000], help="in Mb/s")
+    parser.add_argument("--layers", type=int, default=2, help="of a million parameters each")
+    parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.worker:
@@ -118,7 +123,7 @@ def main():
         os.execvpe(command[0], command, os.environ | {"PARAMHUB_TOKEN": secrets.token_hex()})
     distributed.init_process_group("gloo")
     with ph.connect() as worker:
-        work(worker, args.speeds)
+        work(worker, args.speeds, args.layers, args.batch)
     distributed.destroy_process_group()
 
 

@@ -167,7 +167,7 @@ def test_an_upload_that_is_out_of_place_or_finds_no_memory_changes_nothing(sent)
         worker.step()
         table.pull([0])
         (server,) = cluster.status().servers
-        for address, size in [(8, 4), (2 << queries.INBOX_BITS, 4), (0, 2**38)]:
+        for address, size in [(64, 4), (2 << queries.INBOX_BITS, 4), (0, 2**38)]:
             channel = dial(cluster._driver.membership.wait_for_servers().servers[0].tcp, Credentials(cluster.token), 60)
             channel.send(queries.Attach(0, 0, 0))
             channel.send(queries.Request(0, 0, queries.Upload(address, size), [], []))
@@ -229,3 +229,27 @@ def test_no_kind_of_read_sees_a_round_in_part(transport, tmp_path):
     with ph.Cluster(2, transport=transport) as cluster:
         in_threads(cluster, 2, work)
     assert (ph.load(tmp_path / "model")["w0"].pull() == 6).all()
+
+
+@pytest.mark.parametrize("bits", [16, 2])
+def test_rounded_pushes_that_leave_early_give_the_bits_of_those_that_do_not(remote, sent, name, bits):
+    def train(name, early):
+        rng = np.random.default_rng(0)
+        with remote.connect() as worker:
+            tensors = [worker.tensor(f"{name} {k}", np.zeros(SIZE), ph.rules.Add(), bits=bits) for k in range(2)]
+            for step in range(8):
+                worker._router.uploader._rest = 0 if early else 1
+                grads = rng.standard_normal((3, SIZE), np.float32)
+                WorkerAdapter(worker).offer(tensors[0], grads[2 if step == 2 else 0])
+                for k in [[1], [0, 1, 1]][step - 3] if step in (3, 4) else [0, 1]:
+                    tensors[k].push(grads[k])
+                worker.step(0 if step == 5 else 1)
+        values = [remote[tensor.name].pull() for tensor in tensors]
+        for tensor in tensors:
+            remote.drop(tensor.name)
+        return values
+
+    late = train(name, early=False)
+    assert not sent["early"]
+    assert np.array_equal(train(name, early=True), late)
+    assert sent["early"] > 4 * 2 * 2 * SIZE * bits // 8

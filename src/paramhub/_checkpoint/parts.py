@@ -27,6 +27,7 @@ from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 FILE_BYTES = 16 << 20
+_NICE = 5  # Where cores are short, the threads that write get a third of the time that a step's thread gets.
 _LARGE = 2**20  # A buffer of this many bytes is mapped, since malloc would keep it from the system after its use.
 
 
@@ -58,7 +59,7 @@ def write(
 
     files: list[list[File]] = [[] for _ in parameters]
     finite = [True] * len(parameters)
-    for number, file, is_finite in overlapped(write_part, named(), 2 if threads() <= 2 else 3):
+    for number, file, is_finite in overlapped(write_part, named(), 2 if threads() <= 2 else 3, nice=_NICE):
         files[number].append(file)
         finite[number] &= is_finite
     return [structs.replace(each, files=files[i], finite=finite[i]) for i, each in enumerate(parameters)]

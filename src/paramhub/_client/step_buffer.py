@@ -9,19 +9,17 @@ import numpy as np
 
 from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.plan import TableList, TensorLayout
+from paramhub._client.rounded_pushes import Residuals, Rounder
 from paramhub._client.tensor_pushes import TensorPushes
 from paramhub._client.trimming import Trimmer
 from paramhub._client.uploader import WORTH_UPLOADING, Uploader
 from paramhub._core.spec import TensorSpec
-from paramhub._protocol.queries import INBOX_BITS, ROWS_INBOX, TENSORS_INBOX, Section, Step
+from paramhub._protocol.queries import INBOX_BITS, TENSORS_INBOX, Section, Step
 from paramhub._store import codec, moves
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.merge import Merge
 from paramhub._transport.link import ShardRequest
 from paramhub._transport.memory import NO_IDS, Buffer, Memory
-
-# What rounding has added to each tensor's pushes so far, by `TensorLayout.key`. The next push makes up for it.
-Residuals = dict[tuple[str, int, bool, int], Floats]
 
 
 class _Rows(NamedTuple):
@@ -52,9 +50,9 @@ class RoutedSums:
 class StepBuffer:
     """One step's gradients, summed straight into the memory that is sent. Large ones are uploaded as they come."""
 
-    def __init__(self, memory: Memory, uploader: Uploader) -> None:
+    def __init__(self, memory: Memory, uploader: Uploader, residuals: Residuals) -> None:
         self._region, self._uploader, self._tensors = memory.region(), uploader, TensorPushes(memory, uploader)
-        self._trimmer = Trimmer()
+        self._rounder, self._trimmer = Rounder(uploader, residuals), Trimmer()
         self._lent: dict[tuple[str, ...], weakref.ref[RoutedSums]] = {}  # by the names of their tables
         self.clear(1)
 
@@ -87,7 +85,8 @@ class StepBuffer:
         self._rows: list[_Rows] = []
         self._encoded: dict[str, tuple[TensorLayout, Floats]] = {}  # the tensors that travel rounded or masked
         self._masked: dict[str, Buffer] = {}
-        self._uploaded_rows = [ROWS_INBOX << INBOX_BITS] * shards  # where the next rows go in each shard's inbox
+        self._shards = shards
+        self._rounder.clear()
         self._tensors.clear(shards)
 
     def add_rows(self, tables: TableList, merge: Merge, grads: Floats, summed: bool = False) -> None:
@@ -110,6 +109,7 @@ class StepBuffer:
         elif layout.spec.bits < 32 or layout.spec.secure_range:
             self._encoded[name] = layout, (total := np.empty_like(grad))
             finite = moves.add_to_zero(grad, total)
+            self.offer(layout, total)
         else:
             finite = self._tensors.add(layout, grad)
         self.names[name] = None
@@ -119,7 +119,11 @@ class StepBuffer:
 
     def offer(self, layout: TensorLayout, grad: Floats) -> None:
         """Says what is likely to be pushed to a tensor, so that it can leave now. It changes no result."""
-        if layout.spec.bits == 32 and not layout.spec.secure_range:
+        if layout.spec.secure_range:
+            return
+        if layout.spec.bits < 32:
+            self._rounder.offer(layout, grad, self._shards)
+        else:
             self._tensors.offer(layout, grad)
 
     def secure_specs(self) -> list[TensorSpec]:
@@ -139,7 +143,7 @@ class StepBuffer:
         self._masked[name] = self._region.take(layout.size, FLOAT32)
         masker(name, grad, self._masked[name].array.view(np.uint32))
 
-    def requests(self, shards: int, residuals: Residuals, seed: int) -> list[ShardRequest]:
+    def requests(self, shards: int, seed: int) -> list[ShardRequest]:
         """Each shard's part of the step. Rows are rounded at random, by `seed`, which must not be 0."""
         self._lay_out(shards)
         self._require_finite()
@@ -166,16 +170,15 @@ class StepBuffer:
                 if self._tensors.upload_rest(shard):
                     uploaded[len(inputs) - 1] = TENSORS_INBOX << INBOX_BITS
             requests.append(ShardRequest(shard, Step(sections), inputs, uploaded=uploaded))
-        for layout, grad in self._encoded.values():
-            if not layout.spec.secure_range:
-                self._encode(layout, grad, residuals.get(layout.key), requests)
-                continue
-            for shard, start, stop in layout.ranges(shards):
-                _add_section(
-                    requests[shard],
-                    Section((layout.name,), bytes(8), masked=True),
-                    self._masked[layout.name].part(start, stop),
-                )
+        rounded = {layout: grad for layout, grad in self._encoded.values() if not layout.spec.secure_range}
+        for layout, codes in zip(rounded, self._rounder.round_all(list(rounded.items()), shards), strict=True):
+            self.residuals[layout.key] = codes.residual
+            for shard, code in codes.codes.items():
+                section = Section((layout.name,), bytes(8), (layout.spec.bits,))
+                _add_section(requests[shard], section, Buffer(code), codes.uploaded.get(shard))
+        for name, masked in self._masked.items():
+            for shard, start, stop in self._encoded[name][0].ranges(shards):
+                _add_section(requests[shard], Section((name,), bytes(8), masked=True), masked.part(start, stop))
         self._uploader.finish()
         return requests
 
@@ -205,30 +208,9 @@ class StepBuffer:
             self.not_finite = next(one.names[0] for one, _, values in rows.by_table() if not moves.all_finite(values))
 
     def _upload(self, tables: TableList, merge: Merge, grads: Floats) -> Sequence[int]:
-        if grads.nbytes < WORTH_UPLOADING or tables.bits or merge.shards != len(addresses := self._uploaded_rows):
+        if grads.nbytes < WORTH_UPLOADING or tables.bits or not self._uploader.is_wanted(merge.shards):
             return ()
-        if not self._uploader.is_wanted(merge.shards):
-            return ()
-        parts = np.split(grads, merge.value_edges[1:-1])
-        for shard, part in enumerate(parts):
-            self._uploader.add(shard, addresses[shard], part)
-        self._uploaded_rows = [address + part.nbytes for address, part in zip(addresses, parts, strict=True)]
-        return addresses
-
-    def _encode(
-        self, layout: TensorLayout, grad: Floats, residual: Floats | None, requests: list[ShardRequest]
-    ) -> None:
-        """Error feedback: it sends the gradient less what earlier rounding added, and notes what this one adds."""
-        with np.errstate(over="ignore"):
-            wanted = grad.copy() if residual is None else grad - residual
-        if not moves.all_finite(wanted):  # A gradient near the largest float32 has no room for the residual.
-            wanted = grad.copy()
-        bits = layout.spec.bits
-        for shard, start, stop in layout.ranges(len(requests)):
-            code = codec.encode_blocks(part := wanted[start:stop], bits)
-            codec.add_blocks(code, bits, np.negative(part, out=part))
-            _add_section(requests[shard], Section((layout.name,), bytes(8), (bits,)), Buffer(code))
-        self.residuals[layout.key] = wanted
+        return [self._uploader.append(*each) for each in enumerate(np.split(grads, merge.value_edges[1:-1]))]
 
     def _lay_out(self, shards: int) -> None:
         """Gives each table one place in the step, and routes anew what was pushed before a resize."""
@@ -252,6 +234,8 @@ class StepBuffer:
         self._tensors.lay_out(shards)
 
 
-def _add_section(request: ShardRequest, section: Section, values: Buffer) -> None:
+def _add_section(request: ShardRequest, section: Section, values: Buffer, uploaded: int | None = None) -> None:
     request.query.sections.append(section)  # type: ignore[union-attr]
     request.inputs.extend((NO_IDS, values))  # type: ignore[attr-defined]
+    if uploaded is not None:
+        request.uploaded[len(request.inputs) - 1] = uploaded  # type: ignore[index]

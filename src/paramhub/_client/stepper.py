@@ -13,7 +13,8 @@ from paramhub._client.metrics import PendingMetrics
 from paramhub._client.plan import ReadPlan, TableList, TensorLayout, TensorRead
 from paramhub._client.prefetch import Prefetcher
 from paramhub._client.reader import ServerReader
-from paramhub._client.step_buffer import Residuals, RoutedSums, StepBuffer
+from paramhub._client.rounded_pushes import Residuals
+from paramhub._client.step_buffer import RoutedSums, StepBuffer
 from paramhub._client.tasks import TaskLoops
 from paramhub._client.timer import PhaseTimer
 from paramhub._core.errors import CheckpointError, ClusterLost, JournalFull, OutOfMemory
@@ -123,7 +124,7 @@ class Stepper:
             requests, applied, masker = list[ShardRequest](), False, None
 
             def build(shards: int) -> list[ShardRequest]:
-                requests[:] = buffer.requests(shards, self._residuals, self._seed + steps) if names else ()
+                requests[:] = buffer.requests(shards, self._seed + steps) if names else ()
                 return requests
 
             def commit(stage: int, epoch: int) -> bool:
@@ -204,13 +205,13 @@ class Stepper:
         with self._router.lock:
             self.specs[spec.name] = spec
             self.changes.pop(spec.name, None)
-            self._residuals = {key: each for key, each in self._residuals.items() if key[0] != spec.name}
+            self._forget_residuals(lambda name: name == spec.name)
 
     def forget_dropped(self) -> None:
         """Forgets the rounding errors of parameters that the cluster has dropped."""
         if self._drops != self._router.position.drops:
             self._drops, names = self._router.position.drops, set(self._reader.names() if self._residuals else ())
-            self._residuals = {key: each for key, each in self._residuals.items() if key[0] in names}
+            self._forget_residuals(lambda name: name not in names)
 
     def leave(self, failed: bool, unfinished: bool = False) -> None:
         """See `control.Leave`."""
@@ -231,10 +232,14 @@ class Stepper:
                 self._router.close()
                 self._take_buffers()
 
+    def _forget_residuals(self, is_gone: Callable[[str], bool]) -> None:
+        for key in [key for key in self._residuals if is_gone(key[0])]:
+            del self._residuals[key]
+
     def _take_buffers(self) -> None:
         memory, self._prefetcher = self._router.buffers.memory, Prefetcher(self._reader)
-        self._buffer = StepBuffer(memory, self._router.uploader)
-        self._last_buffer = StepBuffer(memory, self._router.uploader)
+        self._buffer = StepBuffer(memory, self._router.uploader, self._residuals)
+        self._last_buffer = StepBuffer(memory, self._router.uploader, self._residuals)
         self._buffer.clear(self._router.shards)
 
     def _finish(self, unfinished: bool) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from paramhub._core import memory
-from paramhub._protocol.queries import PIECE
+from paramhub._protocol.queries import INBOX_BITS, PARTS_INBOX, PIECE
 from paramhub._transport.link import Link
 
 Targets = list[list[Link]]  # for each shard, the links to its replicas that share no memory
@@ -28,6 +28,7 @@ class Uploader:
     def __init__(self, find_targets: Callable[[], Targets]) -> None:
         self._find_targets = find_targets
         self._targets: Targets | None = None  # None until this step's first large push, and empty once given up
+        self._ends: dict[int, int] = {}  # of what `append` has sent to each shard in this step
         self._began, self._lead = 0.0, _LEAST_LEAD  # the time of that push, and the seconds from it to the last step
         self._rest = self._next_rest = 0  # steps without uploads
         self._changed = threading.Condition()  # guards the rest
@@ -39,7 +40,7 @@ class Uploader:
     def is_wanted(self, shards: int) -> bool:
         """Whether pushes that are laid out for this many shards should be uploaded."""
         if self._targets is None:
-            self._began = time.monotonic()
+            self._began, self._ends = time.monotonic(), {}
             found = [] if self._rest or self._lead < _LEAST_LEAD else self._find_targets()
             self._targets = found if any(found) else []
             for links in self._targets:
@@ -63,6 +64,12 @@ class Uploader:
                     self._has_thread = True
         if not self._has_thread:
             self.give_up()
+
+    def append(self, shard: int, values: np.ndarray) -> int:
+        """Like `add`, for an array that needs no certain place. Returns its address."""
+        self.add(shard, address := self._ends.get(shard, PARTS_INBOX << INBOX_BITS), values)
+        self._ends[shard] = address + values.nbytes + -values.nbytes % 64
+        return address
 
     def finish(self) -> None:
         """Waits until all pieces have left, or their links have failed. No request may be unanswered."""

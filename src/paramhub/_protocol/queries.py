@@ -17,7 +17,8 @@ from paramhub._store.arrays import Ids
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 PIECE = 1 << 20  # bytes of a streamed output at a time, which stay in the cache on their way
 # A client that shares no memory has two inboxes on each server. An address is a box's number and a place in that box.
-ROWS_INBOX, TENSORS_INBOX, INBOXES = range(3)
+# One box takes a step's separate arrays, and the other the one array of all its tensors that travel as they are.
+PARTS_INBOX, TENSORS_INBOX, INBOXES = range(3)
 INBOX_BITS = 40
 Blob = tuple[Annotated[int, Meta(ge=INLINE, le=2**62)], Count]
 

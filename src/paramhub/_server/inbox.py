@@ -58,7 +58,8 @@ class Inboxes:
     def room_for(self, address: int, size: int) -> Bytes | None:
         """Where an upload goes, or None if there is no memory. The step is then refused when it is staged."""
         number, start = divmod(address, 1 << INBOX_BITS)
-        if number >= INBOXES or start not in (0, self._ends.get(number)) or start + size > limits.REQUEST_BYTES:
+        follows = not start or 0 <= start - self._ends.get(number, -64) < 64  # Arrays begin on a cache line.
+        if not follows or number >= INBOXES or start + size > limits.REQUEST_BYTES:
             raise ConnectionError("an upload is out of place")
         self._ends[number] = start + size
         if (box := self._boxes.pop(number, None if start else np.empty(0, np.uint8))) is None:
@@ -69,7 +70,7 @@ class Inboxes:
                 box = self._blocks.take(max(start + size, 2 * start, self._last_ends.get(number, 0)))
             except MemoryError:
                 return None
-            box[:start] = earlier[:start]
+            box[: min(start, len(earlier))] = earlier[:start]
         self._boxes[number] = box
         return box[start : start + size]
 
