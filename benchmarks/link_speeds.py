@@ -18,7 +18,7 @@ import sys
 import time
 
 import torch
-from multi_host import APART, shell
+from hosts import APART, shell
 from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 

@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from multi_host import APART, HOSTS, PROJECT, make_hosts, shell, until
+from hosts import APART, HOSTS, PROJECT, make_hosts, shell, until
 
 import paramhub as ph
 from paramhub._protocol import control

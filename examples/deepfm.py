@@ -47,7 +47,7 @@ def train(worker, args):
     torch.manual_seed(worker.rank)
     ids, labels = (each[worker.rank :: worker.size] for each in read(args.train))
     model = DeepFM(ids.shape[1], args.bits)
-    optimizer = DistributedOptimizer(torch.optim.Adam(model.parameters(), lr=1e-2), model, worker, bits=args.bits)
+    optimizer = DistributedOptimizer(torch.optim.Adam(model.deep.parameters(), lr=1e-2), model, worker, bits=args.bits)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
     for epoch in range(1, args.epochs + 1):
         for batch in torch.randperm(len(labels)).split(BATCH):

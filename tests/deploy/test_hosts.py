@@ -66,10 +66,12 @@ def test_with_no_folder_for_compiled_code_it_trains_and_names_the_cure(tmp_path)
 
 KERNEL = """
 from numba.core import event
+from paramhub._core import jit
 from paramhub._transport import heartbeat
+foreseen = jit.awaits_compiling(heartbeat._beat)
 with event.install_recorder("numba:compile") as compiled:
     heartbeat.prepare()
-print(bool(compiled.buffer))
+print(bool(compiled.buffer), foreseen, jit.awaits_compiling(heartbeat._beat))
 """
 
 
@@ -79,10 +81,10 @@ def test_compiled_code_is_read_from_a_folder_that_cannot_be_written(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("this host allows no mount namespace")
     settings = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": str(tmp_path)}
-    for prefix, compiles in (([], True), (mounted, False)):
+    for prefix, compiles in (([], True), ([], False), (mounted, False)):
         command = [*prefix, sys.executable, "-c", KERNEL]
         ended = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-        assert (ended.stdout, ended.stderr) == (f"{compiles}\n", "")
+        assert (ended.stdout, ended.stderr) == (f"{compiles} {compiles} False\n", "")
 
 
 WRAPPED = """

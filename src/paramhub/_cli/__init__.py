@@ -1,5 +1,7 @@
 """The command line. Commands import what is slow to load inside their functions, so that `--help` is quick."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -47,6 +49,7 @@ app.command()(rollback.rollback)
 
 def main() -> None:
     """Runs a command. A user's mistake gives one message and no traceback. Typer handles Ctrl-C and closed pipes."""
+    atexit.register(gc.freeze)  # Otherwise Python would spend a third of a second on collecting Numba's objects.
     try:
         with signals.raised_once():
             app(prog_name="paramhub")
