@@ -1,7 +1,10 @@
 """Streaming DiLoCo, secure averaging and decay in the adapter, against plain torch."""
 
 import copy
+import os
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -213,3 +216,38 @@ def test_an_embedding_decays_through_state_dicts_and_new_optimisers(run):
 
     models = [Embedding.from_pretrained(torch.tensor([[64.0], [128.0]]), decay=ph.Decay(l2=0.5)) for _ in range(2)]
     assert run(work, models) == [[1, 2]] * 2
+
+
+@pytest.mark.parametrize("options", [{"bits": 8}, {"secure": True}], ids=["rounded", "secure"])
+def test_streaming_keeps_its_bits_through_a_killed_server_and_a_resize_and_can_be_followed(run, options, tmp_path):
+    def wide_models():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 2))
+        return [model, copy.deepcopy(model)]
+
+    def work(worker, model, faults=None):
+        optimizer = wrap(model, worker, fragments=2, overlap=2, **options)
+        for step in range(24):
+            take_step(model, optimizer, worker.rank, step)
+            if faults and step in faults and not worker.rank:  # A round is on its way.
+                faults[step]()
+        optimizer.flush()
+        return model.state_dict()
+
+    def disturbed(worker, model):
+        with worker:
+            return work(worker, model, {5: lambda: os.kill(victim, signal.SIGKILL), 14: lambda: cluster.resize(3)})
+
+    calm, checkpoints = run(work, wide_models()), ph.Checkpoints(tmp_path, every=2)
+    with ph.Cluster(2, 2, replicas=2, transport="tcp", checkpoints=checkpoints) as cluster:
+        victim = cluster.status().servers[0].pid
+        with ThreadPoolExecutor(2) as threads:
+            results = list(threads.map(disturbed, [cluster.connect(rank) for rank in range(2)], wide_models()))
+        torch.testing.assert_close(results, calm, atol=0, rtol=0)
+        final, last = cluster["2.weight"].pull(), cluster.status().round
+        with ph.follow(tmp_path) as follower:
+            cluster.close()
+            while follower.status().round < last:
+                time.sleep(0.01)
+            with follower.read() as model:
+                assert (model["2.weight"].pull() == final).all()
