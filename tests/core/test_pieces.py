@@ -1,9 +1,12 @@
 """Pushes that leave before their step, and replies that leave before their round is finished."""
 
+import contextlib
+import math
 import os
 import resource
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -15,11 +18,13 @@ from paramhub._client import uploader
 from paramhub._client.adapter import WorkerAdapter
 from paramhub._core.spec import BLOCK, TensorSpec
 from paramhub._protocol import queries
+from paramhub._server.state import ServerState
 from paramhub._store.applying import RoundPlan
 from paramhub._store.pushes import Pushes, tensor_pushes
 from paramhub._store.tensor import TensorShard
 from paramhub._transport.channel import Channel
 from paramhub._transport.credentials import Credentials
+from paramhub._transport.sealing import seal
 from paramhub._transport.sockets import dial
 
 SIZE = 700_001
@@ -36,7 +41,7 @@ def sent(monkeypatch):
             counts["early" if isinstance(message[2], queries.Upload) else "late"] += sum(each.nbytes for each in arrays)
 
     monkeypatch.setattr(Channel, "send", counting)
-    monkeypatch.setattr(uploader, "_LEAST_LEAD", 0)
+    monkeypatch.setattr(uploader, "_LEAST_LEAD", -math.inf)
     return counts
 
 
@@ -253,3 +258,70 @@ def test_rounded_pushes_that_leave_early_give_the_bits_of_those_that_do_not(remo
     assert not sent["early"]
     assert np.array_equal(train(name, early=True), late)
     assert sent["early"] > 4 * 2 * 2 * SIZE * bits // 8
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+@pytest.mark.parametrize("change", ["none", "noise", "second push", "discarded", "left out", "interrupted"])
+def test_servers_can_read_only_what_a_step_has(remote, sent, monkeypatch, name, change, bits):
+    uploads, keys, send = [], [], Channel.send
+
+    def tap(channel, message, arrays=()):
+        if isinstance(message, tuple) and isinstance(message[2], queries.Upload):
+            uploads.append((message[2].address, arrays[0].copy()))
+        elif isinstance(message, tuple) and message[5]:
+            keys.append(message[5])
+        send(channel, message, arrays)
+
+    def can_be_read():
+        opened = [data for _, data in uploads]
+        for key in keys:
+            for address, data in uploads:
+                seal(key, address, data, out := np.empty_like(data))
+                opened.append(out)
+        pattern = np.full(8, 3, np.float32).tobytes() if bits == 32 else bytes([0x40] * 32)  # 3 as bfloat16
+        return any(pattern in each.tobytes() for each in opened)
+
+    def interrupt(*args):
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+        calls.append(add(*args))
+
+    monkeypatch.setattr(Channel, "send", tap)
+    raw, noise, calls, add = np.full(3 * SIZE, 3, np.float32), np.ones(3 * SIZE, np.float32), [], uploader.Uploader.add
+    with remote.connect() as worker:
+        tensor = worker.tensor(name, np.zeros_like(raw), ph.rules.Add(), bits=bits)
+        other = worker.tensor(f"{name} other", np.zeros_like(raw), ph.rules.Add())
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            if change == "interrupted":
+                patch.setattr(uploader.Uploader, "add", interrupt)
+            WorkerAdapter(worker).offer(tensor, raw)
+        worker._router.uploader.finish()
+        pushes = {"noise": [raw + noise], "second push": [raw, noise], "left out": [], "interrupted": [noise]}
+        for grad in pushes.get(change, [raw]):
+            tensor.push(grad)
+        for weight in (0 if change == "discarded" else 1, 1):
+            other.push(noise)
+            worker.step(weight)
+        wanted = 0 if change == "discarded" else sum(pushes.get(change, [raw]))
+        assert (remote[name].pull() == wanted).all()
+    assert can_be_read() == (change == "none")
+
+
+def test_a_secure_tensor_never_leaves_early(sent):
+    def work(worker):
+        tensor = worker.tensor("w", np.zeros(SIZE), ph.rules.Add(), secure=True)
+        WorkerAdapter(worker).offer(tensor, grad := np.ones(SIZE, np.float32))
+        tensor.push(grad)
+        worker.step()
+        return tensor.pull()
+
+    with ph.Cluster(2, transport="tcp") as cluster:
+        np.testing.assert_allclose(in_threads(cluster, 2, work), 2, atol=1e-5)
+    assert not sent["early"]
+
+
+def test_only_a_read_is_let_in_while_a_round_is_unfinished():
+    state = mock.Mock(position=1, unfinished=True)
+    for query in (queries.Read([], []), queries.Stage(1, queries.Step([])), queries.Collect()):
+        request = queries.Request(1, 0, query, [], [])
+        assert ServerState.can_answer(state, queries.Attach(0, 0, 0), request) == isinstance(query, queries.Read)

@@ -148,8 +148,8 @@ def remote_cluster():
 @pytest.mark.parametrize("habit", ["plain", "accumulating", "clipping", "through data", "dropping", "reset"])
 def test_gradients_leave_during_the_backward_pass_and_later_changes_still_count(remote_cluster, monkeypatch, habit):
     uploads, upload = [], Link.upload
-    monkeypatch.setattr(Link, "upload", lambda link, at, data: (upload(link, at, data), uploads.append(data.nbytes)))
-    monkeypatch.setattr(uploader, "_LEAST_LEAD", 0)
+    monkeypatch.setattr(Link, "upload", lambda *args: (upload(*args), uploads.append(args[-1].nbytes)))
+    monkeypatch.setattr(uploader, "_LEAST_LEAD", -np.inf)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 700), nn.Tanh(), nn.Linear(700, 700))
     model, data, early = copy.deepcopy(plain), torch.randn(6, 2, 8, 4), []
@@ -180,3 +180,20 @@ def test_gradients_leave_during_the_backward_pass_and_later_changes_still_count(
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
     is_wasted = habit in ("clipping", "through data", "dropping")
     assert [each == 2 * 4 * 700**2 for each in early] == [False, False, True, not is_wasted, True, not is_wasted]
+
+
+@pytest.mark.slow
+def test_compiled_autograd_needs_no_break_for_gradients_that_leave_early(remote_cluster):
+    model, inputs = nn.Linear(200, 200), torch.randn(3, 8, 200)
+    plain = copy.deepcopy(model)
+    with remote_cluster.connect() as worker:
+        named = nn.ModuleDict({"compiled": model})
+        optimizers = DistributedOptimizer(optim.SGD(model.parameters()), named, worker), optim.SGD(plain.parameters())
+        for batch in inputs:
+            for each, optimizer in zip((model, plain), optimizers, strict=True):
+                optimizer.zero_grad()
+                loss = each(batch).square().sum()
+                with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+                    loss.backward()
+                optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())

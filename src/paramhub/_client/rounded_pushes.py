@@ -59,6 +59,7 @@ class Rounder:
                 unused -= 1
             else:
                 results.append(_round(layout, grad, residual, shards))
+        self.clear()
         if unused:
             self._uploader.note_waste()
         return results

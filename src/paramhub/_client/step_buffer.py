@@ -179,7 +179,7 @@ class StepBuffer:
         for name, masked in self._masked.items():
             for shard, start, stop in self._encoded[name][0].ranges(shards):
                 _add_section(requests[shard], Section((name,), bytes(8), masked=True), masked.part(start, stop))
-        self._uploader.finish()
+        self._uploader.finish(self.nbytes + sum(grad.nbytes for grad in rounded.values()))
         return requests
 
     def pushed_rows(self) -> list[tuple[TableList, Ids]]:

@@ -79,7 +79,7 @@ class Stepper:
         """Calls `add(step_buffer, *args)` as part of the current step."""
         with self._router.lock:
             self._begin()
-            add(self._buffer, *args)
+            self._add(add, *args)
             self.timer.end("worker.push")
 
     def with_room(self, tables: TableList, values: int, fill: Callable[[RoutedSums | None], _T]) -> _T:
@@ -95,7 +95,7 @@ class Stepper:
         """See `StepBuffer.offer`. It never waits for another thread's step."""
         if self._member.view.lost is None and self._router.lock.acquire(blocking=False):
             try:
-                self._buffer.offer(layout, grad)
+                self._add(StepBuffer.offer, layout, grad)
             finally:
                 self._router.lock.release()
 
@@ -231,6 +231,13 @@ class Stepper:
             with self._router.lock:
                 self._router.close()
                 self._take_buffers()
+
+    def _add(self, add: Callable[..., None], *args: Any) -> None:
+        try:
+            add(self._buffer, *args)
+        except BaseException:  # A part may have been uploaded that the step will lack.
+            self._router.uploader.give_up()
+            raise
 
     def _forget_residuals(self, is_gone: Callable[[str], bool]) -> None:
         for key in [key for key in self._residuals if is_gone(key[0])]:

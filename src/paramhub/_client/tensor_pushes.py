@@ -34,32 +34,35 @@ class TensorPushes:
         self.names: list[list[str]] = [[] for _ in range(shards)]
         self._places: dict[str, tuple[TensorLayout, list[int]]] = {}  # with its offset in each of its shards' regions
         self._offered: dict[str, bool] = {}  # those that are not pushed yet, and whether they are finite
+        self._is_torn = False  # whether an interrupt has left a part of a tensor in the regions
 
     def add(self, layout: TensorLayout, grad: Floats) -> bool:
         """Returns whether the tensor's sum is finite."""
-        if layout.name in self._offered and self._places[layout.name][0].key != layout.key:
-            self._lay_out_anew(self._shards)  # The offer was for an earlier tensor of this name.
+        # An offer may have been for an earlier tensor of this name.
+        if self._is_torn or (layout.name in self._offered and self._places[layout.name][0].key != layout.key):
+            self._lay_out_anew(self._shards)
         if layout.name not in self._places:
             return self._append(layout, grad)
         if len(grad) != self._places[layout.name][0].size:
             raise ValueError(f"this step has pushed to an earlier {layout.name!r}, of another shape")
-        finite = self._offered.pop(layout.name, None)
         parts = [(grad[span], part) for span, part in self._parts_of(layout.name)]
-        if finite is not None and all(moves.equal(*pair) for pair in parts):
-            return finite
+        if (is_offered := layout.name in self._offered) and all(moves.equal(*pair) for pair in parts):
+            return self._offered.pop(layout.name)
         spans = zip(self._places[layout.name][1], layout.ranges(self._shards), strict=True)
         if any(4 * offset < self._uploaded[shard] for offset, (shard, _, _) in spans):
             self._uploader.note_waste()
-        return all([moves.add(*pair, finite is not None) for pair in parts])  # noqa: C419
+        finite = [moves.add(*pair, is_offered) for pair in parts]
+        self._offered.pop(layout.name, None)
+        return all(finite)
 
     def offer(self, layout: TensorLayout, grad: Floats) -> None:
         """The gradient takes its place and is uploaded, but it counts only if `add` gets the same values."""
-        if layout.name not in self._places and self._uploader.is_wanted(self._shards):
-            self._offered[layout.name] = self._append(layout, grad)
+        if not (self._is_torn or layout.name in self._places) and self._uploader.is_wanted(self._shards):
+            self._append(layout, grad, is_offer=True)
 
     def lay_out(self, shards: int) -> None:
         """Leaves out what was only offered, and cuts anew what was pushed before a resize."""
-        if self._offered or shards != self._shards:
+        if self._is_torn or self._offered or shards != self._shards:
             self._lay_out_anew(shards)
 
     def upload_rest(self, shard: int) -> bool:
@@ -68,8 +71,8 @@ class TensorPushes:
             self._upload(shard)
         return was_begun
 
-    def _append(self, layout: TensorLayout, grad: Floats) -> bool:
-        offsets, finite = [], True
+    def _append(self, layout: TensorLayout, grad: Floats, is_offer: bool = False) -> bool:
+        offsets, finite, self._is_torn = [], True, True
         for shard, start, stop in layout.ranges(self._shards):
             offsets.append(offset := (region := self.regions[shard]).used // 4)
             self.names[shard].append(layout.name)
@@ -80,7 +83,9 @@ class TensorPushes:
             for at in range(0, len(source), _RUN):
                 finite &= moves.add(source[at : at + _RUN], target[at : at + _RUN], True)
                 self._upload(shard, offset + at + _RUN)
-        self._places[layout.name] = layout, offsets
+        if is_offer:
+            self._offered[layout.name] = finite
+        self._places[layout.name], self._is_torn = (layout, offsets), False
         return finite
 
     def _upload(self, shard: int, stop: int | None = None) -> None:

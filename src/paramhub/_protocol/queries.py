@@ -75,7 +75,7 @@ class Values(Message, frozen=True):
 
 
 class Upload(Message, frozen=True):
-    """Bytes for an inbox follow, and there is no reply. A box is filled in order, and emptied by a step's `Stage`."""
+    """Sealed bytes for an inbox follow, and get no reply. A box is filled in order, and emptied by a step's `Stage`."""
 
     address: Count
     size: Count
@@ -284,6 +284,7 @@ class Request(Struct, frozen=True, array_like=True):
     query: Query | Upload
     inputs: list[Blob]
     outputs: list[Blob]
+    key: bytes = b""  # of the uploads that a step's inputs name
 
 
 class Reply(Struct, array_like=True, omit_defaults=True):

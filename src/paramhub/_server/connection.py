@@ -49,6 +49,8 @@ class Connection:
     def _answer(self, attach: Attach, request: Request) -> None:
         channel, count = self._channel, len(request.inputs)
         try:
+            if request.key:
+                self._inboxes.unseal(request.key)
             arrays = self._arrays(request.inputs + request.outputs)
         except (ValueError, MemoryError) as error:
             if isinstance(error, MemoryError) and isinstance(request.query, Stage):

@@ -7,6 +7,7 @@ import numpy as np
 from paramhub._core import limits
 from paramhub._protocol.queries import INBOX_BITS, INBOXES
 from paramhub._store.arrays import Bytes, zeros
+from paramhub._transport.sealing import seal
 
 _FRESH = 1 << 16  # up to this size, new memory is as quick as used
 _KEPT = 4 + INBOXES
@@ -73,6 +74,10 @@ class Inboxes:
             box[: min(start, len(earlier))] = earlier[:start]
         self._boxes[number] = box
         return box[start : start + size]
+
+    def unseal(self, key: bytes) -> None:
+        for number, box in self._boxes.items():
+            seal(key, number << INBOX_BITS, box[: self._ends[number]], box)
 
     def view(self, address: int, size: int) -> Bytes:
         number, start = divmod(address, 1 << INBOX_BITS)

@@ -15,6 +15,7 @@ from paramhub._store.arrays import Bytes
 from paramhub._transport.channel import Channel, shut_down
 from paramhub._transport.membership import Membership
 from paramhub._transport.memory import Buffer
+from paramhub._transport.sealing import seal
 from paramhub._transport.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
@@ -31,7 +32,7 @@ class ShardRequest(NamedTuple):
     outputs: Sequence[Buffer] = ()
     # The pieces of a streamed output are also copied, as they arrive, to the array under its number here.
     mirrors: Mapping[int, np.ndarray] = {}
-    uploaded: Mapping[int, int] = {}  # the addresses of some inputs in the inboxes of a link that `has_uploads`
+    uploaded: Mapping[int, int] = {}  # the addresses of some inputs in the inboxes of a link that has an `upload_key`
 
 
 def silence_limit(timeout: float) -> float:
@@ -48,7 +49,7 @@ class Link:
         local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
         self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
         self.shares = local is not None
-        self.has_uploads = False  # whether it gets all that the current step uploads
+        self.upload_key = b""  # It is set while the link gets all that the current step uploads, and nothing else.
         self._failure: OSError | None = None  # of an upload
         if local and memory is not None:
             socket.send_fds(local.socket, [b"m"], [memory])
@@ -59,23 +60,25 @@ class Link:
     def send(self, request: ShardRequest, need: int, seen: int = 0) -> None:
         if self._failure:
             raise self._failure
+        key = self.upload_key if request.uploaded else b""
         shares, inputs, outputs, inline = self.shares, list[tuple[int, int]](), [], []
         for array, address in request.inputs:
             if not shares:
-                address = request.uploaded.get(len(inputs), INLINE) if self.has_uploads else INLINE
+                address = request.uploaded.get(len(inputs), INLINE) if key else INLINE
             inputs.append((address, array.nbytes))
             if address == INLINE:
                 inline.append(array)
         for array, address in request.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
         # The server decodes this tuple as a `Request`.
-        self._channel.send((need, seen, request.query, inputs, outputs), inline)
+        self._channel.send((need, seen, request.query, inputs, outputs, key), inline)
 
-    def upload(self, address: int, data: np.ndarray) -> None:
+    def upload(self, key: bytes, address: int, data: Bytes) -> None:
         """Its failure is raised by the next `send`."""
         try:
             if not self._failure:
-                self._channel.send((0, 0, Upload(address, data.nbytes), (), ()), [data])
+                seal(key, address, data, sealed := np.empty_like(data))
+                self._channel.send((0, 0, Upload(address, data.nbytes), (), ()), [sealed])
         except Exception as error:  # Whatever it was, the server now has a part of a message.
             self._failure = error if isinstance(error, OSError) else ConnectionError(repr(error))
 

@@ -16,7 +16,8 @@ _LEAST_VALUES = 2**14  # A smaller gradient takes less time to send than its hoo
 class Offers:
     """Offers each gradient to the worker once it has been through as many backward passes as in the last step.
 
-    The step still pushes the gradients as they then are, so clipping or scaling them in between changes no result.
+    The step still pushes the gradients as they then are, so clipping them or adding noise in between changes no result,
+    and the servers never get the key to what had left.
     """
 
     def __init__(self, adapter: WorkerAdapter) -> None:
@@ -35,6 +36,7 @@ class Offers:
                 self._hooks.append(part.values.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
                 self._hooked.add(part)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note_gradient(self, part: SharedTensor, grad: torch.Tensor | None) -> None:
         passes = self._passes[part] = self._passes.get(part, 0) + 1
         is_plain = type(grad) is torch.Tensor and grad.is_cpu and grad.layout is torch.strided
@@ -42,8 +44,9 @@ class Offers:
             self._adapter.offer(part.tensor, to_host(grad).reshape(-1))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _on_gradient(offers: weakref.ref[Offers], part: weakref.ref[SharedTensor], parameter: torch.Tensor) -> None:
+    if torch.compiler.is_compiling():  # Compiled autograd gives all gradients at once.
+        return
     if (its_offers := offers()) and (its_part := part()):
         its_offers.note_gradient(its_part, parameter.grad)
 
