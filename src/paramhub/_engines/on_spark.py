@@ -99,6 +99,10 @@ class SparkEngine:
             if (self._in_process and slots < needed) or time.monotonic() > deadline:
                 raise ValueError(self._describe_shortage())
             time.sleep(0.1)
+        # A new application's executors come one by one, and the first may have enough slots for all replicas.
+        patience = max(self._config.timeout, _MIN_WAIT_SECONDS) - (time.time() - self.context.startTime / 1000)
+        if self._placement:
+            self._placement.await_executors(patience)
 
     def _needed(self, servers: int) -> int:
         """With a profile for the servers, Spark counts only the slots with a GPU, which only the workers need."""

@@ -5,6 +5,7 @@ Spark has no such rule of its own. So each server's task gets an input whose pre
 
 import contextlib
 import logging
+import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -25,6 +26,12 @@ class ServerPlacement:
     def __init__(self, context: SparkContext, replicas: int) -> None:
         self._context, self._scala, self._replicas = context, context._jsc.sc(), replicas
         self._started: dict[int, tuple[str, _Executor | None]] = {}  # Each server's job group, and the choice for it.
+
+    def await_executors(self, seconds: float) -> None:
+        """Waits at most this long until each replica of a shard can have an executor of its own."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and len(self._free_slots([])) < self._replicas:
+            time.sleep(0.1)
 
     def input_for(self, index: int, group: str, servers: Collection[int]) -> "RDD[bytes] | None":
         """The empty input for this server's task, or None if no executor has room for it now.
