@@ -21,6 +21,7 @@ from paramhub._core.settings import ClusterConfig
 from paramhub._core.spec import InitSpec, TableSpec
 from paramhub._protocol import control, entries, queries, values
 from paramhub._protocol.shard_map import ServerAddress, ShardMap
+from paramhub._transport import sockets
 from paramhub._transport.channel import Channel, frame, parse
 from paramhub._transport.credentials import Credentials
 from paramhub._transport.endpoint import Endpoint, call_once
@@ -209,3 +210,17 @@ def test_a_client_that_was_frozen_after_a_broken_link_tries_again_before_it_repo
         with pytest.raises(links.Again):
             client.send([((0, 0), None)], 0)
         assert member.call.call_count == reports
+
+
+@pytest.mark.parametrize(
+    ("system", "nearby", "chosen"), [("bbr", 10**6, "reno"), ("bbr", 0, "bbr"), ("cubic", 10**6, "cubic")]
+)
+def test_only_bbr_is_replaced_and_only_on_a_short_path(system, nearby, chosen, monkeypatch):
+    monkeypatch.setattr(sockets, "_NEARBY", nearby)
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sock:
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, system.encode())
+        except OSError:
+            pytest.skip(f"this system does not offer {system}")
+        sockets._tune(sock)
+        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0") == chosen.encode()

@@ -22,6 +22,8 @@ from paramhub._transport.channel import Channel, close_in_forks, shut_down
 from paramhub._transport.credentials import Credentials, Relayed, demand_proof, prove, stays_on_host
 
 _log = logging.getLogger("paramhub.wire")
+_ROUND_TRIP = struct.Struct("68xI")  # in microseconds, within Linux's `tcp_info`
+_NEARBY = 1000  # microseconds
 
 # A `Watch` is given each socket before any wait on it, so that it can cut that wait short.
 Watch = Callable[[socket.socket], None]
@@ -113,6 +115,15 @@ def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # This finds a broken path between two live machines.
     for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    _stop_pacing_nearby(sock)
+
+
+def _stop_pacing_nearby(sock: socket.socket) -> None:
+    """Replaces BBR on a short path, where its pacing slows the bursts of a step. Every user may choose Reno."""
+    with contextlib.suppress(OSError, struct.error):  # A sandbox may lack these options.
+        (round_trip,) = _ROUND_TRIP.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size))
+        if round_trip < _NEARBY and sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def limit_idle_silence(sock: socket.socket, seconds: float) -> None:
