@@ -39,13 +39,18 @@ class _CompileListener(event.Listener):  # type: ignore[misc]
 event.register("numba:compiler_lock", _CompileListener())
 
 
-def kernel(function: F, *, cache: bool = True) -> F:
+def kernel(function: F, *, cache: bool = True, nogil: bool = True) -> F:
     """Compiles a function on first use, releases the GIL while it runs, and keeps its machine code on disk."""
-    compiled = _compiled(function, nogil=True)
+    compiled = _compiled(function, nogil=nogil)
     compiled._cache = _Cache(function) if cache else compiled._cache
     # Another kernel gets a twin to link in, which needs no machine code of its own.
     compiled.__class__, compiled.twin = _Kernel, _compiled(function, no_cpython_wrapper=True)
     return cast(F, compiled)
+
+
+def brief_kernel(function: F) -> F:
+    """A kernel that keeps the GIL, since it takes less time than handing that to another thread and back."""
+    return kernel(function, nogil=False)
 
 
 def awaits_compiling(function: Callable[..., Any]) -> bool:

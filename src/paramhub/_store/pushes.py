@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramhub._core.jit import kernel
+from paramhub._core.jit import brief_kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.descriptor import Records, record_type, table_at, tensor_at
 from paramhub._store.intrinsics import empty, zeros
@@ -16,20 +16,20 @@ LOCATION = record_type("rows_at", "table_at", "end", "moves")
 # `handle` is the parameter's number on its server, and `step` is the step's place in its round. A tensor's push has
 # only the first four fields.
 PUSH = record_type("handle", "step", "count", "grads_at", "ids_at", "rows_at", "table_at", "end", "moves")
-NOT_LOCATED = np.empty(0, LOCATION)
+NOT_LOCATED, _NO_PUSHES = np.empty(0, LOCATION), np.empty(0, PUSH)
 
 
 class Pushes(NamedTuple):
     """Whoever holds these must keep alive the arrays that they point into."""
 
-    tables: Records = np.empty(0, PUSH)
-    tensors: Records = np.empty(0, PUSH)
+    tables: Records = _NO_PUSHES
+    tensors: Records = _NO_PUSHES
 
 
 def joined(parts: Sequence[Records]) -> Records:
     """Concatenates records as plain bytes, which takes NumPy a fifth of the time."""
     if len(parts) < 2:
-        return parts[0] if parts else np.empty(0, PUSH)
+        return parts[0] if parts else _NO_PUSHES
     return np.frombuffer(bytearray().join([part.tobytes() for part in parts]), PUSH)
 
 
@@ -42,7 +42,7 @@ def of_round(steps: Sequence[Records]) -> Records:
     return pushes
 
 
-@kernel
+@brief_kernel
 def table_pushes(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: Floats, located: Records) -> Records:
     """Describes pushes of `counts[k]` rows to each table k, which lie one after another in `ids` and `grads`."""
     pushes, at_id, at_value = zeros(len(handles), PUSH), 0, 0
@@ -63,7 +63,7 @@ def table_pushes(handles: Ids, descriptors: Ids, counts: Ids, ids: Ids, grads: F
     return pushes  # type: ignore[no-any-return]
 
 
-@kernel
+@brief_kernel
 def tensor_pushes(handles: Ids, descriptors: Ids, grads: Floats) -> Records:
     """Describes pushes to tensors, which lie one after another in `grads`."""
     pushes, at = zeros(len(handles), PUSH), 0
@@ -76,7 +76,7 @@ def tensor_pushes(handles: Ids, descriptors: Ids, grads: Floats) -> Records:
     return pushes  # type: ignore[no-any-return]
 
 
-@kernel
+@brief_kernel
 def by_handle(pushes: Records, handles: Ids) -> tuple[Ids, Ids]:
     """Sorts the pushes that are not empty by handle, and keeps the order of their steps.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paramhub._core import limits
-from paramhub._core.jit import kernel
+from paramhub._core.jit import brief_kernel, kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
 from paramhub._store.cores import JUMP, in_parts
@@ -127,7 +127,7 @@ def _equal(these: Ids, those: Ids) -> bool:
     return differences == 0
 
 
-@kernel
+@brief_kernel
 def _locations(descriptors: Ids, counts: Ids, rows: Ids) -> Records:
     locations, first = empty(len(descriptors), LOCATION), 0
     for k in range(len(descriptors)):
@@ -138,7 +138,7 @@ def _locations(descriptors: Ids, counts: Ids, rows: Ids) -> Records:
     return locations  # type: ignore[no-any-return]
 
 
-@kernel
+@brief_kernel
 def count_values(dims: Ids, counts: Ids, ids: int) -> int:
     """The values in `counts[k]` rows of each dim, or -1 unless the counts add up to `ids`."""
     values = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import brief_kernel, inline, kernel
 from paramhub._store.arrays import Ids
 from paramhub._store.cores import JUMP, SLICES, in_parts, threads
 from paramhub._store.descriptor import MEAN, SUM, Record, Records, floats_at, ids_at, record_type, table_at, view_ids
@@ -87,7 +87,7 @@ class TableRound:
         return (view_ids(ids, count), view_ids(rows, count), missing) if count else None
 
 
-@kernel
+@brief_kernel
 def _plan(descriptors: Ids, pushes: Records, order: Ids, spans: Ids, sums: bool) -> tuple[Records, Ids, int, int]:
     """Returns the work, its memory, and the number of ids that were pushed in all and to any one table."""
     all_work, ids, most, words = zeros(len(descriptors), _WORK), 0, 0, 3 + TERM_WORDS if sums else 1
@@ -259,7 +259,7 @@ def _fill_new(all_work: Records, narrow: bool | None, start: int, stop: int) -> 
         start, stop = start - work.appended, stop - work.appended
 
 
-@kernel
+@brief_kernel
 def _jobs(all_work: Records, weights: np.ndarray, counts: bool) -> tuple[Records, Ids, int]:
     jobs, costs, hooked = zeros(len(all_work), JOB), zeros(len(all_work) + 1, np.int64), 0
     for k in range(len(all_work)):

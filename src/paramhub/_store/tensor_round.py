@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paramhub._core.jit import kernel
+from paramhub._core.jit import brief_kernel, kernel
 from paramhub._store.arrays import Ids
 from paramhub._store.descriptor import MEAN, SUM, Records, tensor_at
 from paramhub._store.intrinsics import empty, zeros
@@ -72,7 +72,7 @@ def _plan(
     return jobs, costs, terms
 
 
-@kernel
+@brief_kernel
 def _count(descriptors: Ids, jobs: Records, costs: Ids, now: int) -> int:
     """Counts the round, and returns how many tensors are hooked."""
     hooked = 0
