@@ -21,7 +21,7 @@ def test_changes_between_a_pull_and_its_round_lose_no_push(sync, transport):
         ThreadPoolExecutor(2) as threads,
     ):
         # Over TCP, rows this wide come in several pieces.
-        tables = [worker.table("t", 128, ph.rules.Add(), ph.init.Zeros(), reduce="sum") for worker in (first, second)]
+        tables = [worker.table("t", 256, ph.rules.Add(), ph.init.Zeros(), reduce="sum") for worker in (first, second)]
         for step in range(30):
             batches = rng.integers(IDS + 100 * step, size=(2, 2700))
             for table, ids in zip(tables, batches, strict=True):
@@ -29,13 +29,13 @@ def test_changes_between_a_pull_and_its_round_lose_no_push(sync, transport):
             some = np.unique(rng.choice(batches.ravel(), 50))
             change = rng.choice(["none", "assign", "delete", "other ids"] if step > 10 else ["none", "assign"])
             if change in ("assign", "delete"):
-                tables[0].assign(some, np.zeros((len(some), 128))) if change == "assign" else tables[0].delete(some)
+                tables[0].assign(some, np.zeros((len(some), 256))) if change == "assign" else tables[0].delete(some)
                 for id in some:
                     expected.pop(id, None)
             elif change == "other ids":
                 batches[0] += 1
             for table, ids in zip(tables, batches, strict=True):
-                table.push(ids, np.ones((len(ids), 128)))
+                table.push(ids, np.ones((len(ids), 256)))
                 expected.update(ids)
             list(threads.map(lambda worker: (worker.step(), worker.barrier()), (first, second)))
         stored = np.concatenate([ids for ids, _ in tables[0].chunks()])

@@ -55,6 +55,23 @@ def whole_numbers(rng, *shape):
     return rng.integers(-9, 10, shape).astype(np.float32)
 
 
+def test_a_large_step_leaves_straight_from_the_workers_memory(remote, name, monkeypatch):
+    monkeypatch.setattr(uploader, "_LEAST_LEAD", math.inf)
+    rng, expected, ids = np.random.default_rng(0), 0, np.arange(30_000)
+    with remote.connect() as worker, mock.patch("os.sendfile", wraps=os.sendfile) as sendfile:
+        tensor = worker.tensor(name, np.zeros((30_000, 80)), ph.rules.Add())
+        table = worker.table(f"{name} rows", 80, ph.rules.Add(), ph.init.Zeros())
+        for _ in range(4):  # Each of the two buffers is used again, with no pull in between.
+            sendfile.reset_mock()
+            tensor.push(grad := whole_numbers(rng, 30_000, 80))
+            table.push(ids, 2 * grad)
+            worker.step()
+            expected += grad
+        assert sum(call.args[3] for call in sendfile.call_args_list) >= 4 * grad.nbytes
+        assert np.array_equal(tensor.pull(), expected)
+        assert np.array_equal(table.pull(ids), 2 * expected)
+
+
 def test_pushes_leave_before_their_step_and_only_once(remote, sent, name):
     rng, ids = np.random.default_rng(0), np.arange(20_000)
     with remote.connect() as worker:

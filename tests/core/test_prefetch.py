@@ -129,10 +129,10 @@ def test_stale_reads_miss_exactly_one_round_through_a_failover():
 def test_large_reads_come_whole_in_pieces(transport):
     rng = np.random.default_rng(0)
     sizes, ids = [700_001, 5, 20_000, 0, 2**18], rng.integers(50_000, size=30_000)
-    values, rows = [rng.random(size, np.float32) for size in sizes], rng.random((50_000, 24), np.float32)
+    values, rows = [rng.random(size, np.float32) for size in sizes], rng.random((50_000, 56), np.float32)
     with ph.Cluster(1, 2, transport=transport) as cluster, cluster.connect() as worker:
         tensors = [worker.tensor(f"w{k}", each, ph.rules.Add()) for k, each in enumerate(values)]
-        (table := worker.table("t", 24, ph.rules.Add())).assign(np.arange(50_000), rows)
+        (table := worker.table("t", 56, ph.rules.Add())).assign(np.arange(50_000), rows)
         for step in range(3):  # fresh, hinted, and unchanged
             pulled = worker.pull((table, ids), *tensors)
             assert all(map(np.array_equal, pulled, [rows[ids], values[0] + min(step, 1), *values[1:]]))

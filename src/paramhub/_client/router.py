@@ -38,7 +38,7 @@ class Router:
     def __init__(self, member: Membership) -> None:
         self.member, self.lock, self.position = member, threading.RLock(), LogPosition(member)
         self.is_worker = member.role == "worker"
-        self.buffers = Buffers(member.config.transport == "auto")
+        self.buffers = Buffers(share=True)
         self.in_flight: tuple[BackgroundRead, Sent] | None = None
         self._links = Links(member, self.buffers.memory.descriptor, lambda: self.buffers.abandon_replies())
         self.uploader = self._links.uploader

@@ -25,6 +25,7 @@ Arrays = list[np.ndarray]
 Scanning = queries.Compute | queries.TopK
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
+_MANY_ROW_VALUES = 1 << 19  # Up to here, it is quicker to gather all rows on all cores, and then to send them.
 _ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
 _WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
 _READY = np.zeros(1, np.uint8)
@@ -135,7 +136,7 @@ def read(
         elif (
             piece is not None
             and request.outputs[number][0] == INLINE
-            and len(rows) > _FEW_VALUES
+            and len(rows) > _MANY_ROW_VALUES
             and reader.needs_no_disk
         ):
             outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE], located)

@@ -5,7 +5,7 @@ import os
 import socket
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -25,7 +25,7 @@ def frame(message: object) -> bytes:
     return len(body).to_bytes(4, "little") + body
 
 
-def frame_end(data: bytes | bytearray) -> int:
+def frame_end(data: bytes | bytearray | memoryview) -> int:
     """Where the first frame ends, as far as its first four bytes tell."""
     if len(data) < 4:
         return 4
@@ -35,7 +35,7 @@ def frame_end(data: bytes | bytearray) -> int:
     return 4 + size
 
 
-def parse(decoder: "msgspec.msgpack.Decoder[_T]", body: bytes | bytearray) -> _T:
+def parse(decoder: "msgspec.msgpack.Decoder[_T]", body: bytes | bytearray | memoryview) -> _T:
     try:
         return decoder.decode(body)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -64,12 +64,21 @@ def _close_all() -> None:
 os.register_at_fork(after_in_child=_close_all)
 
 
+class FileSpan(NamedTuple):
+    """Bytes that the system sends straight from a file's pages. They must not change until the other side has them."""
+
+    descriptor: int
+    offset: int
+    nbytes: int
+
+
 class Channel:
     """A blocking connection. One thread may send while another waits for a message. Every failure is an `OSError`."""
 
     def __init__(self, sock: socket.socket, privileged: bool = False) -> None:
         self.socket, self.privileged = sock, privileged
-        self._unread = b""
+        self._buffer = memoryview(bytearray(_SMALL))
+        self._unread: bytes | memoryview = b""
 
     def __del__(self) -> None:
         self.socket.close()
@@ -78,14 +87,14 @@ class Channel:
     def local(self) -> bool:
         return self.socket.family == socket.AF_UNIX
 
-    def send(self, message: object, arrays: Sequence[np.ndarray] = ()) -> None:
+    def send(self, message: object, arrays: Sequence[np.ndarray | FileSpan] = ()) -> None:
         """Sends a message and then the bytes of the arrays, which must be contiguous."""
         if not arrays:
             self.socket.sendall(frame(message))
             return
         gathered: list[Any] = [frame(message)]
         for array in arrays:
-            if array.nbytes <= _SMALL:
+            if array.nbytes <= _SMALL and not isinstance(array, FileSpan):
                 gathered.append(array)
                 continue
             self.socket.sendall(b"".join(gathered), socket.MSG_MORE)
@@ -94,16 +103,20 @@ class Channel:
         if gathered:
             self.socket.sendall(b"".join(gathered))
 
-    def send_array(self, array: np.ndarray) -> None:
-        if array.nbytes:
+    def send_array(self, array: np.ndarray | FileSpan) -> None:
+        if isinstance(array, FileSpan):
+            at, end = array.offset, array.offset + array.nbytes
+            while at < end:
+                at += os.sendfile(self.socket.fileno(), array.descriptor, at, end - at)
+        elif array.nbytes:
             self.socket.sendall(array.data)
 
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
         """Returns the next message. If the socket times out, what has arrived is kept for the next call."""
-        data = self._unread or self._more(0)
+        data = self._unread or self._read(self._buffer)
         while len(data) < (end := frame_end(data)):
-            self._unread = data
-            data += self._more(end - len(data))
+            self._unread = data = bytes(data)  # The next read overwrites the buffer.
+            data += self._read(self._buffer if end - len(data) <= _SMALL else memoryview(bytearray(end - len(data))))
         self._unread = data[end:]
         return parse(decoder, data[4:end])
 
@@ -116,17 +129,17 @@ class Channel:
             return
         while rest:
             if self._unread or len(rest) < _SMALL:
-                data = self._unread or self._more(0)
+                data = self._unread or self._read(self._buffer)
                 count = min(len(data), len(rest))
                 rest[:count], self._unread = data[:count], data[count:]
-            elif not (count := self.socket.recv_into(rest)):
-                raise ConnectionError("the connection was closed")
+            else:
+                count = len(self._read(rest))
             rest = rest[count:]
 
     def close(self) -> None:
         self.socket.close()
 
-    def _more(self, wanted: int) -> bytes:
-        if data := self.socket.recv(max(wanted, _SMALL)):
-            return data
+    def _read(self, room: memoryview) -> memoryview:
+        if count := self.socket.recv_into(room):
+            return room[:count]
         raise ConnectionError("the connection was closed")

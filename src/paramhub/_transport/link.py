@@ -2,6 +2,7 @@
 
 import functools
 import socket
+import ssl
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,13 +13,14 @@ from msgspec import structs
 from paramhub._protocol.queries import INLINE, PIECE, Action, Attach, Query, Reply, Upload
 from paramhub._protocol.shard_map import ServerAddress
 from paramhub._store.arrays import Bytes
-from paramhub._transport.channel import Channel, shut_down
+from paramhub._transport.channel import Channel, FileSpan, shut_down
 from paramhub._transport.membership import Membership
 from paramhub._transport.memory import Buffer
 from paramhub._transport.sealing import seal
 from paramhub._transport.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
+_WORTH_NO_COPY = 2 * PIECE  # bytes
 
 Response = tuple[Reply, list[Bytes]]  # This is a reply with its extra arrays.
 
@@ -41,14 +43,20 @@ def silence_limit(timeout: float) -> float:
 
 
 class Link:
-    """If the server is on this host, a link shares the client's memory, whose file descriptor is `memory`."""
+    """`memory` is the file descriptor of the client's memory, which a link shares if the server is on this host.
+
+    Another server gets large arrays straight from that file. So either way, they must stay as they are until the log
+    has settled their stage.
+    """
 
     def __init__(self, member: Membership, server: ServerAddress, attach: Attach, memory: int | None) -> None:
         credentials, timeout = member.endpoint.credentials, member.config.timeout
         watch = functools.partial(member.view.watch, peer=server)
-        local = None if memory is None else dial_local(server.local, credentials, timeout, watch)
+        may_share = memory is not None and member.config.transport == "auto"
+        local = dial_local(server.local, credentials, timeout, watch) if may_share else None
         self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
         self.shares = local is not None
+        self._file = None if isinstance(self._channel.socket, ssl.SSLSocket) else memory  # TLS must see the bytes.
         self.upload_key = b""  # It is set while the link gets all that the current step uploads, and nothing else.
         self._failure: OSError | None = None  # of an upload
         if local and memory is not None:
@@ -61,12 +69,16 @@ class Link:
         if self._failure:
             raise self._failure
         key = self.upload_key if request.uploaded else b""
-        shares, inputs, outputs, inline = self.shares, list[tuple[int, int]](), [], []
-        for array, address in request.inputs:
-            if not shares:
-                address = request.uploaded.get(len(inputs), INLINE) if key else INLINE
-            inputs.append((address, array.nbytes))
-            if address == INLINE:
+        shares, inputs, outputs = self.shares, list[tuple[int, int]](), []
+        inline: list[np.ndarray | FileSpan] = []
+        for array, in_file in request.inputs:
+            address = in_file if shares else request.uploaded.get(len(inputs), INLINE) if key else INLINE
+            inputs.append((address, size := array.nbytes))
+            if address != INLINE:
+                continue
+            if size >= _WORTH_NO_COPY and in_file != INLINE and self._file is not None:
+                inline.append(FileSpan(self._file, in_file, size))
+            else:
                 inline.append(array)
         for array, address in request.outputs:
             outputs.append((address if shares else INLINE, array.nbytes))
