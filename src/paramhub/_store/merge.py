@@ -171,7 +171,7 @@ def _merge(
 def number_distinct(ids: Ids, distinct: Ids, inverse: Ids) -> int:
     """Lists the distinct ids in order of first occurrence, gives each id its place there, and returns their count."""
     size = 4
-    while size <= 2 * len(ids):
+    while size <= 2 * len(ids) + min(2 * len(ids), 2**18):  # Few collisions pay for the room, within the cache.
         size *= 2
     places = zeros(size, np.int32)
     mask, count = np.uint64(len(places) - 1), 0

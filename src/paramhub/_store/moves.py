@@ -32,7 +32,9 @@ def scatter(source: Floats, width: int, rows: Ids, target: Floats, stride: int) 
 @kernel
 def add(source: Floats, target: Floats, to_zero: bool) -> bool:
     """Adds `source` to `target` or, with `to_zero`, to zeros in its place. Returns whether all sums are finite."""
-    return add_row(target, 0, source, 0, len(source), 1, to_zero)  # type: ignore[no-any-return]
+    if to_zero:  # As a constant, it spares the reading of the target.
+        return add_row(target, 0, source, 0, len(source), 1, True)  # type: ignore[no-any-return]
+    return add_row(target, 0, source, 0, len(source), 1, False)  # type: ignore[no-any-return]
 
 
 @kernel
