@@ -41,10 +41,10 @@ event.register("numba:compiler_lock", _CompileListener())
 
 def kernel(function: F, *, cache: bool = True, nogil: bool = True) -> F:
     """Compiles a function on first use, releases the GIL while it runs, and keeps its machine code on disk."""
-    compiled = _compiled(function, nogil=nogil)
+    compiled = _compiled(function, nogil=nogil, _nrt=True)
     compiled._cache = _Cache(function) if cache else compiled._cache
     # Another kernel gets a twin to link in, which needs no machine code of its own.
-    compiled.__class__, compiled.twin = _Kernel, _compiled(function, no_cpython_wrapper=True)
+    compiled.__class__, compiled.twin = _Kernel, _compiled(function, no_cpython_wrapper=True, _nrt=True)
     return cast(F, compiled)
 
 
@@ -75,12 +75,31 @@ class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
             return super().compile(signature)
 
 
-def inline(function: F, *, check_bounds: bool = False) -> F:
-    """Compiles a function into the kernels that call it."""
-    return cast(F, _compiled(function, forceinline=True, boundscheck=check_bounds, no_cpython_wrapper=True))
+def inline(function: F, *, makes_arrays: bool = False, check_bounds: bool = False, disjoint: bool = False) -> F:
+    """Compiles a function into the kernels that call it.
+
+    Args:
+        makes_arrays: Whether it may allocate an array, return one, or call a kernel that returns one. Numba then
+            counts references in each call, with atomic instructions that would slow a loop over rows.
+        disjoint: Whether its arrays surely share no memory.
+    """
+    options = {"forceinline": True, "boundscheck": check_bounds, "no_cpython_wrapper": True, "_nrt": makes_arrays}
+    return cast(F, _compiled(function, pipeline_class=_Disjoint if disjoint else compiler.Compiler, **options))
 
 
-def _compiled(function: Callable[..., Any], **options: bool) -> Any:
+def inline_with_arrays(function: F) -> F:
+    return inline(function, makes_arrays=True)
+
+
+class _Disjoint(compiler.Compiler):  # type: ignore[misc]
+    """Spares a short loop the test of whether its arrays overlap, which takes as long as its arithmetic."""
+
+    def compile_extra(self, function: Any) -> Any:
+        self.state.flags.noalias = True
+        return super().compile_extra(function)
+
+
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     # Numba would compile the function anew for each constant that a kernel passes, which slows the first start.
     template = compiled.get_call_template

@@ -5,6 +5,7 @@ evenly spaced levels. Blocks start at multiples of 256, which no shard splits, s
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,8 @@ def _run_bytes(count: int, bits: int) -> int:
 
 
 @inline
-def _scale_of(code: Bytes, at: int) -> Floats:
-    return floats_at(np.int64(code.ctypes.data) + at, 1)  # type: ignore[arg-type]
+def _scale_of(code: Bytes, at: int) -> Any:
+    return pointer(floats_at(np.int64(code.ctypes.data) + at, 1), 0)  # type: ignore[arg-type]
 
 
 @inline

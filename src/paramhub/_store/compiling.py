@@ -85,14 +85,16 @@ def compile_loop(definition: RuleKind[...], dtype: Dtype) -> Callable[..., bool]
     name, complete = code.fingerprint(definition.function)
     rule, slots = _prepared(definition.function, name, is_users, frozenset()), definition.traits.slots
     checked = is_users and (callable(slots) or not stays_in_its_row(rule, slots))
-    names = globals() | {"_rule": inline(rule, check_bounds=checked), "_is_users": is_users, "_narrow": CODES[dtype]}
+    inlined = inline(rule, makes_arrays=is_users, check_bounds=checked, disjoint=True)
+    names = globals() | {"_rule": inlined, "_is_users": is_users, "_narrow": CODES[dtype]}
     loop: Callable[..., bool] = _copy(_loop, f"{name}_{is_users}_{checked}_{dtype}", names, ())
     return kernel(loop, cache=complete)
 
 
-def _prepared(function: Any, fingerprint: str, checked: bool, callers: frozenset[Any]) -> Any:
+def _prepared(function: Any, fingerprint: str, is_users: bool, callers: frozenset[Any]) -> Any:
+    compile_helper = functools.partial(inline, makes_arrays=is_users, check_bounds=is_users)
     used = {
-        name: inline(_prepared(value, code.fingerprint(value)[0], checked, callers | {function}), check_bounds=checked)
+        name: compile_helper(_prepared(value, code.fingerprint(value)[0], is_users, callers | {function}))
         if code.is_helper(value) and value not in callers
         else value
         for name, value in code.captured(function).items()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import inline, inline_with_arrays, kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.intrinsics import array_at
 
@@ -64,12 +64,12 @@ def tensor_at(address: int) -> Record:
     return array_at(address, 1, TENSOR)[0]
 
 
-@inline
+@inline_with_arrays
 def ids_at(address: int, count: int) -> Ids:
     return array_at(address, count, np.int64)  # type: ignore[no-any-return]
 
 
-@inline
+@inline_with_arrays
 def floats_at(address: int, count: int) -> Floats:
     return array_at(address, count, np.float32)  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramhub._core.jit import inline, kernel
+from paramhub._core.jit import inline_with_arrays, kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Growing, Ids, Mask
 from paramhub._store.descriptor import Record, Records, table_at
@@ -210,7 +210,7 @@ def find_slots(address: int, rows: Ids, slots: Ids) -> int:
     return absent
 
 
-@inline
+@inline_with_arrays
 def _places_of(table: Record) -> np.ndarray:
     return array_at(table.places_at, 0, np.int32)  # type: ignore[no-any-return]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from paramhub._core.jit import brief_kernel, inline, kernel
+from paramhub._core.jit import brief_kernel, inline_with_arrays, kernel
 from paramhub._store.arrays import Ids
 from paramhub._store.cores import JUMP, SLICES, in_parts, threads
 from paramhub._store.descriptor import MEAN, SUM, Record, Records, floats_at, ids_at, record_type, table_at, view_ids
@@ -165,7 +165,7 @@ def _link_terms(all_work: Records, tables: int, start: int, stop: int) -> None:
         _link(all_work[k], chosen[:count], positions)
 
 
-@inline
+@inline_with_arrays
 def _link(work: Record, ids: Ids, positions: Ids) -> None:
     """Joins the terms of equal ids, in the order of their steps. Without `positions`, the ids are all of the work's."""
     last, numbers = empty(len(ids), np.int64), empty(len(ids), np.int64)

@@ -139,7 +139,7 @@ def _read_only(buffer: Any, dtype: Any) -> NDArray[Any]:
     return np.frombuffer(memoryview(buffer).toreadonly(), dtype)
 
 
-@kernel
+@inline
 def parse_number(data: Bytes, at: int, end: int) -> float:
     """The decimal number in `data[at:end]`, or infinity if that is none or too large for float32."""
     sign = -1.0 if at < end and data[at] == MINUS else 1.0
@@ -179,7 +179,7 @@ def _word(data: Bytes, start: int, end: int) -> int:
     return word
 
 
-@kernel
+@inline
 def parse_label(data: Bytes, start: int, end: int) -> float:
     word = _word(data, start, end)
     if word in (_TRUE, _YES):
