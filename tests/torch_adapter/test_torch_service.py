@@ -13,8 +13,10 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 import paramhub as ph
+import paramhub.torch
 from paramhub._checkpoint.rollback import roll_back
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recommender"
@@ -52,6 +54,15 @@ def test_the_service_fails_no_request_through_deltas_a_switch_and_a_rollback(tmp
     def recommended():
         return client.get("/recommendations?user=3&history=60&history=61&k=5").raise_for_status().json()["items"]
 
+    def await_best_epoch(day, round):
+        """A day ends by loading its best epoch, which changes the values but not the round."""
+        model = runpy.run_path(str(EXAMPLE / "towers.py"))["TwoTowers"]().eval()
+        paramhub.torch.load(model, ph.load(f"a/saved/day-{day}"))
+        (ids,), (scores,) = model.recommend([3], [[60, 61]], 5)
+        best = [{"item": id, "score": pytest.approx(score, rel=1e-5)} for id, score in zip(ids, scores, strict=True)]
+        await_round(round)
+        await_health(lambda _: recommended() == best)
+
     def load():
         codes = collections.Counter()
         while not stop.wait(0.01):
@@ -76,9 +87,9 @@ def test_the_service_fails_no_request_through_deltas_a_switch_and_a_rollback(tmp
     ):
         try:
             await_health(lambda response: response.status_code == 503)
-            await_round(first := train(1, "a"))
+            await_best_epoch(1, first := train(1, "a"))
             loads, after_one_day = [threads.submit(load) for _ in range(2)], recommended()
-            await_round(train(2, "a"))
+            await_best_epoch(2, train(2, "a"))
             items = [each["item"] for each in recommended()]
             assert len(items) == 5
             assert set(items) <= set(range(62, 80))
