@@ -78,7 +78,7 @@ class Channel:
     def __init__(self, sock: socket.socket, privileged: bool = False) -> None:
         self.socket, self.privileged = sock, privileged
         self._buffer = memoryview(bytearray(_SMALL))
-        self._unread: bytes | memoryview = b""
+        self._unread: bytes | bytearray | memoryview = b""
 
     def __del__(self) -> None:
         self.socket.close()
@@ -114,9 +114,11 @@ class Channel:
     def receive(self, decoder: "msgspec.msgpack.Decoder[_T]") -> _T:
         """Returns the next message. If the socket times out, what has arrived is kept for the next call."""
         data = self._unread or self._read(self._buffer)
-        while len(data) < (end := frame_end(data)):
-            self._unread = data = bytes(data)  # The next read overwrites the buffer.
-            data += self._read(self._buffer if end - len(data) <= _SMALL else memoryview(bytearray(end - len(data))))
+        if len(data) < (end := frame_end(data)):
+            self._unread = data = bytearray(data)  # The next read overwrites the buffer. This copy grows in place.
+            room = self._buffer if end - len(data) <= _SMALL else memoryview(bytearray(end - len(data)))
+            while len(data) < (end := frame_end(data)):
+                data += self._read(room[: max(end - len(data), _SMALL)])
         self._unread = data[end:]
         return parse(decoder, data[4:end])
 
