@@ -94,15 +94,16 @@ class SparkEngine:
     def _require_resources(self) -> None:
         if _allocates_dynamically(self.context):
             return  # Executors are started only once tasks wait for them.
-        deadline = time.monotonic() + max(self._config.timeout, _MIN_WAIT_SECONDS)
+        patience = max(self._config.timeout, _MIN_WAIT_SECONDS)
+        deadline = time.monotonic() + patience
         while (slots := self._slots()) - self._busy_slots() < (needed := self._needed(self._config.servers)):
             if (self._in_process and slots < needed) or time.monotonic() > deadline:
                 raise ValueError(self._describe_shortage())
             time.sleep(0.1)
         # A new application's executors come one by one, and the first may have enough slots for all replicas.
-        patience = max(self._config.timeout, _MIN_WAIT_SECONDS) - (time.time() - self.context.startTime / 1000)
         if self._placement:
-            self._placement.await_executors(patience)
+            application_age = time.time() - self.context.startTime / 1000
+            self._placement.await_executors(patience - application_age)
 
     def _needed(self, servers: int) -> int:
         """With a profile for the servers, Spark counts only the slots with a GPU, which only the workers need."""

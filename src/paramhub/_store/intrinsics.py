@@ -116,9 +116,8 @@ def clear_row(builder: Any, target: Any, at: Any, width: Any) -> None:
 def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, factor: Any, is_first: Any) -> Any:
     """Adds `factor` times a row to the target or, if it `is_first`, to zeros. Returns whether the sums are finite."""
     flag = cgutils.alloca_once_value(builder, _I32(0))
-    kept = builder.sext(
-        builder.not_(is_first), _I32
-    )  # LLVM would make a branch of a `select`, and ids defy prediction.
+    # A mask clears the first row. LLVM would turn a `select` into a branch, which the CPU cannot predict from ids.
+    kept = builder.sext(builder.not_(is_first), _I32)
     for lanes in lanes_of(builder, width):
         before = builder.bitcast(builder.and_(lanes.load(target, at, _I32), lanes.repeat(kept)), lanes.type)
         lanes.store(

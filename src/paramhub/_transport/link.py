@@ -69,10 +69,11 @@ class Link:
         if self._failure:
             raise self._failure
         key = self.upload_key if request.uploaded else b""
+        uploaded = request.uploaded if key else {}
         shares, inputs, outputs = self.shares, list[tuple[int, int]](), []
         inline: list[np.ndarray | FileSpan] = []
         for array, in_file in request.inputs:
-            address = in_file if shares else request.uploaded.get(len(inputs), INLINE) if key else INLINE
+            address = in_file if shares else uploaded.get(len(inputs), INLINE)
             inputs.append((address, size := array.nbytes))
             if address != INLINE:
                 continue

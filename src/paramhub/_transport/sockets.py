@@ -119,7 +119,7 @@ def _tune(sock: socket.socket) -> None:
 
 
 def _stop_pacing_nearby(sock: socket.socket) -> None:
-    """Replaces BBR on a short path, where its pacing slows the bursts of a step. Every user may choose Reno."""
+    """Replaces BBR on a short path, where its pacing slows the bursts of a step. Reno needs no privileges."""
     with contextlib.suppress(OSError, struct.error):  # A sandbox may lack these options.
         (round_trip,) = _ROUND_TRIP.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size))
         if round_trip < _NEARBY and sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
