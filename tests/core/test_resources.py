@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from paramhub._coordinator.saves import CheckpointPolicy
 from paramhub._core import memory
 from paramhub._core.spec import InitSpec, TableSpec, TensorSpec
 from paramhub._protocol import control
+from paramhub._server import room
 from paramhub._store.snapshot import Snapshot, Tracker
 from paramhub._store.table import TableShard
 
@@ -50,6 +52,7 @@ def test_a_table_that_outgrows_memory_is_named_and_saved_and_the_cluster_goes_on
         step(0), step(1)
         servers = cluster.status().servers
         with to_spare(servers[1].pid, 400):
+            time.sleep(room._MOST_SECONDS)  # The server's last measurement, from before this limit, has then expired.
             with pytest.raises(ph.OutOfMemory, match=r"server 1 is out of memory for 'big'.*RLIMIT_AS.*max_rows"):
                 for number in range(2, 100):
                     step(number)
