@@ -338,7 +338,7 @@ def test_a_secure_tensor_never_leaves_early(sent):
 
 
 def test_only_a_read_is_let_in_while_a_round_is_unfinished():
-    state = mock.Mock(position=1, unfinished=True)
+    state = mock.Mock(position=1, unfinished=True, can_read=lambda *args: ServerState.can_read(state, *args))
     for query in (queries.Read([], []), queries.Stage(1, queries.Step([])), queries.Collect()):
         request = queries.Request(1, 0, query, [], [])
         assert ServerState.can_answer(state, queries.Attach(0, 0, 0), request) == isinstance(query, queries.Read)

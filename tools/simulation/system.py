@@ -22,6 +22,7 @@ from paramhub._client import models, worker  # noqa: F401
 from paramhub._coordinator import disk, journal, loop, service
 from paramhub._core import memory
 from paramhub._protocol import control
+from paramhub._server import fast_path
 from paramhub._server import service as server  # noqa: F401
 from paramhub._stats import Record, Recorder
 from paramhub._store import pager, spill_file, table
@@ -105,6 +106,8 @@ def substitute(coordinator):
         (heartbeat.start, network.start_heartbeat),
         (loop.Loop, network.Loop),
         (Recorder, _NoRecorder),
+        # Most servers have the kernel for prepared requests from the start, whatever this machine has compiled.
+        (fast_path.is_compiled, lambda kernel: world.process.pid % 4 != 0),
         (service.Coordinator, coordinator),
     )
     by_id = {id(real): simulated for real, simulated in substitutes}

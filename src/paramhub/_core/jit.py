@@ -55,7 +55,14 @@ def brief_kernel(function: F) -> F:
 
 def awaits_compiling(function: Callable[..., Any]) -> bool:
     """Whether a kernel has never been compiled, and another process with this cache would get it if this one did so."""
-    return not cast(Any, function).overloads and cast(Any, function)._cache.is_empty()
+    return (
+        not is_compiled(function) and _cache_folders(Path(inspect.getfile(cast(Any, function).py_func)))[1] is not None
+    )
+
+
+def is_compiled(function: Callable[..., Any]) -> bool:
+    """Whether this process or the disk has machine code for a kernel."""
+    return bool(cast(Any, function).overloads) or not cast(Any, function)._cache.is_empty()
 
 
 class _Kernel(registry.CPUDispatcher):  # type: ignore[misc]
@@ -148,7 +155,7 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
     def is_empty(self) -> bool:
         read_only, writable = _cache_folders(self._source)
         pattern = f"{self._stem(registry.cpu_target.target_context.codegen())}.*.nbc"
-        return writable is not None and not any(any(folder.glob(pattern)) for folder in (*read_only, writable))
+        return not any(any(folder.glob(pattern)) for folder in filter(None, (*read_only, writable)))
 
     def _lock(self, file: Path) -> None:
         """Waits while another process compiles the same kernel. It may be frozen, so the wait is limited."""
@@ -202,5 +209,7 @@ def _warn_of_no_cache() -> None:
 
 @functools.cache
 def _source_stamp(folder: Path) -> str:
-    files = sorted({Path(__file__), Path(linking.__file__), *folder.glob("*.py")})
+    """Kernels inline those of their neighbours and of the store."""
+    store = Path(__file__).parents[1] / "_store"
+    files = sorted({Path(__file__), Path(linking.__file__), *folder.glob("*.py"), *store.glob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

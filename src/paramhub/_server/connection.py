@@ -9,6 +9,7 @@ import numpy as np
 from paramhub._core import limits
 from paramhub._core.errors import Failure, OutOfMemory
 from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Stage, Step, Upload
+from paramhub._server.fast_path import FastKernel, FastPath
 from paramhub._server.inbox import Blocks, Inboxes
 from paramhub._server.running import RunningState
 from paramhub._store.arrays import Bytes
@@ -21,8 +22,8 @@ _requests = msgspec.msgpack.Decoder(Request)
 
 
 class Connection:
-    def __init__(self, channel: Channel, running: RunningState) -> None:
-        self._channel, self._running = channel, running
+    def __init__(self, channel: Channel, running: RunningState, kernel: FastKernel) -> None:
+        self._channel, self._running, self._kernel = channel, running, kernel
         self._memory: ClientMemory | None = None
         self._blocks = Blocks()
         self._inboxes = Inboxes(self._blocks)
@@ -35,18 +36,22 @@ class Connection:
         attach = self._channel.receive(_attachments)
         if not self._channel.local:
             (limit_idle_silence if attach.from_worker else limit_silence)(self._channel.socket, timeout)
+        fast = FastPath(self._channel, self._memory, attach, self._running, self._kernel)
         while True:
+            if self._inboxes.are_empty and not self._blocks.counts_requests:
+                fast.serve()
             request = self._channel.receive(_requests)
             if type(upload := request.query) is Upload:
                 self._take(upload)
             else:
-                self._answer(attach, request)
+                fast.learn(request, self._answer(attach, request))
 
     def _take(self, upload: Upload) -> None:
         room = self._inboxes.room_for(upload.address, upload.size)
         self._skip(upload.size) if room is None else self._channel.receive_into(room)
 
-    def _answer(self, attach: Attach, request: Request) -> None:
+    def _answer(self, attach: Attach, request: Request) -> bool:
+        """Returns whether the request has succeeded."""
         channel, count = self._channel, len(request.inputs)
         try:
             if request.key:
@@ -57,7 +62,7 @@ class Connection:
                 error = self._running.state.room.explain(request.query.action, error)
             channel.send(Reply(failure=Failure.of(error)))
             self._skip(sum(size for address, size in request.inputs if address == INLINE))
-            return
+            return False
         finally:
             if type(request.query) is Stage and type(request.query.action) is Step:
                 self._inboxes.end_step()
@@ -70,8 +75,8 @@ class Connection:
             self._blocks.clear()
             if self._memory:
                 self._memory.unmap()
-        following = []
-        if not (reply.failure or reply.outdated):
+        following, succeeded = [], not (reply.failure or reply.outdated)
+        if succeeded:
             skipped = set(reply.skipped) if reply.skipped else ()
             for at, (address, _) in enumerate(request.outputs):
                 if (address == INLINE and at not in skipped) or not isinstance(outputs[at], np.ndarray):
@@ -80,7 +85,7 @@ class Connection:
             reply.extras = [array.nbytes for array in extras]
         if not reply.streamed:
             channel.send(reply, following + extras)
-            return
+            return succeeded
         channel.send(reply)
         for output in following + extras:
             if isinstance(output, np.ndarray):
@@ -88,6 +93,7 @@ class Connection:
             else:
                 while (piece := self._running.next_piece(output)) is not None:
                     channel.send_array(piece)
+        return succeeded
 
     def _arrays(self, blobs: list[Blob]) -> list[Bytes]:
         inline = total = 0

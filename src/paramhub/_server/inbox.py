@@ -21,6 +21,11 @@ class Blocks:
         self._pool: list[tuple[Bytes, weakref.ref[Bytes], int]] = []  # each block with the request that last had it
         self._requests = 0
 
+    @property
+    def counts_requests(self) -> bool:
+        """Whether a large block waits to be given back."""
+        return any(len(block) > _KEPT_BYTES for block, _, _ in self._pool)
+
     def count_request(self) -> None:
         if self._pool:
             idle = self._requests - _IDLE
@@ -55,6 +60,10 @@ class Inboxes:
         self._boxes: dict[int, Bytes] = {}
         self._ends: dict[int, int] = {}  # of what has come to each box
         self._last_ends: dict[int, int] = {}  # in the last step, which the next is likely to equal
+
+    @property
+    def are_empty(self) -> bool:
+        return not self._ends
 
     def room_for(self, address: int, size: int) -> Bytes | None:
         """Where an upload goes, or None if there is no memory. The step is then refused when it is staged."""

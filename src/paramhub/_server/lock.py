@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 
 class ReadWriteLock:
     """A writer whose condition holds goes before new readers, so that reads cannot hold the rounds up for long."""
@@ -13,6 +15,8 @@ class ReadWriteLock:
         self._changed = threading.Condition(self._mutex)
         self._readers = self._waiting = 0
         self._writing = self._closed = False
+        # The same flag for kernels that hold the GIL. While it is 0, they may read without the lock.
+        self.writing = np.zeros(1, np.int64)
 
     def acquire_read(self, ready: Callable[..., object], *args: Any) -> None:
         with self._mutex:
@@ -30,13 +34,13 @@ class ReadWriteLock:
         with self._mutex:
             while self._writing or not ready(*args):
                 self._wait()
-            self._writing = True
+            self._writing = self.writing[0] = True
             while self._readers:
                 self._wait()
 
     def release_write(self) -> None:
         with self._mutex:
-            self._writing = False
+            self._writing = self.writing[0] = False
             if self._waiting:
                 self._changed.notify_all()
 

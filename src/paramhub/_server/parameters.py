@@ -1,6 +1,6 @@
 """One shard of every parameter, by name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -43,12 +43,16 @@ class ParameterStore:
         self.forget_lists()
 
     def forget_lists(self) -> None:
-        """Call it when a parameter's rule has changed."""
+        """Call it when a parameter has changed in more than its values and its rule."""
         self._readers: dict[tuple[tuple[str, ...], tuple[bool, ...]], TableReader] = {}
-        self._targets: dict[tuple[str, ...], Targets] = {}
-        self._plans: dict[tuple[str, ...], RoundPlan] = {}
+        self.forget_rules()
         for reads in list(self.reads.values()):
             reads.clear()
+
+    def forget_rules(self) -> None:
+        """Call it when a parameter's rule has changed, as a schedule does in every step."""
+        self._targets: dict[tuple[str, ...], Targets] = {}
+        self._plans: dict[tuple[str, ...], RoundPlan] = {}
 
     def get(self, name: str) -> AnyShard:
         if name not in self._by_name:
@@ -73,6 +77,9 @@ class ParameterStore:
         self._handles.pop(name, None)
         self.forget_lists()
 
+    def handles(self, names: Iterable[str]) -> Ids:
+        return np.array([self._handles[name] for name in names], np.int64)
+
     def reader(self, names: tuple[str, ...], zeros: tuple[bool, ...]) -> TableReader:
         if not (reader := self._readers.get((names, zeros))):
             self._limit_lists()
@@ -89,10 +96,9 @@ class ParameterStore:
                 raise ValueError("a section of a step must have either tables or tensors")
             for shard in shards:
                 shard.prepare()
-            handles = np.array([self._handles[name] for name in names], np.int64)
             has_secure = any(isinstance(shard, TensorShard) and shard.spec.secure_range for shard in shards)
             descriptors = np.array([shard.address for shard in shards], np.int64)
-            targets = self._targets[names] = Targets(shards, handles, descriptors, has_secure)
+            targets = self._targets[names] = Targets(shards, self.handles(names), descriptors, has_secure)
         return targets
 
     def plan(self, names: tuple[str, ...]) -> RoundPlan:

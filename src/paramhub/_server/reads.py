@@ -27,7 +27,7 @@ Scanning = queries.Compute | queries.TopK
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
 _MANY_ROW_VALUES = 1 << 19  # Up to here, it is quicker to gather all rows on all cores, and then to send them.
 _ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
-_WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
+WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
 _READY = np.zeros(1, np.uint8)
 
 
@@ -127,7 +127,7 @@ def read(
         if reader.values_for(counts, ids) != len(rows):
             raise ValueError(f"the rows of {', '.join(map(repr, section.names[:5]))} have another dim than this handle")
         located = None
-        if len(ids) in _WORTH_KEEPING and (reads := parameters.reads.get(member)) is not None:
+        if len(ids) in WORTH_KEEPING and (reads := parameters.reads.get(member)) is not None:
             located = reads[section.names] = Located(reader, counts, ids)
         if section.bits:
             reader.read(counts, ids, rows, located)

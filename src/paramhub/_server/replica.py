@@ -87,7 +87,7 @@ class Replica:
         for name, change in changes.items():
             if (shard := self.parameters.by_name.get(name)) is not None:
                 shard.configure(change)
-        self.parameters.forget_lists()
+        self.parameters.forget_rules()
 
     def alter(self, spec: Spec, now: int) -> None:
         """With another decay, a table's rows are brought up to date and copied, as their layout may change."""

@@ -66,15 +66,10 @@ class Room:
         self._expansion = 1.0  # the most bytes that one byte of an action can take
         self._lock = threading.Lock()
 
-    def admit_quickly(self, claim: Claim, action: queries.Action, nbytes: int) -> bool:
+    def admit_quickly(self, claim: Claim, nbytes: int) -> bool:
         """Admits an action with this many bytes of arrays if the last measurement leaves no doubt that it fits."""
         most = nbytes * self._expansion
-        if (
-            most >= self._allowance
-            or time.monotonic() > self._until
-            or type(action) is queries.Create
-            or self._pager.failure
-        ):
+        if most >= self._allowance or time.monotonic() > self._until or self._pager.failure:
             return False
         self._allowance -= most
         self._claims[claim] = most
@@ -90,6 +85,9 @@ class Room:
     ) -> None:
         """Raises `OutOfMemory` unless the action fits."""
         with self._lock:
+            # Another thread may just have measured.
+            if type(action) is not queries.Create and self.admit_quickly(claim, sum(map(len, inputs))):
+                return
             for each in [each for each in self._claims.copy() if each[1] <= settled.get(each[0], 0) or each == claim]:
                 del self._claims[each]
             shards = [shard for parameters in held.values() for shard in parameters.by_name.values()]
@@ -108,7 +106,7 @@ class Room:
             )
             self._allowance = 0 if type(action) is queries.Create else allowance
             self._until = time.monotonic() + min(max(lasting.bytes / _BYTES_A_SECOND, _LEAST_SECONDS), _MOST_SECONDS)
-            if self.admit_quickly(claim, action, sum(map(len, inputs))):
+            if self.admit_quickly(claim, sum(map(len, inputs))):
                 return
             needs = list(self._needs(action, inputs, held[claim[2]], int(staged)))
             growth, sums = sum(need.lasting for need in needs), sum(need.passing for need in needs)

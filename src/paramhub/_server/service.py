@@ -15,6 +15,7 @@ from paramhub._core.settings import MemorySettings
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.shard_map import ServerAddress
 from paramhub._server.connection import Connection
+from paramhub._server.fast_path import FastKernel
 from paramhub._server.running import RunningState
 from paramhub._transport.channel import Channel, shut_down
 from paramhub._transport.endpoint import Endpoint
@@ -66,6 +67,7 @@ class Server:
         except ValueError as error:
             self.membership.close(str(error))
             raise
+        self._kernel = FastKernel()
         self._sending = threading.Lock()  # guards the next two
         self._log_channel: Channel | None = None
         self._answers: dict[int, entries.Done] = {}  # until the coordinator has surely journalled them
@@ -94,7 +96,7 @@ class Server:
     def _serve(self, channel: Channel) -> None:
         self.membership.view.watch(channel.socket)
         try:
-            Connection(channel, self._running).serve(self.membership.config.timeout)
+            Connection(channel, self._running, self._kernel).serve(self.membership.config.timeout)
         except OSError as error:
             _log.debug("a connection ended: %s", error)
         finally:

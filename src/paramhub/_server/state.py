@@ -8,6 +8,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from paramhub._checkpoint import parts
 from paramhub._core.errors import CheckpointError, Error, Failure, OutOfMemory
 from paramhub._core.settings import MemorySettings
@@ -21,13 +23,14 @@ from paramhub._server.compute import takes_whole_shard
 from paramhub._server.copying import CopySource, ReplicaCopier
 from paramhub._server.groups import QueryMaster, ServerGroup
 from paramhub._server.parameters import ParameterStore
+from paramhub._server.prepared import unpack_step
 from paramhub._server.reads import Arrays
 from paramhub._server.replica import Replica
 from paramhub._server.room import Room
-from paramhub._server.staging import stage
+from paramhub._server.staging import StagedStep, stage
 from paramhub._stats import Recorder
 from paramhub._store.applying import PreparedRound
-from paramhub._store.arrays import Bytes
+from paramhub._store.arrays import Bytes, Ids
 from paramhub._store.pager import Pager
 from paramhub._store.paging import ColdRows
 from paramhub._store.scan import Scan
@@ -37,6 +40,7 @@ from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 EXCLUSIVE = (queries.Exchange, queries.ReadCopy)
+_ROUTINE = (entries.Round, entries.Configure, entries.Measure, entries.Discard, entries.Snapshot, entries.Confirm)
 _GONE = 2**63  # as a member's last settled number: nothing that it stages will ever count
 
 
@@ -55,7 +59,7 @@ class ServerState:
         `memory` is for a server whose settings differ from the cluster's.
         """
         self.index, self.position, self.map = joined.rank, joined.position, joined.map
-        self._recorder, self._accept_code = recorder, accept_code
+        self.recorder, self._accept_code = recorder, accept_code
         self._prepared: dict[int, PreparedRound | None] | None = None  # the next round, by partition
         map, memory = joined.map, memory or joined.config.memory
         memory.make_spill_dir()
@@ -80,6 +84,10 @@ class ServerState:
         self._settled: dict[int, int] = {}  # the number of its last stage that the log has dealt with
         self._deferred: dict[int, tuple[int, Failure]] = {}  # what a rule raised in its round, with the position
         self._results: dict[int, tuple[int, dict[int, Bytes]]] = {}  # of its last writing function, by partition
+        # For `prepared.serve`: the position, or -1 while a round is unfinished, and the generation. That grows with
+        # each entry that may have replaced a parameter or a replica, and with each rule's exception.
+        self.gate, self.generation = np.array([self.position, 0]), 0
+        self._arrivals: list[tuple[Attach, int, Ids, object]] = []  # from `take_step`
 
     @property
     def has_snapshots(self) -> bool:
@@ -105,14 +113,25 @@ class ServerState:
         yield from (source.snapshot for source in self._copy_sources.values() if source.snapshot)
 
     def can_answer(self, attach: Attach, request: Request) -> bool:
-        if self.position < request.need:
-            return False
-        query = request.query
-        if type(query) is not queries.Read:
-            return not self.unfinished
-        if not query.after:
-            return True
-        return self._settled.get(attach.member, 0) >= query.after or not self.map or self.map.epoch != attach.epoch
+        if type(request.query) is queries.Read:
+            return self.can_read(attach, request.need, request.query.after)
+        return self.position >= request.need and not self.unfinished
+
+    def can_read(self, attach: Attach, need: int, after: int) -> bool:
+        return self.position >= need and (
+            not after or self._settled.get(attach.member, 0) >= after or not self.map or self.map.epoch != attach.epoch
+        )
+
+    def parameters_to_prepare(self, attach: Attach) -> ParameterStore | None:
+        """None if the client's epoch has ended, or if its replies must tell it of a rule's exception."""
+        replica = self._replica_for(attach)
+        return replica.parameters if replica and attach.member not in self._deferred else None
+
+    def take_step(self, attach: Attach, number: int, nbytes: int, step: Ids, owner: object) -> bool:
+        """Takes what `prepared.serve` has made of a step, unless memory may be short. It needs no lock."""
+        if fits := self.room.admit_quickly((attach.member, number, attach.partition), nbytes):
+            self._arrivals.append((attach, nbytes, step, owner))
+        return fits
 
     def answer(
         self,
@@ -127,7 +146,7 @@ class ServerState:
         With `begin_scan`, a query that goes through a whole parameter only calls that, and the caller does the rest.
         """
         query, member, extras = request.query, attach.member, list[Bytes]()
-        replica = self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
+        replica = self._replica_for(attach)
         try:
             if type(query) is queries.Collect:
                 number, results = self._results.get(member, (0, {}))
@@ -139,8 +158,8 @@ class ServerState:
                 start, size = time.perf_counter(), sum(map(len, outputs))
                 reply, extras = reads.read(replica.parameters, request, query, inputs, outputs, self.position, member)
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0
-                self._recorder.count("bytes_out", size - skipped + sum(map(len, extras)))
-                self._recorder.span("server.pull", start, time.perf_counter())
+                self.recorder.count("bytes_out", size - skipped + sum(map(len, extras)))
+                self.recorder.span("server.pull", start, time.perf_counter())
             elif type(query) is queries.Stage:
                 # A late copy of a stage must not stay for ever. If the member is gone, its commit will say so.
                 if query.number > self._settled.get(member, 0):
@@ -171,17 +190,19 @@ class ServerState:
 
     def prepare(self, round: entries.Round) -> dict[int, PreparedRound | None]:
         """Does the part of the next entry's work that changes nothing, so requests may be answered meanwhile."""
+        self._stage_arrivals()
         prepared = {}
         for partition, replica in self._replicas_for(round).items():
             start, prepared[partition] = time.perf_counter(), replica.prepare_round(round, self.position + 1)
             if prepared[partition]:
-                self._recorder.span("server.aggregate", start, time.perf_counter())
+                self.recorder.span("server.aggregate", start, time.perf_counter())
         self._prepared = prepared
         return prepared
 
     def apply(self, entry: entries.Entry) -> Done | None:
         """After an exception, the server must stop. Snapshots and copies get their `Done` later, from the caller."""
-        now, done = self.position + 1, None
+        now, done, deferred = self.position + 1, None, self._deferred
+        self._stage_arrivals()
         if self.pager.has_work:
             self.pager.settle()
         if type(entry) is entries.Round:
@@ -192,6 +213,7 @@ class ServerState:
             self._apply_order(entry, now)
         self.position = now
         self.pager.settle()
+        self._open_gate(type(entry) in _ROUTINE and self._deferred is deferred)
         return done
 
     def finish_round(self) -> None:
@@ -200,7 +222,8 @@ class ServerState:
         for replica in self.replicas.values():
             replica.finish_round()
         self.unfinished = False
-        self._recorder.span("server.update", start, time.perf_counter())
+        self._open_gate()
+        self.recorder.span("server.update", start, time.perf_counter())
 
     def note_sizes(self, live: ShardMap | None) -> None:
         """Only a shard's first replica in the `live` map counts its rows, so that replicas do not count twice."""
@@ -218,14 +241,30 @@ class ServerState:
                     if self.pager.folder:
                         size[3:] = [a + b for a, b in zip(size[3:], shard.disk_use(), strict=True)]
         for name, size in sizes.items():
-            self._recorder.hold(name, *size)
+            self.recorder.hold(name, *size)
+
+    def _replica_for(self, attach: Attach) -> Replica | None:
+        return self.replicas.get(attach.partition) if self.map and self.map.epoch == attach.epoch else None
+
+    def _stage_arrivals(self) -> None:
+        """Runs before each entry, so the steps that have come since the last are staged as `answer` would have."""
+        while self._arrivals:
+            attach, nbytes, step, owner = self._arrivals.pop()
+            number, pushes = unpack_step(step)
+            if (replica := self._replica_for(attach)) and number > self._settled.get(attach.member, 0):
+                replica.staged[attach.member, number] = StagedStep(pushes, [step, owner], {})
+                self.recorder.count("bytes_in", nbytes)
+
+    def _open_gate(self, same_parameters: bool = True) -> None:
+        self.generation += not same_parameters
+        self.gate[0], self.gate[1] = -1 if self.unfinished else self.position, self.generation
 
     def _stage(self, attach: Attach, replica: Replica, query: queries.Stage, inputs: list[Bytes]) -> None:
         claim, action, nbytes = (attach.member, query.number, attach.partition), query.action, sum(map(len, inputs))
-        self._recorder.count("bytes_in", nbytes)
+        self.recorder.count("bytes_in", nbytes)
         if type(action) is not queries.Step and isinstance(action, queries.Compute | queries.Restore | queries.Create):
             self._rewrites[attach.member] = query.number
-        if not self.room.admit_quickly(claim, action, nbytes):
+        if type(action) is queries.Create or not self.room.admit_quickly(claim, nbytes):
             held = {partition: each.parameters for partition, each in self.replicas.items()}
             self.room.admit(claim, action, inputs, held, self._settled)
         try:
@@ -243,11 +282,11 @@ class ServerState:
         for partition, prepared in by_partition.items():
             start = time.perf_counter()
             if failure := self.replicas[partition].apply_round(round, prepared, now):
-                self._deferred |= {member: (now, failure) for (member, _), _, _ in round.steps}
+                self._deferred = self._deferred | {member: (now, failure) for (member, _), _, _ in round.steps}
             if self.replicas[partition].unfinished:
                 self.unfinished = True
             elif prepared:
-                self._recorder.span("server.update", start, time.perf_counter())
+                self.recorder.span("server.update", start, time.perf_counter())
         for (member, number), _, _ in round.steps:
             if number > self._settled.get(member, 0):
                 self._settled[member] = number
@@ -289,7 +328,7 @@ class ServerState:
             case entries.Drop():
                 for replica in self.replicas.values():
                     replica.parameters.drop(entry.name)
-                self._recorder.hold(entry.name, 0)
+                self.recorder.hold(entry.name, 0)
             case entries.Snapshot():
                 if (taken := snapshots.take(entry, self.index, self.replicas)).by_shard:
                     self.taken[now] = taken

@@ -29,6 +29,7 @@ _ANY_SHARD = (
     "reduce",  # `SUM`, `MEAN` or `MEAN_OF_PUSHERS`
     "t",  # the number of the parameter's rounds
     "hooked",  # 1 if a round must call the shard's Python methods
+    "has_rule",  # 1 while the rule is compiled for its present settings
 )
 TABLE = record_type(
     *_ANY_SHARD,

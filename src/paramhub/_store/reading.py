@@ -76,9 +76,9 @@ class TableReader:
         found, cold = self._outputs(ids, located)
         arguments = self._descriptors, self._zeros, counts, ids, found, cold, out, False
         if len(ids) < _FEW_IDS:
-            _read(*arguments, 0, len(ids))
+            read_rows(*arguments, 0, len(ids))
         else:
-            in_parts(functools.partial(_read, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
+            in_parts(functools.partial(read_rows, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
         if self._may_spill and cold is not None and cold.any():
             self._read_cold(counts, found, cold, out, slice(None))
         if located:
@@ -89,7 +89,9 @@ class TableReader:
         found, cold = self._outputs(ids, located)
         step = len(buffer) // int(self.dims.max())
         for start in range(0, len(ids), step):
-            values = _read(self._descriptors, self._zeros, counts, ids, found, cold, buffer, True, start, start + step)
+            values = read_rows(
+                self._descriptors, self._zeros, counts, ids, found, cold, buffer, True, start, start + step
+            )
             if self._may_spill and cold is not None and cold.any():
                 self._read_cold(counts, found, cold, buffer, slice(start, start + step))
             if located:
@@ -97,7 +99,7 @@ class TableReader:
             yield buffer[:values]
 
     def _outputs(self, ids: Ids, located: Located | None) -> tuple[Ids, Mask | None]:
-        """The arguments `found` and `cold` of `_read`."""
+        """The arguments `found` and `cold` of `read_rows`."""
         found = located.rows if located else np.empty(len(ids), np.int64) if self._may_spill else _NO_ROWS
         return found, None if self._is_plain else np.zeros(len(self._tables), np.bool)
 
@@ -150,7 +152,7 @@ def count_values(dims: Ids, counts: Ids, ids: int) -> int:
 
 
 @kernel
-def _read(
+def read_rows(
     descriptors: Ids,
     zeros: Mask,
     counts: Ids,

@@ -30,6 +30,7 @@ class Shard(ABC, Generic[_Spec]):
         self._dtype = dtype
         self.descriptor = np.zeros(1, descriptor)
         self._t: Ids = self.descriptor["t"]
+        self._has_rule: Ids = self.descriptor["has_rule"]
         self.address: int = self.descriptor.ctypes.data
         self.partial_write = ""  # This says which write failed halfway, if any. Such a shard must not be saved.
         self.limit_changes = 0
@@ -54,6 +55,7 @@ class Shard(ABC, Generic[_Spec]):
             if not self.spec.rule.code:
                 raise ValueError(f"{self.spec.name!r} was loaded with state=False; declare it with a rule to train it")
             self._update = update_for(self.spec.rule, self._width, self._dtype)
+            self._has_rule[0] = 1
         return self._update
 
     def try_change(self, change: Change) -> None:
@@ -61,11 +63,12 @@ class Shard(ABC, Generic[_Spec]):
 
     def configure(self, change: Change) -> None:
         self.spec, self._update = structs.replace(self.spec, rule=self.spec.rule.changed(change)), None
+        self._has_rule[0] = 0
 
     def respecify(self, spec: _Spec) -> None:
         """Takes other settings, limits or bits. The layout of values and state must be the same."""
         self.limit_changes += spec.limits != self.spec.limits
-        self.spec, self._update = spec, None
+        self.spec, self._update, self._has_rule[0] = spec, None, 0
         self.rehook()
 
     def partial_write_report(self) -> str:

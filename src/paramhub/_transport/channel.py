@@ -122,6 +122,14 @@ class Channel:
         self._unread = data[end:]
         return parse(decoder, data[4:end])
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def put_back(self, data: memoryview) -> None:
+        """Takes bytes that the caller has read from the socket while there were no others unread."""
+        self._unread = data
+
     def receive_into(self, array: np.ndarray) -> None:
         if not array.nbytes:
             return

@@ -19,7 +19,7 @@ from paramhub._protocol.queries import INLINE
 from paramhub._store.arrays import Bytes, zeros
 from paramhub._transport import memfd
 
-_REGION_BITS = 40
+REGION_BITS = 40
 _FILE_BYTES = 1 << 62
 _ALIGNMENT = 64
 # A Python that was built for old systems, as conda's is, lacks these in `fcntl`.
@@ -50,7 +50,7 @@ class Memory:
             weakref.finalize(self, os.close, self.descriptor)
 
     def region(self) -> "Region":
-        return Region(self, next(self._numbers) << _REGION_BITS)
+        return Region(self, next(self._numbers) << REGION_BITS)
 
 
 def _sparse_file() -> int | None:
@@ -128,16 +128,22 @@ class ClientMemory:
         weakref.finalize(self, os.close, descriptor)
         if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
             raise ConnectionError("shared memory must be sealed against shrinking")
-        self._regions: dict[int, Bytes] = {}
+        self.unmap()
 
     def unmap(self) -> None:
         """Gives up the mappings, each of which ends once no view of it is left."""
-        self._regions = {}
+        self._set_regions({})
 
     def view(self, address: int, size: int) -> Bytes:
-        number, start = divmod(address, 1 << _REGION_BITS)
-        region = self._regions.get(number)
+        number, start = divmod(address, 1 << REGION_BITS)
+        region = self.regions.get(number)
         if region is None or start + size > len(region):
             length = max(start + size, 2 * len(region) if region is not None else 65536)
-            region = self._regions[number] = np.frombuffer(_map(self._descriptor, address - start, length), np.uint8)
+            region = np.frombuffer(_map(self._descriptor, address - start, length), np.uint8)
+            self._set_regions(self.regions | {number: region})
         return region[start : start + size]
+
+    def _set_regions(self, regions: dict[int, Bytes]) -> None:
+        """`regions` is replaced and never changed, so whoever holds it keeps the addresses in `mapped` valid."""
+        self.regions = regions
+        self.mapped = np.array([(at, each.ctypes.data, len(each)) for at, each in regions.items()], np.int64).ravel()

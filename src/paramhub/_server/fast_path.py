@@ -1,0 +1,152 @@
+"""Answers a connection's small reads and steps in one kernel call each, as Python costs far more than their work."""
+
+import contextlib
+import itertools
+import sys
+from time import perf_counter
+
+import numpy as np
+
+from paramhub._core import memory
+from paramhub._core.jit import is_compiled
+from paramhub._protocol.queries import Attach, Read, Reply, Request, Stage, Step
+from paramhub._server import prepared
+from paramhub._server.prepared import DECLINED, EARLY, EXCHANGE, FORM, INCOMPLETE, READ, UNKNOWN
+from paramhub._server.running import RunningState
+from paramhub._server.scanning import BLOB, MOST_BYTES, MOST_HEADER
+from paramhub._store.arrays import zeros
+from paramhub._transport.channel import Channel, frame
+from paramhub._transport.memory import ClientMemory
+
+_WORTH_COMPILING = 1000  # small requests to one server; a shorter first run is quicker without the kernel
+_FOR_COMPILING = 1 << 28  # bytes
+_FIRST_READ = 1 << 16  # bytes; what is read of a large request is copied once more
+_MOST_FORMS = 1024
+_ACCEPTED = frame(Reply())
+_FIELD = {name: number for number, name in enumerate(EXCHANGE.names or ())}
+_OUTCOME, _SIZE, _NEED, _AFTER, _NUMBER, _BYTES, _START, _STOP = (
+    _FIELD[name] for name in ("outcome", "size", "need", "after", "number", "bytes", "reply_start", "reply_stop")
+)
+# The bytes of each part of a connection's memory, in their order. Only the pages that are used take any.
+_ROOM = {
+    "request_at": MOST_HEADER + MOST_BYTES,
+    "form_at": 3 * MOST_HEADER,
+    "numbers_at": 8 * MOST_HEADER,
+    "blobs_at": BLOB.itemsize * MOST_HEADER,
+    "reply": 8 * MOST_HEADER,
+    "values_at": MOST_BYTES,
+}
+_STARTS = dict(zip(_ROOM, itertools.accumulate(_ROOM.values(), initial=0), strict=False))
+
+
+class FastKernel:
+    """Whether a server has the kernel. It takes that from the disk at once, but compiles it only when that pays."""
+
+    def __init__(self) -> None:
+        self.ready = False
+        self._requests = itertools.count(_WORTH_COMPILING if is_compiled(prepared.serve) else 0)
+
+    def count_request(self) -> None:
+        is_due = next(self._requests) == _WORTH_COMPILING and getattr(sys, "_is_gil_enabled", lambda: True)()
+        if is_due and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_COMPILING:
+            prepared.rehearse()
+            self.ready = True
+
+
+class FastPath:
+    """The general path answers the first request of each form, and so checks it. `learn` then prepares that form."""
+
+    def __init__(
+        self, channel: Channel, client: ClientMemory | None, attach: Attach, running: RunningState, kernel: FastKernel
+    ) -> None:
+        self._channel, self._client, self._attach, self._kernel = channel, client, attach, kernel
+        self._state, self._lock = running.state, running.lock
+        exchange = np.zeros(len(_FIELD), np.int64)
+        self._address, self._fields = exchange.ctypes.data, exchange.data
+        self._room: memoryview | None = None
+        self._mapped: np.ndarray | None = None
+        self._forms, self._arrays = np.empty(0, FORM), list[np.ndarray]()  # The forms point into the arrays.
+        self._forget_forms()
+
+    def serve(self) -> None:
+        """Answers requests until one needs the general path, and leaves that in the channel."""
+        if not (room := self._room) or self._channel.has_unread:
+            return
+        mappings, sock, state, recorder = self._follow_client(), self._channel.socket, self._state, self._state.recorder
+        serve, address, fields, first = prepared.serve, self._address, self._fields, room[:_FIRST_READ]
+        with contextlib.suppress(MemoryError):
+            while have := sock.recv_into(first):
+                start, step = perf_counter(), serve(address, have, False)
+                while fields[_OUTCOME] == INCOMPLETE and (more := sock.recv_into(room[have : fields[_SIZE]])):
+                    start, step = perf_counter(), serve(address, have := have + more, False)
+                if fields[_OUTCOME] == EARLY:
+                    self._lock.acquire_read(state.can_read, self._attach, fields[_NEED], fields[_AFTER])
+                    try:
+                        start, step = perf_counter(), serve(address, have, True)
+                    finally:
+                        self._lock.release_read()
+                if fields[_OUTCOME] == READ:
+                    recorder.count("bytes_out", fields[_BYTES])
+                    recorder.span("server.pull", start, perf_counter())
+                    sock.sendall(room[fields[_START] : fields[_STOP]])
+                elif step is not None and state.take_step(
+                    self._attach, fields[_NUMBER], fields[_BYTES], step, mappings
+                ):
+                    sock.sendall(_ACCEPTED)
+                else:
+                    break
+        self._channel.put_back(room[:have])
+
+    def learn(self, request: Request, succeeded: bool) -> None:
+        """Call it with each request that the general path has answered."""
+        is_new, self._fields[_OUTCOME] = self._fields[_OUTCOME] == UNKNOWN, DECLINED
+        if not succeeded or (self._room and not is_new) or self._state.pager.folder:
+            return
+        query = request.query.action if type(request.query) is Stage else request.query
+        if not isinstance(query, Read | Step):
+            return
+        with contextlib.suppress(MemoryError):
+            if self._room:
+                self._prepare(query, self._room)
+            elif sum(size for _, size in request.inputs + request.outputs) <= MOST_BYTES:
+                self._kernel.count_request()
+                if self._kernel.ready:
+                    self._take_room()
+
+    def _take_room(self) -> None:
+        room = zeros(sum(_ROOM.values()), np.uint8)
+        addresses = {name: room.ctypes.data + start for name, start in _STARTS.items() if name in _FIELD}
+        self._set(**addresses, gate_at=self._state.gate.ctypes.data, writing_at=self._lock.writing.ctypes.data)
+        self._room = room.data
+        self._forget_forms()
+
+    def _follow_client(self) -> object:
+        """Tells the kernel where the client's memory is mapped, and returns what keeps it so."""
+        if self._client and self._mapped is not self._client.mapped:
+            self._mapped = self._client.mapped
+            self._set(mapped_at=self._mapped.ctypes.data, mapped=len(self._mapped))
+        return self._client and self._client.regions
+
+    def _prepare(self, query: Read | Step, room: memoryview) -> None:
+        fields = dict(zip(_FIELD, self._fields, strict=True))
+        self._lock.acquire_read(bool, True)
+        try:
+            # A parameter may have changed since the general path checked this request, so only the next is prepared.
+            if fields["generation"] != self._state.generation or len(self._forms) >= _MOST_FORMS:
+                self._forget_forms()
+            elif parameters := self._state.parameters_to_prepare(self._attach):
+                form = np.array(room[_STARTS["form_at"] :][: fields["form"]])
+                record, arrays = prepared.prepare(parameters, query, form, fields["hash"])
+                self._arrays += arrays
+                self._forms = np.concatenate([self._forms, record])
+                self._set(forms_at=self._forms.ctypes.data, forms=len(self._forms))
+        finally:
+            self._lock.release_read()
+
+    def _forget_forms(self) -> None:
+        self._set(forms=0, generation=self._state.generation)
+        self._forms, self._arrays = self._forms[:0], []
+
+    def _set(self, **fields: int) -> None:
+        for name, value in fields.items():
+            self._fields[_FIELD[name]] = value
