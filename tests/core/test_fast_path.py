@@ -101,9 +101,11 @@ class Server:
         held = [self.region.take(size, np.dtype(np.uint8)) for size in (*(each.nbytes for each in inputs), *sizes)]
         for buffer, array in itertools.zip_longest(held, inputs):
             buffer.array[:] = 0 if array is None else array.view(np.uint8)
-        blobs = [(address, len(array)) for array, address in held]
+        blobs = [(address, len(array)) for array, address in map(structs.astuple, held)]
         data = frame((need, 0, query, blobs[: len(inputs)], blobs[len(inputs) :], b""))
-        sent = yield edit(data + b"".join(each.array.tobytes() for each in held[: len(inputs)] if each[1] == INLINE))
+        sent = yield edit(
+            data + b"".join(each.array.tobytes() for each in held[: len(inputs)] if each.address == INLINE)
+        )
         end = 4 + int.from_bytes(sent[:4], "little")
         outputs = [each.array.tobytes() for each in held[len(inputs) :]]
         return msgspec.msgpack.decode(sent[4:end], type=queries.Reply), sent[end:], outputs

@@ -231,3 +231,17 @@ def test_a_pull_past_the_total_limit_is_refused_before_anything_is_allocated(wor
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_a_worker_keeps_no_memory_of_its_earlier_steps(worker, name):
+    table, ids = worker.table(name, 1, ph.rules.Add()), np.arange(20_000)
+    held = []
+    tracemalloc.start()
+    try:
+        for _ in range(30):
+            table.push(ids, table.pull(ids))
+            worker.step()
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert max(held[10:]) - held[9] < 2 * ids.nbytes

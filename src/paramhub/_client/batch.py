@@ -1,6 +1,7 @@
 """Several tables read and pushed to as one, with Python's cost paid once."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,11 +30,10 @@ class TableBatch:
             raise ValueError("tables that are read together must all come from one worker, or one loaded model")
         self._tables = TableList([table._spec for table in tables], zeros)
 
-    def plan(self, ids: Ids, sizes: Sequence[int], hint: bool = False) -> ReadPlan:
+    def plan(self, ids: Ids, sizes: Sequence[int]) -> ReadPlan:
         """`ids` has `sizes[k]` ids of each table k in turn. The rows will lie in that order, in one flat array."""
-        counts = np.array(sizes, np.int64)
-        inputs.check_total(len(ids), values := int(counts @ self._tables.dims))
-        return ReadPlan(self._tables, ids, counts, np.empty(0 if hint else values, np.float32))
+        inputs.check_total(len(ids), values := sum(map(operator.mul, sizes, self._tables.widths)))
+        return ReadPlan(self._tables, ids, np.array(sizes, np.int64), values)
 
     def pull(self, ids: Ids, sizes: Sequence[int], use: Callable[[Floats, Ids], None], merged: bool) -> ReadPlan:
         """Calls `use(rows, positions)`, whose arguments are those of `pooling.pool` and valid only during that call.
@@ -54,7 +54,7 @@ class TableBatch:
         return plan
 
     def prefetch(self, ids: Ids, sizes: Sequence[int], stale: bool = False) -> None:
-        self.session.prefetch((self.plan(ids, sizes, hint=True),), stale)
+        self.session.prefetch((self.plan(ids, sizes),), stale)
 
 
 class Lookup:

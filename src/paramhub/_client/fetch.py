@@ -123,7 +123,7 @@ def room_for(merge: Merge, region: Region) -> Buffer:
 def unmerged(plan: ReadPlan, shards: int) -> ShardRequest | None:
     """A few rows of one shard travel in the messages themselves, which is quicker than merging their ids."""
     tables = plan.tables
-    if not 0 < len(plan.out) <= _FEW_VALUES or tables.bits:
+    if not 0 < plan.values <= _FEW_VALUES or tables.bits:
         return None
     if (shard := 0 if shards == 1 else common_shard(plan.ids, plan.sizes, tables.modulo, shards)) < 0:
         return None

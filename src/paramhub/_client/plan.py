@@ -32,21 +32,29 @@ class ReadPlan:
 
     Its merge has the distinct ids by shard, and the way back from their rows to `out`. The backward pass and the push
     use that merge again. With `use_routed`, rows that arrive merged go to that function instead, which must not keep
-    them.
+    them. If `out` is given as a number of values, it takes memory only when it is used.
     """
 
-    __slots__ = ("ids", "merge", "out", "sizes", "tables", "use_routed")
+    __slots__ = ("_out", "ids", "merge", "sizes", "tables", "use_routed", "values")
 
     def __init__(
         self,
         tables: TableList,
         ids: Ids,
         sizes: Ids,
-        out: Floats,
+        out: Floats | int,
         use_routed: Callable[[Floats, Ids], None] | None = None,
     ) -> None:
-        self.tables, self.ids, self.sizes, self.out, self.use_routed = tables, ids, sizes, out, use_routed
+        self.tables, self.ids, self.sizes, self.use_routed = tables, ids, sizes, use_routed
+        self._out: Floats | None
+        self._out, self.values = (None, out) if isinstance(out, int) else (out, len(out))
         self.merge: Merge | None = None
+
+    @property
+    def out(self) -> Floats:
+        if self._out is None:
+            self._out = np.empty(self.values, np.float32)
+        return self._out
 
     def deliver(self, merge: Merge, routed: Floats) -> None:
         self.merge = merge

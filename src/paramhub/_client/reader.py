@@ -60,8 +60,8 @@ class ServerReader:
         if not fetch:
             return plans[0].out.nbytes
         received, self.uses_disk = fetch.finish(responses), fetch.uses_disk
-        for plan, (_, merge, (routed, _)) in zip(plans, fetch.rows, strict=True):
-            plan.deliver(merge, routed)
+        for plan, (_, merge, routed) in zip(plans, fetch.rows, strict=True):
+            plan.deliver(merge, routed.array)
         if self.router.buffers.pulls.used > KEPT_BYTES:
             self.router.buffers.pulls.release()
         return received
@@ -73,6 +73,8 @@ class ServerReader:
             merge = plan.merged(shards)
             direct = merge.unchanged and not (router.shares_memory or plan.use_routed)
             rows.append((plan.tables, merge, Buffer(plan.out) if direct else room_for(merge, region)))
+        if not tensors:
+            return Fetch(rows, (), shards, region, router.is_worker)
         if router.is_worker:
             copies = [router.buffers.copy_of(layout, shards) for layout, _ in tensors]
         else:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from msgspec import structs
+
 from paramhub._client.buffers import Buffers
 from paramhub._client.links import Again, Links, Sent, first_failure
 from paramhub._client.position import LogPosition
@@ -53,6 +55,10 @@ class Router:
     def has_remote_servers(self) -> bool:
         return self._links.has_remote_servers
 
+    def keep_core(self, wanted: bool) -> None:
+        """Says whether to wait for replies `on_this_core`."""
+        self._links.keeps_core = wanted
+
     def catch_up(self) -> None:
         """Makes the next request see the latest round. A worker needs to see only its own last step."""
         if not self.is_worker:
@@ -66,7 +72,7 @@ class Router:
 
     def read(self, build: RequestBuilder, state: bool = False) -> list[Response]:
         """Sends each request to the first replica of its shard. With `state`, that has the optimiser's state."""
-        return self._retry(lambda: self._exchange(self._route(build, state)))
+        return self._retry(lambda: self._links.exchange(self._route(build, state), self.position.needed))
 
     def stage(
         self,
@@ -85,8 +91,8 @@ class Router:
         def attempt() -> _T:
             if (epoch := links.map.epoch) not in by_epoch:
                 by_epoch[epoch] = [
-                    ShardRequest(shard, queries.Stage(number, action), inputs, uploaded=uploaded)  # type: ignore[arg-type]
-                    for shard, action, inputs, _, _, uploaded in build(self.shards)
+                    structs.replace(request, query=queries.Stage(number, request.query))  # type: ignore[arg-type]
+                    for request in build(self.shards)
                 ]
             if requests := by_epoch[epoch]:
                 sent = links.to_all(requests, links.map.partitions if all_groups else self._with_values)

@@ -3,9 +3,9 @@
 import collections
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from paramhub._client.inputs import FLOAT32, INT64
 from paramhub._client.plan import TableList, TensorLayout
@@ -22,7 +22,7 @@ from paramhub._transport.link import ShardRequest
 from paramhub._transport.memory import NO_IDS, Buffer, Memory
 
 
-class _Rows(NamedTuple):
+class _Rows(Struct, frozen=True):
     tables: TableList
     merge: Merge
     ids: Buffer
@@ -152,7 +152,8 @@ class StepBuffer:
             sections: list[Section] = []
             inputs: list[Buffer] = []
             uploaded: dict[int, int] = {}
-            for tables, merge, ids, grads, addresses in self._rows:
+            for rows in self._rows:
+                tables, merge, ids, grads = rows.tables, rows.merge, rows.ids, rows.grads
                 start, stop = merge.id_edges[shard : shard + 2]
                 if start < stop:
                     if shards > 1:
@@ -162,8 +163,8 @@ class StepBuffer:
                         grads = Buffer(codec.encode_rows(grads.array, *arguments))
                     sections.append(Section(tables.names, merge.by_shard[shard].tobytes(), tables.bits))
                     inputs += ids, grads
-                    if addresses:
-                        uploaded[len(inputs) - 1] = addresses[shard]
+                    if rows.uploaded:
+                        uploaded[len(inputs) - 1] = rows.uploaded[shard]
             if names := self._tensors.names[shard]:
                 sections.append(Section(tuple(names), bytes(8 * len(names))))
                 inputs += NO_IDS, self._tensors.regions[shard].contents(FLOAT32)

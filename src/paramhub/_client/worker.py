@@ -518,7 +518,7 @@ class Worker:
                 tensors.append((read._layout, arrays[-1].reshape(-1)))
         if not tables:
             return [], tensors, arrays
-        plan = self._batch_of(tuple(tables)).plan(np.concatenate(all_ids), [len(ids) for ids in all_ids], hint)
+        plan = self._batch_of(tuple(tables)).plan(np.concatenate(all_ids), [len(ids) for ids in all_ids])
         start = 0
         for number, size, shape in () if hint else shapes:
             arrays[number] = plan.out[start : start + size].reshape(shape)

@@ -28,13 +28,14 @@ class TrafficCounter:
     """One thread at a time may count, while any other drains."""
 
     def __init__(self) -> None:
-        self._transfers: list[tuple[Tables, NDArray[np.int64], float | None]] = []
+        self._transfers: list[tuple[Tables, bytes, float | None]] = []
         self._totals: dict[str, NDArray[np.float64]] = {}
         self._lock = threading.Lock()
 
     def count(self, tables: Tables, rows: NDArray[np.int64], seconds: float | None = None) -> None:
         """Counts a pull that took some `seconds`, or else a push."""
-        self._transfers.append((tables, rows, seconds))
+        # The array may be a view of a large one. Even a small one that stayed would cut up the heap of the next steps.
+        self._transfers.append((tables, rows.tobytes(), seconds))
         if len(self._transfers) >= _FOLD_AT:
             with self._lock:
                 self._fold()
@@ -52,14 +53,15 @@ class TrafficCounter:
             return drained
 
     def _fold(self) -> None:
-        taken, alike = self._transfers[:], dict[tuple[Tables, bool], list[tuple[NDArray[np.int64], float]]]()
+        taken, alike = self._transfers[:], dict[tuple[Tables, bool], list[tuple[bytes, float]]]()
         del self._transfers[: len(taken)]
         for tables, rows, seconds in taken:
             alike.setdefault((tables, seconds is None), []).append((rows, seconds or 0.0))
         for (tables, is_push), transfers in alike.items():
-            rows, times = np.sum([each for each, _ in transfers], 0), sum(each for _, each in transfers)
-            nbytes = rows * (tables.dims * np.array(tables.bits or 32) / 8 + 8 * is_push)
-            shares, sums = nbytes / max(nbytes.sum(), 1), np.zeros((len(rows), 4))
+            counts = np.frombuffer(b"".join(each for each, _ in transfers), np.int64).reshape(len(transfers), -1)
+            times = sum(each for _, each in transfers)
+            nbytes = counts.sum(0) * (tables.dims * np.array(tables.bits or 32) / 8 + 8 * is_push)
+            shares, sums = nbytes / max(nbytes.sum(), 1), np.zeros((len(nbytes), 4))
             if is_push:
                 sums[:, 3] = nbytes
             else:  # Tables that are pulled together share the call and its time, by their bytes.

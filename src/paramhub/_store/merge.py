@@ -34,28 +34,17 @@ class Merge:
 
     def __init__(self, ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int) -> None:
         self.sizes, self.dims, self.shards = sizes, dims, shards
-        tables, (self.distinct, self.inverse, self.positions, self.routed) = (
-            len(sizes),
-            np.empty((4, len(ids)), np.int64),
-        )
-        self.counts, self.by_shard = np.empty(tables, np.int64), np.zeros((shards, tables), np.int64)
-        edges = _merge(
-            ids,
-            sizes,
-            dims,
-            modulo,
-            self.distinct,
-            self.inverse,
-            self.positions,
-            self.routed,
-            self.counts,
-            self.by_shard,
-        ).tolist()
+        count, tables = len(ids), len(sizes)
+        words = np.empty((edges_at := 4 * count + tables * (shards + 1)) + 2 * shards + 2, np.int64)
+        _merge(ids, sizes, dims, modulo, shards, words)
+        edges = words[edges_at:].tolist()
         # These say where each shard's part starts among the routed ids and values.
         self.id_edges: list[int] = edges[: shards + 1]
         self.value_edges: list[int] = edges[shards + 1 :]
-        self.distinct = self.distinct[: edges[shards]]
-        self.routed = self.distinct if shards == 1 else self.routed[: edges[shards]]
+        self.distinct, self.inverse = words[: edges[shards]], words[count : 2 * count]
+        self.positions, self.counts = words[2 * count : 3 * count], words[4 * count : 4 * count + tables]
+        self.routed = self.distinct if shards == 1 else words[3 * count : 3 * count + edges[shards]]
+        self.by_shard = words[4 * count + tables : edges_at].reshape(shards, tables)
         self.unchanged = shards == 1 and len(self.distinct) == len(ids)
 
     def describes(self, ids: Ids, sizes: Ids) -> bool:
@@ -122,36 +111,30 @@ def sum_repeats(ids: Ids, rows: Floats, dim: int) -> tuple[Ids, Floats]:
 
 
 @kernel
-def _merge(
-    ids: Ids,
-    sizes: Ids,
-    dims: Ids,
-    modulo: Mask,
-    distinct: Ids,
-    inverse: Ids,
-    positions: Ids,
-    routed: Ids,
-    counts: Ids,
-    by_shard: Ids,
-) -> Ids:
-    """Fills the last six arrays, but `routed` only for several shards. Returns the edges of the ids and the values."""
-    tables, shards, first, found = len(sizes), len(by_shard), 0, 0
+def _merge(ids: Ids, sizes: Ids, dims: Ids, modulo: Mask, shards: int, words: Ids) -> None:
+    """Fills `words` with the arrays of a `Merge`, but `routed` only for several shards."""
+    tables, total, first, found = len(sizes), len(ids), 0, 0
+    distinct, inverse, positions = part(words, 0, 0), part(words, total, 0), part(words, 2 * total, 0)
+    routed, counts, by_shard = part(words, 3 * total, 0), part(words, 4 * total, 0), pointer(words, 4 * total + tables)
+    edges = pointer(words, 4 * total + tables * (shards + 1))
+    for at in range(shards * tables + 2 * shards + 2):  # The edges follow.
+        by_shard[at] = 0
     places = empty(len(ids) if shards > 1 else 0, np.int64)  # each distinct id's shard, and later its row's position
     for k in range(tables):
         count = counts[k] = number_distinct(
             part(ids, first, sizes[k]), part(distinct, found, 0), part(inverse, first, 0)
         )
-        by_shard[0, k] = count * (shards == 1)
+        by_shard[k] = count * (shards == 1)
         for i in range(found, found + count * (shards > 1)):
             places[i] = shard_of(distinct[i], shards, modulo[k])
-            by_shard[places[i], k] += 1
+            by_shard[places[i] * tables + k] += 1
         first, found = first + sizes[k], found + count
-    edges, starts = zeros(2 * shards + 2, np.int64), empty(2 * tables * shards, np.int64)
+    starts = empty(2 * tables * shards, np.int64)
     at_id = at_value = first = found = 0
     for shard in range(shards):
         for k in range(tables):
             starts[2 * (k * shards + shard)], starts[2 * (k * shards + shard) + 1] = at_id, at_value
-            at_id, at_value = at_id + by_shard[shard, k], at_value + by_shard[shard, k] * dims[k]
+            at_id, at_value = at_id + by_shard[shard * tables + k], at_value + by_shard[shard * tables + k] * dims[k]
         edges[shard + 1], edges[shards + shard + 2] = at_id, at_value
     for k in range(tables):
         next_place, own, dim = pointer(starts, 2 * k * shards), pointer(places, found), dims[k]
@@ -164,7 +147,6 @@ def _merge(
         for i in range(sizes[k]):
             results[i] = own[numbers[i]] if len(places) else start + numbers[i] * dim
         first, found = first + sizes[k], found + counts[k]
-    return edges  # type: ignore[no-any-return]
 
 
 @kernel

@@ -4,8 +4,9 @@ One call serves all tables. A plain look-up counts as bags of one id each.
 """
 
 import functools
+import itertools
+import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,19 +16,16 @@ from paramhub._store.cores import SLICES, in_parts
 from paramhub._store.descriptor import Record, Records, floats_at, ids_at, record_type
 from paramhub._store.intrinsics import AHEAD, add_row, clear_row, copy_row, pointer, prefetch_row, rescale_row
 
-
-class Bags(NamedTuple):
-    """How one table's ids form bags. Whoever holds this must keep alive the memory at its addresses."""
-
-    ids: int
-    dim: int
-    bags: int
-    edges_at: int = 0  # where each bag starts among the ids, and the last one ends; 0 if all bags are of one size
-    weights_at: int = 0  # a float32 for each id, or 0
-    mean: bool = False
-
-
-_BAGS = record_type(*Bags._fields, "data_at", "stride")  # The data has a row for each bag: its output or its gradient.
+# How one table's ids form bags, as the first six fields below. Its holder must keep alive the memory that it names.
+Bags = tuple[int, int, int, int, int, bool]
+_JOB = record_type(
+    *("ids", "dim", "bags"),
+    "edges_at",  # where each bag starts among the ids, and the last one ends; 0 if all bags are of one size
+    "weights_at",  # a float32 for each id, or 0
+    "mean",
+    *("data_at", "stride"),  # The data has a row for each bag: its output or its gradient.
+)
+_pack = struct.Struct(f"{_JOB.itemsize // 8}q").pack
 
 
 def pool(rows: Floats, positions: Ids, jobs: Sequence[tuple[int, ...]], parallel: bool) -> None:
@@ -38,7 +36,7 @@ def pool(rows: Floats, positions: Ids, jobs: Sequence[tuple[int, ...]], parallel
         jobs: For each table, its `Bags` followed by the address and the stride of its output.
     """
     work = functools.partial(_pool, rows, positions, _records(jobs))
-    in_parts(work, SLICES, sum(job[0] * job[1] for job in jobs) / SLICES if parallel else 0)
+    in_parts(work, SLICES, _values(jobs) / SLICES if parallel else 0)
 
 
 def spread(sums: Floats, positions: Ids, inverse: Ids, jobs: Sequence[tuple[int, ...]], parallel: bool) -> bool:
@@ -47,11 +45,15 @@ def spread(sums: Floats, positions: Ids, inverse: Ids, jobs: Sequence[tuple[int,
     The arguments are as in `pool` and `Merge`. A table whose gradient has the address 0 is left out.
     """
     work = functools.partial(_spread, sums, positions, inverse, _records(jobs))
-    return all(in_parts(work, len(jobs), sum(job[0] * job[1] for job in jobs) / len(jobs) if parallel else 0))
+    return all(in_parts(work, len(jobs), _values(jobs) / len(jobs) if parallel else 0))
 
 
 def _records(jobs: Sequence[tuple[int, ...]]) -> Records:
-    return np.array(jobs, _BAGS)
+    return np.frombuffer(b"".join(itertools.starmap(_pack, jobs)), _JOB)  # This is much faster than np.array.
+
+
+def _values(jobs: Sequence[tuple[int, ...]]) -> int:
+    return sum(job[0] * job[1] for job in jobs)
 
 
 @inline

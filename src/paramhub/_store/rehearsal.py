@@ -40,7 +40,7 @@ def prepare_look_ups(server_is_here: bool) -> None:
     """On a first run, compiles what a worker needs for a look-up and its gradient, and then a server for new rows."""
     if awaits_compiling(pooling._spread):
         merge, output = Merge(_ONE, _ONE, _ONE, np.zeros(1, np.bool), 1), _VALUE.copy()
-        jobs: list[tuple[int, ...]] = [(*pooling.Bags(1, 1, 1), output.ctypes.data, 1)]
+        jobs: list[tuple[int, ...]] = [(1, 1, 1, 0, 0, False, output.ctypes.data, 1)]
         pooling.pool(_VALUE, merge.positions, jobs, parallel=False)
         pooling.spread(_VALUE.copy(), merge.positions, merge.inverse, jobs, parallel=False)
         if server_is_here:

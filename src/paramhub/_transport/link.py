@@ -3,8 +3,9 @@
 import functools
 import socket
 import ssl
+import types
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -21,11 +22,12 @@ from paramhub._transport.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
 _WORTH_NO_COPY = 2 * PIECE  # bytes
+_NOTHING: Mapping[int, Any] = types.MappingProxyType({})
 
 Response = tuple[Reply, list[Bytes]]  # This is a reply with its extra arrays.
 
 
-class ShardRequest(NamedTuple):
+class ShardRequest(msgspec.Struct, frozen=True):
     """A query for one shard, with the arrays that the server reads and those that it fills."""
 
     shard: int
@@ -33,8 +35,10 @@ class ShardRequest(NamedTuple):
     inputs: Sequence[Buffer] = ()
     outputs: Sequence[Buffer] = ()
     # The pieces of a streamed output are also copied, as they arrive, to the array under its number here.
-    mirrors: Mapping[int, np.ndarray] = {}
-    uploaded: Mapping[int, int] = {}  # the addresses of some inputs in the inboxes of a link that has an `upload_key`
+    mirrors: Mapping[int, np.ndarray] = _NOTHING
+    uploaded: Mapping[int, int] = (
+        _NOTHING  # the addresses of some inputs in the inboxes of a link that has an `upload_key`
+    )
 
 
 def silence_limit(timeout: float) -> float:
@@ -72,7 +76,8 @@ class Link:
         uploaded = request.uploaded if key else {}
         shares, inputs, outputs = self.shares, list[tuple[int, int]](), []
         inline: list[np.ndarray | FileSpan] = []
-        for array, in_file in request.inputs:
+        for buffer in request.inputs:
+            array, in_file = buffer.array, buffer.address
             address = in_file if shares else uploaded.get(len(inputs), INLINE)
             inputs.append((address, size := array.nbytes))
             if address != INLINE:
@@ -81,8 +86,8 @@ class Link:
                 inline.append(FileSpan(self._file, in_file, size))
             else:
                 inline.append(array)
-        for array, address in request.outputs:
-            outputs.append((address if shares else INLINE, array.nbytes))
+        for buffer in request.outputs:
+            outputs.append((buffer.address if shares else INLINE, buffer.array.nbytes))
         # The server decodes this tuple as a `Request`.
         self._channel.send((need, seen, request.query, inputs, outputs, key), inline)
 
@@ -106,8 +111,8 @@ class Link:
             return reply, []
         skipped = set(reply.skipped) if reply.skipped else ()
         streamed = set(reply.streamed) if reply.streamed else ()
-        for number, (array, address) in enumerate(request.outputs):
-            inline = address == INLINE or not self.shares
+        for number, buffer in enumerate(request.outputs):
+            array, inline = buffer.array, buffer.address == INLINE or not self.shares
             if number in streamed and (number in request.mirrors or not inline):
                 self._receive_pieces(array, inline, request.mirrors.get(number))
             elif inline and number not in skipped:

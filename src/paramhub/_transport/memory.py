@@ -11,9 +11,9 @@ import itertools
 import mmap
 import os
 import weakref
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from paramhub._protocol.queries import INLINE
 from paramhub._store.arrays import Bytes, zeros
@@ -26,7 +26,7 @@ _ALIGNMENT = 64
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 
 
-class Buffer(NamedTuple):
+class Buffer(Struct, frozen=True, gc=False):
     """A flat array, and where servers find it."""
 
     array: np.ndarray
@@ -82,7 +82,9 @@ class Region:
         if stop > len(self._bytes):
             self._grow(stop)
         self.used = stop + -stop % _ALIGNMENT
-        return Buffer(self._bytes[start:stop].view(dtype), self._address + start if self._mapping else INLINE)
+        return Buffer(
+            np.frombuffer(self._bytes, dtype, count, start), self._address + start if self._mapping else INLINE
+        )
 
     def extend(self, count: int, dtype: np.dtype) -> np.ndarray:
         """Makes the region's one array longer, and returns the new part. `contents` gives all of it."""
@@ -92,7 +94,7 @@ class Region:
             self._grow(self.used)
             if not self._mapping:
                 self._bytes[:used] = before[:used]
-        return self._bytes[used : self.used].view(dtype)
+        return np.frombuffer(self._bytes, dtype, count, used)
 
     def contents(self, dtype: np.dtype) -> Buffer:
         return Buffer(self._bytes[: self.used].view(dtype), self._address if self._mapping else INLINE)

@@ -65,9 +65,9 @@ class EmbeddingCollection(nn.ModuleDict):
             raise TypeError(f"a collection takes a dict from its keys to their ids, not {type(inputs).__name__}")
         keys, modules, reads = [], [], []
         for key, value in inputs.items():
-            if key not in self._modules:
+            if (module := self._modules.get(key)) is None:
                 raise KeyError(f"the collection has no module {key!r}; it has {list(self)!r:.400}")
-            if isinstance(module := self._modules[key], TableModule) and is_plain(module):
+            if isinstance(module, TableModule) and is_plain(module):
                 try:
                     reads.append(module._read(*arguments(value)))
                 except (TypeError, ValueError) as error:
@@ -79,7 +79,7 @@ class EmbeddingCollection(nn.ModuleDict):
 
 def arguments(value: Any) -> Sequence[Any]:
     """A list counts as a tuple, since a `DataLoader` turns one into the other."""
-    return value if isinstance(value, tuple | list) else (value,)
+    return value if isinstance(value, (tuple, list)) else (value,)
 
 
 def is_plain(module: TableModule) -> bool:

@@ -1,5 +1,6 @@
 """What a model consists of, by the names that the servers know it under."""
 
+import itertools
 import re
 from collections.abc import Container
 from typing import NamedTuple
@@ -83,17 +84,18 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._containers = [each for module in modules for each in (module._modules, module._parameters)]
+        # These are views, which follow their dictionaries.
+        self._members = [each.values() for module in modules for each in (module._modules, module._parameters)]
         self._buffers = [module._buffers for module in modules]
-        self._members = [list(each.values()) for each in self._containers]  # While they live, no other gets their ids.
+        self._kept = list(map(list, self._members))  # While they live, no other gets their ids.
         self._outline = self._current_outline()
 
     def has_changed(self) -> bool:
         return self._current_outline() != self._outline
 
     def _current_outline(self) -> tuple[list[int], list[str]]:
-        buffers = [name for each in self._buffers for name, values in each.items() if values is not None]
-        return [id(member) for each in self._containers for member in each.values()], buffers
+        buffers = [name for each in filter(None, self._buffers) for name, values in each.items() if values is not None]
+        return list(map(id, itertools.chain.from_iterable(self._members))), buffers
 
 
 def _without_compile(path: str) -> str:

@@ -223,10 +223,6 @@ class TableModule(nn.Module):
             raise RuntimeError(_NO_REPARAMETRISING if weight is None else CANNOT_TRANSFORM)
         return weight
 
-    @property
-    def _reads_zeros(self) -> bool:
-        return self.missing == "zeros" and not self.training
-
     def _read(self, *args: Any, **kwargs: Any) -> Read:
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """Between torch's tensors, of any device, type and layout, and the float32 arrays that servers take and give."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,13 +11,15 @@ from paramhub._client import adapter
 from paramhub._client.tensor import Tensor
 from paramhub._store.arrays import Floats
 
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
 
 def to_host(values: torch.Tensor) -> Floats:
     """The values as an array, which shares their memory where it can."""
-    if type(values) not in (torch.Tensor, torch.nn.Parameter) or values.layout != torch.strided:
-        values = values.to_dense()
-    if _is_float32_on_host(values) and not values.is_neg():  # This is several times as quick as `force`.
+    if _is_plain(values) and _is_float32_on_host(values):  # This is several times as quick as `force`.
         return (values.detach() if values.requires_grad else values).numpy()
+    if type(values) not in _PLAIN or values.layout is not torch.strided:
+        values = values.to_dense()
     return values.float().numpy(force=True)
 
 
@@ -26,18 +29,34 @@ def from_host(array: Floats, like: torch.Tensor) -> torch.Tensor:
     return values if _is_float32_on_host(like) else values.to(like)
 
 
-def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor]) -> None:
-    """Overwrites each target with its tensor's values, in a few messages for them all."""
+class HostView:
+    """Keeps a tensor's memory as a flat array, since making that anew takes longer than reading a small tensor."""
+
+    def __init__(self) -> None:
+        self._flat: Floats | None = None  # It keeps the memory, so no other tensor gets its address.
+        self._address = 0
+
+    def of(self, values: torch.Tensor) -> Floats | None:
+        """None unless the tensor's values lie on the host as consecutive float32s."""
+        if not (_is_plain(values) and _is_float32_on_host(values) and values.is_contiguous()):
+            self._flat = None
+        elif self._flat is None or values.data_ptr() != self._address or values.numel() != len(self._flat):
+            self._flat, self._address = values.detach().numpy().reshape(-1), values.data_ptr()
+        return self._flat
+
+
+def pull_into(tensors: Sequence[Tensor], targets: Sequence[torch.Tensor], views: Sequence[HostView] = ()) -> None:
+    """Overwrites each target with its tensor's values, in a few messages for them all. The first may have `views`."""
+    own = [(view or HostView()).of(target) for target, view in itertools.zip_longest(targets, views)]
     landings = [
-        each
-        if _is_float32_on_host(each) and each.is_contiguous()
-        else torch.from_numpy(np.empty(each.shape, np.float32))
-        for each in targets
+        np.empty(target.numel(), np.float32) if flat is None else flat
+        for target, flat in zip(targets, own, strict=True)
     ]
-    adapter.pull_into(tensors, [to_host(landing).reshape(-1) for landing in landings])
-    for target, landing in zip(targets, landings, strict=True):
-        if landing is not target:
-            target.detach().copy_(landing if target.is_floating_point() else landing.round())
+    adapter.pull_into(tensors, landings)
+    for target, flat, landing in zip(targets, own, landings, strict=True):
+        if flat is None:
+            values = torch.from_numpy(landing).view(target.shape)
+            target.detach().copy_(values if target.is_floating_point() else values.round())
     torch.autograd.graph.increment_version(targets)  # so that autograd refuses a graph that saw the old values
 
 
@@ -49,12 +68,21 @@ def fits_float32(values: torch.Tensor) -> bool:
     return bool(values.isfinite().all() if is_narrow else (values.float().abs() < 2**24).all())
 
 
+def checksum_of_flat(values: Floats) -> int:
+    """The `checksum` of one flat array."""
+    return xxhash.xxh3_64_intdigest(values.data) >> 1
+
+
 def checksum(*items: torch.Tensor | np.ndarray | int) -> int:
     """It is the same on every device, so a move does not look like a write."""
     state = xxhash.xxh3_64()
     for each in items:
         state.update(np.ascontiguousarray(to_host(each) if isinstance(each, torch.Tensor) else each).reshape(-1).data)
     return state.intdigest() >> 1
+
+
+def _is_plain(values: torch.Tensor) -> bool:
+    return type(values) in _PLAIN and values.layout is torch.strided and not values.is_neg()
 
 
 def _is_float32_on_host(values: torch.Tensor) -> bool:

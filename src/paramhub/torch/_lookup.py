@@ -9,13 +9,12 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from paramhub._client.adapter import are_joined
 from paramhub._client.batch import Lookup, TableBatch
-from paramhub._client.table import Table
+from paramhub._client.inputs import FLOAT32
 from paramhub._store import pooling
 from paramhub._store.arrays import Floats, Ids
 from paramhub.torch._host import to_host
 from paramhub.torch._parameter import TableParameter
 from paramhub.torch._reads import DistinctRead, Landing, Read
-from paramhub.torch._rows import TableRows
 from paramhub.torch._sparse_rows import Share, SparseRows
 
 if TYPE_CHECKING:
@@ -49,20 +48,38 @@ def refuse_tracing() -> None:
 
 def look_up(modules: Sequence["TableModule"], reads: Sequence[Read]) -> Sequence[torch.Tensor]:
     """The output of each module for its read."""
-    parameters = [module._parameter for module in modules]
-    if not (batch := _batch_of(modules, parameters)):  # Some of the rows are in this process, and others are not.
+    batch, parameters, final = _prepare(modules, reads)
+    if not batch:  # Some of the rows are in this process, and others are not.
         return [look_up([module], [read])[0] for module, read in zip(modules, reads, strict=True)]
-    reads = _for_outputs(reads, parameters)
-    outputs = _LookUp.apply((batch, parameters, reads, torch.is_grad_enabled()), *parameters)  # type: ignore[no-untyped-call]
+    outputs = _apply((batch, parameters, final, torch.is_grad_enabled()), *parameters)
+    if DistinctRead not in map(type, final):
+        return outputs
     return [
-        read.finish(rows) if type(read) is DistinctRead else rows for read, rows in zip(reads, outputs, strict=True)
+        read.finish(rows) if type(read) is DistinctRead else rows for read, rows in zip(final, outputs, strict=True)
     ]
 
 
 def prefetch(modules: Sequence["TableModule"], reads: Sequence[Read], stale: bool) -> None:
-    parameters = [module._parameter for module in modules]
-    if parameters[0].rows.next_step_commits and (batch := _batch_of(modules, parameters)):
-        batch.prefetch(*_joined(_for_outputs(reads, parameters)), stale=stale)
+    if modules[0]._parameter.rows.next_step_commits:
+        batch, _, final = _prepare(modules, reads)
+        if batch:
+            batch.prefetch(*_joined(final), stale=stale)
+
+
+def _prepare(
+    modules: Sequence["TableModule"], reads: Sequence[Read]
+) -> tuple[TableBatch | None, list[TableParameter], list[Read]]:
+    """The tables' batch, or None if one request cannot read them; their parameters; and the reads for their outputs."""
+    parameters, tables, zeros, final = [], [], [], []
+    for module, read in zip(modules, reads, strict=True):
+        parameters.append(parameter := module._parameter)
+        tables.append(parameter.rows.table_to_read())
+        zeros.append(module.missing == "zeros" and not module.training)
+        final.append(read.for_output(parameter.rows.like))
+    first = parameters[0].rows
+    if not first.last_batch or first.last_batch[0] != (tables, zeros):
+        first.last_batch = (tables, zeros), TableBatch(tables, zeros) if are_joined(*tables) else None
+    return first.last_batch[1], parameters, final
 
 
 class _LookUp(torch.autograd.Function):
@@ -73,28 +90,26 @@ class _LookUp(torch.autograd.Function):
         ctx: Any, call: tuple[TableBatch, list[TableParameter], Sequence[Read], bool], *_: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         batch, parameters, reads, records_graph = call
-        tables, bags, needed = (
-            [each.rows for each in parameters],
-            [read.bags() for read in reads],
-            ctx.needs_input_grad[1:],
-        )
-        outputs, landings = _outputs_for(reads, tables)
-        jobs = [(*each, output.data_ptr(), each.dim) for each, output in zip(bags, outputs, strict=True)]
-        overlaid = any(table.held for table in tables)
+        outputs, landings = _outputs_for(reads)
+        bags, jobs, overlaid = [], [], False
+        for read, output, parameter in zip(reads, outputs, parameters, strict=True):
+            bags.append(its := read.bags())
+            jobs.append((*its, output.data_ptr(), read.dim))
+            overlaid |= parameter.rows.held is not None
 
         def pool(rows: Floats, positions: Ids) -> None:
             start = 0
-            for table, read in zip(tables, reads, strict=True) if overlaid else ():
-                table.overlay(read.ids, rows[start : (start := start + len(read.ids) * read.dim)])
+            for parameter, read in zip(parameters, reads, strict=True) if overlaid else ():
+                parameter.rows.overlay(read.ids, rows[start : (start := start + len(read.ids) * read.dim)])
             pooling.pool(rows, positions, jobs, torch.get_num_threads() > 1)
 
-        plan = batch.pull(*_joined(reads), pool, merged=not overlaid)
-        for table in tables:
-            table.require_current()
+        plan = batch.pull(*_joined(reads), pool, not overlaid)
+        for parameter in parameters:
+            parameter.rows.require_current()
         for numbers, landing in landings:
             for number, rows in zip(numbers, landing.on_device(), strict=True):
                 outputs[number] = rows
-        if records_graph and any(needed):
+        if records_graph and any(needed := ctx.needs_input_grad[1:]):
             ctx.parameters, ctx.reads, ctx.bags, ctx.lookup = parameters, reads, bags, Lookup(batch.session, plan)
             ctx.set_materialize_grads(False)  # An unused output must not push zeros, which Adam would count as a step.
             if not all(needed):
@@ -104,11 +119,13 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     @outside_graph
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        matrices = [None if grad is None else _as_matrix(grad) for grad in grads]
-        jobs = [
-            (*bags, 0, 0) if matrix is None else (*bags, matrix.data_ptr(), matrix.stride(0))
-            for bags, matrix in zip(ctx.bags, matrices, strict=True)
-        ]
+        matrices, jobs = [], []  # The jobs point into the matrices.
+        for bags, grad in zip(ctx.bags, grads, strict=True):
+            if grad is None:
+                jobs.append((*bags, 0, 0))
+            else:
+                matrices.append(matrix := _as_matrix(grad))
+                jobs.append((*bags, matrix.data_ptr(), matrix.stride(0)))
         sums = ctx.lookup.spread(jobs, torch.get_num_threads() > 1)
         tokens: list[torch.Tensor | None] = [None] * len(grads)
         # Autograd visits separate calls from the last to the first. The same order gives a shared table the same bits.
@@ -122,21 +139,20 @@ class _LookUp(torch.autograd.Function):
         return None, *tokens
 
 
-def _for_outputs(reads: Sequence[Read], parameters: list[TableParameter]) -> list[Read]:
-    return [read.for_output(parameter.rows.like) for read, parameter in zip(reads, parameters, strict=True)]
+# `Function.apply` would first look for transforms of `torch.func` in Python, which `refuse_tracing` has done.
+_apply: Callable[..., Sequence[torch.Tensor]] = super(torch.autograd.Function, _LookUp).apply
 
 
-def _outputs_for(
-    reads: Sequence[Read], tables: list[TableRows]
-) -> tuple[list[torch.Tensor], list[tuple[list[int], Landing]]]:
+def _outputs_for(reads: Sequence[Read]) -> tuple[list[torch.Tensor], list[tuple[list[int], Landing]]]:
     """Returns host memory for each read's output, and the numbers of the reads that lie in each device's landing."""
-    outputs, by_device = list[torch.Tensor](), dict[torch.device, list[int]]()
-    for read, table in zip(reads, tables, strict=True):
+    outputs: list[torch.Tensor] = []
+    by_device: dict[torch.device, list[int]] = {}
+    for read in reads:
         if type(read) is DistinctRead:
             by_device.setdefault(read.like.device, []).append(len(outputs))
-            outputs.append(table.like)
+            outputs.append(read.like)
         else:
-            outputs.append(torch.from_numpy(np.empty(read.shape, np.float32)))
+            outputs.append(torch.from_numpy(np.empty(read.shape, FLOAT32)))
     landings = []
     for device, numbers in by_device.items():
         landings.append(
@@ -159,15 +175,8 @@ def _as_matrix(grad: torch.Tensor) -> torch.Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _batch_of(modules: Sequence["TableModule"], parameters: list[TableParameter]) -> TableBatch | None:
-    """None if the tables cannot be read with one request."""
-    tables: list[Table] = [each.rows.table_to_read() for each in parameters]
-    first, key = parameters[0].rows, (tables, [module._reads_zeros for module in modules])
-    if not first.last_batch or first.last_batch[0] != key:
-        first.last_batch = key, TableBatch(*key) if are_joined(*tables) else None
-    return cast(TableBatch | None, first.last_batch[1])
-
-
 def _joined(reads: Sequence[Read]) -> tuple[Ids, list[int]]:
+    if len(reads) == 1:
+        return reads[0].ids.copy(), [len(reads[0].ids)]
     ids = [read.ids for read in reads]
-    return ids[0].copy() if len(ids) == 1 else np.concatenate(ids), list(map(len, ids))
+    return np.concatenate(ids), list(map(len, ids))

@@ -216,7 +216,12 @@ class DistributedOptimizer(Optimizer):
         """
         self._mode.follow()
         for each in self._optimizers:
-            each.zero_grad(set_to_none)
+            if set_to_none and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
+                for group in each.param_groups:  # Torch would first read each gradient, which costs more for a table.
+                    for parameter in group["params"]:
+                        parameter.grad = None
+            else:
+                each.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
         """Starts to train more of the model's parameters, with the first optimiser. Call it on every worker.

@@ -27,7 +27,7 @@ class Read:
     _kept: NDArray[np.intp] | None = None  # the positions that are not padding, if any is
 
     def __init__(self, ids: Ids, dim: int, padding_id: int | None) -> None:
-        self.ids: Ids = ids.reshape(-1)
+        self.ids: Ids = ids if ids.ndim == 1 else ids.reshape(-1)
         self.shape, self.dim, self.outputs = (*ids.shape, dim), dim, ids.size
         if padding_id is not None and not (real := self.ids != padding_id).all():
             self._kept = np.flatnonzero(real)
@@ -48,7 +48,7 @@ class Read:
         if self.weights is not None:
             self._host_weights: Floats = to_host(self.weights).copy()  # The backward pass needs them unchanged.
             weights_at = self._host_weights.ctypes.data
-        return Bags(len(self.ids), self.dim, self.outputs, edges_at, weights_at, self.mode == "mean")
+        return len(self.ids), self.dim, self.outputs, edges_at, weights_at, self.mode == "mean"
 
 
 class BagRead(Read):
@@ -129,17 +129,17 @@ class Landing:
 
 
 def integers(values: torch.Tensor | np.ndarray, what: str = "ids") -> Ids:
+    if type(values) is torch.Tensor and values.dtype is torch.int64 and values.is_cpu and not values.is_nested:
+        return values.numpy()  # `force` costs four calls into torch.
     if isinstance(values, np.ndarray):
         return inputs.ids(values, 1)[0].reshape(values.shape)
     if not isinstance(values, torch.Tensor):
         raise TypeError(f"{what} must be a tensor or a NumPy array of integers, not {type(values).__name__}")
     if values.is_nested:
         raise TypeError(f"{what} cannot be a nested tensor; pass its `values()`, and to a bag also its `offsets()`")
-    if values.dtype is torch.int64:
-        return values.numpy() if values.is_cpu else values.numpy(force=True)  # `force` costs four calls into torch.
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{what} must be a tensor of integers, not {values.dtype}")
-    return values.numpy(force=True).astype(np.int64)
+    return values.numpy(force=True).astype(np.int64, copy=False)
 
 
 def _bag_edges(shape: tuple[int, ...], offsets: torch.Tensor | None, include_last_offset: bool) -> Ids:

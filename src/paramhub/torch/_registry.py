@@ -111,7 +111,8 @@ class Registry:
         parts = list(parts)
         tensors, buffers = self.to_pull(parts)
         handles = [each.tensor for each in tensors] + [each.tensor for each in buffers if each.tensor]
-        pull_into(handles, [each.values for each in tensors] + [each.pulled for each in buffers])
+        targets = [each.values for each in tensors] + [each.pulled for each in buffers]
+        pull_into(handles, targets, [each.view for each in tensors])
         for tensor in tensors:
             tensor.mark_sent()
         for buffer in buffers:

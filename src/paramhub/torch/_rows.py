@@ -111,7 +111,7 @@ class TableRows:
     def table_to_read(self) -> Table:
         """The table that a look-up pulls from. `overlay` completes what it gives."""
         if not self.held or self.held.base is not None:
-            if self.source:
+            if self.source is not None:
                 return self.source
             raise RuntimeError(
                 self.lost
@@ -126,7 +126,8 @@ class TableRows:
         """Checks that the rows that were just pulled belong with the rest of the model."""
         if self._handed_out:
             self.require_no_lost_write()
-        self._require_its_round()
+        if self.round:
+            self._require_its_round()
 
     def _require_its_round(self) -> None:
         if self.round is not None and self.source and (now := adapter.round_of(self.source)) != self.round:

@@ -16,7 +16,7 @@ from paramhub._client.worker import Worker
 from paramhub._core.rule import Rule
 from paramhub._core.spec import Spec, TableSpec, TensorSpec
 from paramhub.torch._contents import Attribute
-from paramhub.torch._host import checksum, to_host
+from paramhub.torch._host import HostView, checksum, checksum_of_flat, to_host
 from paramhub.torch._load_watch import LoadWatch
 from paramhub.torch._parameter import TableParameter
 from paramhub.torch._rows import Held
@@ -90,6 +90,7 @@ class SharedTensor(Shared):
         self.start: torch.Tensor | None = None  # the values before the local steps that have not been pushed yet
         self.loads: LoadWatch | None = None  # during those steps
         self.own: torch.Tensor | None = values.detach().to("cpu", copy=True)  # for `restore_own`
+        self.view = HostView()
         self._checksum: int | None = None
         self._seen = -1, values.dtype  # the version counter and the type that go with the checksum
 
@@ -158,7 +159,7 @@ class SharedTensor(Shared):
         if values.dtype is not dtype and values._version == version:  # It was only converted, as by `model.half()`.
             self.mark_sent()
         suspect = thorough or values.requires_grad or values._version != version
-        if not suspect or checksum(to_host(values)) == self._checksum:
+        if not suspect or self._current_checksum() == self._checksum:
             return None
         if values.shape != self.tensor.shape:
             raise ValueError(
@@ -176,7 +177,7 @@ class SharedTensor(Shared):
 
     def mark_sent(self) -> None:
         values = self.values
-        self._checksum, self._seen = checksum(to_host(values)), (values._version, values.dtype)
+        self._checksum, self._seen = self._current_checksum(), (values._version, values.dtype)
 
     def restore_own(self) -> None:
         if self.own is not None and not self.written(thorough=True):
@@ -184,6 +185,9 @@ class SharedTensor(Shared):
 
     def forget_own(self) -> None:
         self.own = None
+
+    def _current_checksum(self) -> int:
+        return checksum(self.values) if (flat := self.view.of(self.values)) is None else checksum_of_flat(flat)
 
 
 class SharedTable(Shared):
