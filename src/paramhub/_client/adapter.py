@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paramhub._client import whole
+from paramhub._client import inputs, whole
 from paramhub._client.background import BackgroundStep
 from paramhub._client.batch import Lookup
 from paramhub._client.local import LocalReader
 from paramhub._client.models import handle
 from paramhub._client.parameter import Parameter
+from paramhub._client.step_buffer import StepBuffer
 from paramhub._client.table import Table
 from paramhub._client.tensor import Tensor, setting
 from paramhub._client.worker import Worker
@@ -121,6 +122,18 @@ class WorkerAdapter:
         """Whether a server runs on this host."""
         servers = self._member.wait_for_servers().servers.values()
         return host_towards(self._member.endpoint.address) in {split_address(each.tcp)[0] for each in servers}
+
+    def push(self, grads: Sequence[tuple[Tensor, Floats]]) -> None:
+        """`Tensor.push` for hundreds of tensors."""
+
+        def add(buffer: StepBuffer) -> None:
+            for tensor, grad in grads:
+                if grad.shape != tensor._spec.shape:
+                    inputs.floats(grad, tensor._spec.shape, "the gradient for", tensor.name)
+                buffer.add_values(tensor._layout, grad.ravel())
+
+        if grads:
+            self._stepper.push(add)
 
     def offer(self, tensor: Tensor, grad: Floats) -> None:
         """Says which flat gradient will likely be pushed in this step, so that it can leave now."""

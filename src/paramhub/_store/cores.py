@@ -17,7 +17,7 @@ from paramhub._core.cpus import usable_cores
 
 _T = TypeVar("_T")
 _GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
-_MOST_PARTS = 64
+_LARGE_PART, _MOST_PARTS = 8 * _GRAIN, 64
 SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
 JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
 
@@ -30,6 +30,17 @@ def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1,
     if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
     return Pass(work, count, values_each, threads() if few else _MOST_PARTS).run()
+
+
+def in_even_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1) -> list[_T]:
+    """Like `in_parts`, for items that take equally long and results that do not depend on the parts.
+
+    Handing a part over costs time, so there is one for each thread, and there are more only if all stay large.
+    """
+    if count < 2 or count * values_each < 2 * _GRAIN:
+        return [work(0, count)]
+    rounds = int(count * values_each) // (_LARGE_PART * threads())
+    return Pass(work, count, values_each, min(threads() * max(rounds, 1), _MOST_PARTS)).run()
 
 
 class Pass(Generic[_T]):

@@ -4,7 +4,7 @@ import numpy as np
 
 from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.cores import in_parts
+from paramhub._store.cores import in_even_parts
 from paramhub._store.intrinsics import AHEAD, add_row, copy_row, is_finite_row, prefetch_row
 
 _FEW = 1 << 16  # Fewer values than this are not worth sharing among cores.
@@ -59,11 +59,11 @@ def copy(source: Floats, target: Floats) -> None:
     if len(source) < _FEW:
         target[:] = source
     else:
-        in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
+        in_even_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
 
 
 def add_to_zero(source: Floats, target: Floats) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
     if len(source) < _FEW:
         return add(source, target, True)
-    return all(in_parts(lambda start, stop: add(source[start:stop], target[start:stop], True), len(source)))
+    return all(in_even_parts(lambda start, stop: add(source[start:stop], target[start:stop], True), len(source)))

@@ -10,7 +10,7 @@ from paramhub._core import limits
 from paramhub._core.jit import brief_kernel, kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
-from paramhub._store.cores import JUMP, in_parts
+from paramhub._store.cores import JUMP, in_even_parts
 from paramhub._store.descriptor import IDS_READ_AT, IDS_UNKNOWN_AT, Records, floats_at, table_at
 from paramhub._store.formats import gather_wide
 from paramhub._store.index import find
@@ -78,7 +78,7 @@ class TableReader:
         if len(ids) < _FEW_IDS:
             read_rows(*arguments, 0, len(ids))
         else:
-            in_parts(functools.partial(read_rows, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
+            in_even_parts(functools.partial(read_rows, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
         if self._may_spill and cold is not None and cold.any():
             self._read_cold(counts, found, cold, out, slice(None))
         if located:

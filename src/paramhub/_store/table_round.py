@@ -7,7 +7,7 @@ import numpy as np
 
 from paramhub._core.jit import brief_kernel, inline_with_arrays, kernel
 from paramhub._store.arrays import Ids
-from paramhub._store.cores import JUMP, SLICES, in_parts, threads
+from paramhub._store.cores import JUMP, SLICES, in_even_parts, in_parts, threads
 from paramhub._store.descriptor import MEAN, SUM, Record, Records, floats_at, ids_at, record_type, table_at, view_ids
 from paramhub._store.index import find, insert
 from paramhub._store.initial import fill_initial
@@ -53,7 +53,7 @@ class TableRound:
             counts = in_parts(functools.partial(_group, work, pushes, order, weights), tables, _ID_COST * ids / tables)
         self._missing, unknown = map(sum, zip(*counts, strict=True))
         if unknown:
-            self._missing += sum(in_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES))
+            self._missing += sum(in_even_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES))
 
     def store_new(self, make_room: Callable[[int, int], None], narrow: bool | None = None) -> None:
         """Appends the rows of new ids, except in tables with hooks. `make_room(k, rows)` is called for a full table.

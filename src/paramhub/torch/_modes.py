@@ -194,13 +194,14 @@ class ServerSteps(Mode):
         self._run_hooks("_optimizer_step_pre_hooks", weight)
         spoiled = weight and any(buffer.is_spoiled() for buffer in self.sync.buffers) and self._first_not_finite()
         self._begin(counts=bool(weight) and not spoiled)
-        claims, tensors = self.claims.all.values(), []
+        claims, tensors, pushes = self.claims.all.values(), [], []
         for claim in claims:
             if isinstance(part := claim.part, SharedTensor):
                 if (grad := claim.parameter.grad) is not None and weight:
-                    part.tensor.push(to_host(grad))
+                    pushes.append((part.tensor, to_host(grad)))
                 if grad is not None or claim.parameter.requires_grad:
                     tensors.append(part)
+        self.registry.adapter.push(pushes)
         self._offers.end_step(tensors)
         tables = self._tables(claims)
         if weight:
