@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, compiler, compiler_lock, event, registry
+from numba.core import caching, compiler, compiler_lock, event, registry, typed_passes, untyped_passes
 
 from paramhub._core import compile_times, linking
 
@@ -91,14 +91,30 @@ def inline(function: F, *, makes_arrays: bool = False, check_bounds: bool = Fals
         disjoint: Whether its arrays surely share no memory.
     """
     options = {"forceinline": True, "boundscheck": check_bounds, "no_cpython_wrapper": True, "_nrt": makes_arrays}
-    return cast(F, _compiled(function, pipeline_class=_Disjoint if disjoint else compiler.Compiler, **options))
+    return cast(F, _compiled(function, _Disjoint if disjoint else _Compiler, **options))
 
 
 def inline_with_arrays(function: F) -> F:
     return inline(function, makes_arrays=True)
 
 
-class _Disjoint(compiler.Compiler):  # type: ignore[misc]
+class _Compiler(compiler.Compiler):  # type: ignore[misc]
+    """Skips two slow passes for paramhub's own functions, which have neither closures nor array expressions."""
+
+    def compile_extra(self, function: Any) -> Any:
+        self._is_own = Path(function.__code__.co_filename).is_relative_to(Path(__file__).parents[1])
+        return super().compile_extra(function)
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        if self._is_own:
+            needless = untyped_passes.InlineClosureLikes, typed_passes.NopythonRewrites
+            pipeline.passes = [each for each in pipeline.passes if each[0] not in needless]
+            pipeline.finalize()
+        return [pipeline]
+
+
+class _Disjoint(_Compiler):
     """Spares a short loop the test of whether its arrays overlap, which takes as long as its arithmetic."""
 
     def compile_extra(self, function: Any) -> Any:
@@ -106,8 +122,8 @@ class _Disjoint(compiler.Compiler):  # type: ignore[misc]
         return super().compile_extra(function)
 
 
-def _compiled(function: Callable[..., Any], **options: Any) -> Any:
-    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+def _compiled(function: Callable[..., Any], pipeline: type = _Compiler, **options: Any) -> Any:
+    compiled = numba.njit(error_model="numpy", no_cfunc_wrapper=True, pipeline_class=pipeline, **options)(function)
     # Numba would compile the function anew for each constant that a kernel passes, which slows the first start.
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, kwargs: template(tuple(map(numba.types.unliteral, args)), kwargs)

@@ -9,6 +9,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
+from llvmlite import binding
 from numba.core import codegen, registry, runtime
 
 _waiting: dict[str, object] = {}  # the environments of functions that have no machine code yet
@@ -26,6 +27,18 @@ class _LazyLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
             super()._optimize_final_module()
             super()._finalize_final_module()
         return int(super().get_pointer_to_function(name))
+
+    def _optimize_functions(self, module: Any) -> None:
+        """Only tidies each function up. Numba would optimise it in full, which the final module does again."""
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                passes = binding.create_new_function_pass_manager()
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_instruction_combine_pass()
+                passes.add_refprune_pass()
+                passes.run(function, self._codegen._pass_builder())
 
     def _optimize_final_module(self) -> None:
         """`get_pointer_to_function` does this."""
