@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -21,11 +21,19 @@ from paramhub._store.intrinsics import AHEAD, empty, is_finite_row, mix, pointer
 from paramhub._store.jobs import prefetch_terms, sum_terms
 from paramhub._store.narrowing import round_at_random, widen_row
 
-# `compile_loop` gives each copy of `_loop` its own values of these three.
+# `compile_loop` gives each copy of `_loop` its own values of these four.
 # ruff: noqa: F821
 _rule: Callable[..., None]
 _is_users: bool
 _narrow: int  # the code of a 16-bit type, or 0
+_decays: bool
+
+
+class RowKind(NamedTuple):
+    """What a rule's loop is compiled for, so that it holds no code for any other kind of row."""
+
+    dtype: Dtype = "float32"
+    decays: bool = False
 
 
 def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...], start: int, stop: int) -> bool:
@@ -59,7 +67,7 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
                 sum_terms(job, i, own, 0)
             if _narrow:
                 widen_row(wide, 0, values, rows[i] * stride, width, _narrow)
-            if powers_at:  # This round's own decay comes after the rule, so it is left to the row's next reader.
+            if _decays:  # This round's own decay comes after the rule, so it is left to the row's next reader.
                 stamp_at = rows[i] * state_stride - STAMP_WORDS
                 at = 0 if _narrow else rows[i] * stride
                 catch_up(wide if _narrow else values, at, width, state, stamp_at, powers_at, t - 1)
@@ -77,7 +85,7 @@ def _loop(jobs: Records, slots: int, slot_width: int, settings: tuple[Any, ...],
     return overflowed
 
 
-def compile_loop(definition: RuleKind[...], dtype: Dtype) -> Callable[..., bool]:
+def compile_loop(definition: RuleKind[...], rows: RowKind) -> Callable[..., bool]:
     """Compiles the loop for a rule. It is cached on disk, unless the rule uses a value that has no fingerprint."""
     is_users = not definition.built_in
     if is_users:
@@ -86,8 +94,8 @@ def compile_loop(definition: RuleKind[...], dtype: Dtype) -> Callable[..., bool]
     rule, slots = _prepared(definition.function, name, is_users, frozenset()), definition.traits.slots
     checked = is_users and (callable(slots) or not stays_in_its_row(rule, slots))
     inlined = inline(rule, makes_arrays=is_users, check_bounds=checked, disjoint=True)
-    names = globals() | {"_rule": inlined, "_is_users": is_users, "_narrow": CODES[dtype]}
-    loop: Callable[..., bool] = _copy(_loop, f"{name}_{is_users}_{checked}_{dtype}", names, ())
+    names = globals() | {"_rule": inlined, "_is_users": is_users, "_narrow": CODES[rows.dtype], "_decays": rows.decays}
+    loop: Callable[..., bool] = _copy(_loop, f"{name}_{is_users}_{checked}_{rows.dtype}_{rows.decays}", names, ())
     return kernel(loop, cache=complete)
 
 

@@ -18,6 +18,7 @@ from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
 _ONE, _VALUE, _NO_WEIGHTS = np.ones(1, np.int64), np.zeros(1, np.float32), np.empty(0)
+_NO_WORK = np.empty(0, table_round._WORK)
 
 
 def rehearse_serving(for_tables: bool) -> None:
@@ -25,6 +26,9 @@ def rehearse_serving(for_tables: bool) -> None:
     if for_tables:
         (reader := TableReader([_table()], [False])).values_for(_ONE, _ONE)
         reader.read(_ONE, _ONE, _VALUE.copy())
+        # These link in what the read has just compiled, so they take this process less time than any other.
+        table_round._fill_new(_NO_WORK, None, 0, 0)
+        table_round._find_rows(_NO_WORK, 0, 0)
     _rehearse_round(for_tables, ids=1)
 
 

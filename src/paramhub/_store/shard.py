@@ -8,8 +8,9 @@ import numpy as np
 from msgspec import structs
 
 from paramhub._core import memory
-from paramhub._core.spec import Change, Dtype, TableSpec, TensorSpec
+from paramhub._core.spec import Change, TableSpec, TensorSpec
 from paramhub._store.arrays import Floats, Ids
+from paramhub._store.compiling import RowKind
 from paramhub._store.descriptor import MEAN, MEAN_OF_PUSHERS, SUM
 from paramhub._store.rows import Rows
 from paramhub._store.update import Update, update_for
@@ -25,9 +26,9 @@ class Shard(ABC, Generic[_Spec]):
 
     spillable: Rows | None = None  # the part of it that may move to the disk
 
-    def __init__(self, spec: _Spec, width: int, descriptor: np.dtype, dtype: Dtype = "float32") -> None:
+    def __init__(self, spec: _Spec, width: int, descriptor: np.dtype, rows: RowKind) -> None:
         self.spec: _Spec = spec
-        self._dtype = dtype
+        self._row_kind = rows
         self.descriptor = np.zeros(1, descriptor)
         self._t: Ids = self.descriptor["t"]
         self._has_rule: Ids = self.descriptor["has_rule"]
@@ -54,12 +55,12 @@ class Shard(ABC, Generic[_Spec]):
         if self._update is None:
             if not self.spec.rule.code:
                 raise ValueError(f"{self.spec.name!r} was loaded with state=False; declare it with a rule to train it")
-            self._update = update_for(self.spec.rule, self._width, self._dtype)
+            self._update = update_for(self.spec.rule, self._width, self._row_kind)
             self._has_rule[0] = 1
         return self._update
 
     def try_change(self, change: Change) -> None:
-        update_for(self.spec.rule.changed(change), self._width, self._dtype)
+        update_for(self.spec.rule.changed(change), self._width, self._row_kind)
 
     def configure(self, change: Change) -> None:
         self.spec, self._update = structs.replace(self.spec, rule=self.spec.rule.changed(change)), None

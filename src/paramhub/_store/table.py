@@ -7,6 +7,7 @@ import numpy as np
 from paramhub._core.jit import kernel
 from paramhub._core.spec import LARGEST, TableSpec
 from paramhub._store.arrays import Floats, Ids, Mask
+from paramhub._store.compiling import RowKind
 from paramhub._store.decay import set_stamps, stamps_in
 from paramhub._store.descriptor import TABLE
 from paramhub._store.formats import ARRAY_TYPES, CODES, RowFormat
@@ -28,7 +29,7 @@ class TableShard(Shard[TableSpec]):
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, mapped: bool = False) -> None:
         """A `mapped` table only notes where the rows of its parts are, and keeps those arrays alive."""
-        super().__init__(spec, spec.dim, TABLE, spec.dtype)
+        super().__init__(spec, spec.dim, TABLE, RowKind(spec.dtype, spec.decay is not None))
         self.format = RowFormat(spec.dim, spec.dtype, mapped, spec.decay)
         self.rows = Rows(self.format.words + spec.rule.state_width(spec.dim), self.descriptor)
         self.descriptor[["dtype", "mapped", "words"]] = CODES[spec.dtype], mapped, self.format.words

@@ -7,6 +7,7 @@ import numpy as np
 from paramhub._core.spec import TensorSpec
 from paramhub._store import codec
 from paramhub._store.arrays import Bytes, Floats, Ids, zeros
+from paramhub._store.compiling import RowKind
 from paramhub._store.descriptor import TENSOR
 from paramhub._store.placement import tensor_range
 from paramhub._store.shard import CHUNK, Part, Shard
@@ -20,7 +21,7 @@ class TensorShard(Shard[TensorSpec]):
     """
 
     def __init__(self, spec: TensorSpec, shard: int, shards: int) -> None:
-        super().__init__(spec, min(spec.size, spec.block), TENSOR)
+        super().__init__(spec, min(spec.size, spec.block), TENSOR, RowKind())
         self.start, stop = tensor_range(spec, shard, shards)
         self._state_start = spec.state_before(self.start)
         self.values = _zeros(stop - self.start)

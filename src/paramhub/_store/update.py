@@ -13,30 +13,30 @@ import numpy as np
 from paramhub._core import builtins, code  # noqa: F401
 from paramhub._core.errors import blame
 from paramhub._core.rule import RuleKind
-from paramhub._core.spec import Dtype, RuleSpec
+from paramhub._core.spec import RuleSpec
 from paramhub._store.arrays import Floats
-from paramhub._store.compiling import compile_loop
+from paramhub._store.compiling import RowKind, compile_loop
 from paramhub._store.cores import Pass, in_even_parts, in_parts
 from paramhub._store.descriptor import Records
 from paramhub._store.jobs import JOB
 
-_loops: "weakref.WeakKeyDictionary[RuleKind[...], dict[Dtype, Callable[..., bool]]]" = weakref.WeakKeyDictionary()
+_loops: "weakref.WeakKeyDictionary[RuleKind[...], dict[RowKind, Callable[..., bool]]]" = weakref.WeakKeyDictionary()
 _tried: "weakref.WeakKeyDictionary[RuleKind[...], set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 
 
-def update_for(spec: RuleSpec, width: int, dtype: Dtype) -> "Update":
+def update_for(spec: RuleSpec, width: int, rows: RowKind) -> "Update":
     """Finds, tries and compiles a rule for rows of this width, or says why it cannot."""
     kind = code.find(spec.code)
     if not isinstance(kind, RuleKind) or kind.traits.whole != spec.whole:
         raise TypeError(f"{spec.name} on the servers is not the kind of rule that the parameter was created with")
     if not (kind.built_in or spec.whole):
         _try_in_python(kind, spec, width)
-    return _shared_update(kind, msgspec.msgpack.encode(spec), dtype)
+    return _shared_update(kind, msgspec.msgpack.encode(spec), rows)
 
 
 @functools.lru_cache(maxsize=256)  # A schedule gives hundreds of tensors the same new settings.
-def _shared_update(kind: RuleKind[...], spec: bytes, dtype: Dtype) -> "Update":
-    return Update(kind, msgspec.msgpack.decode(spec, type=RuleSpec), dtype)
+def _shared_update(kind: RuleKind[...], spec: bytes, rows: RowKind) -> "Update":
+    return Update(kind, msgspec.msgpack.decode(spec, type=RuleSpec), rows)
 
 
 def _try_in_python(kind: RuleKind[...], spec: RuleSpec, width: int) -> None:
@@ -76,7 +76,7 @@ def _rebinds_w(bytecode: Any) -> bool:
 class Update:
     """A rule with its settings, ready to run."""
 
-    def __init__(self, kind: RuleKind[...], spec: RuleSpec, dtype: Dtype) -> None:
+    def __init__(self, kind: RuleKind[...], spec: RuleSpec, rows: RowKind) -> None:
         wanted = kind.spec(**spec.settings)
         if wanted.slots > spec.slots or wanted.slot_width != spec.slot_width:
             raise ValueError(f"{wanted} needs more state than the parameter was created with")
@@ -87,9 +87,9 @@ class Update:
         # Built-in rules round their own settings. A user's rule gets float32, as one float64 would halve its speed.
         self._arguments = tuple(value if kind.built_in else _single(value) for value in wanted.settings.values())
         try:
-            if dtype not in (loops := _loops.setdefault(kind, {})):
-                loops[dtype] = compile_loop(kind, dtype)
-            self._loop = loops[dtype]
+            if rows not in (loops := _loops.setdefault(kind, {})):
+                loops[rows] = compile_loop(kind, rows)
+            self._loop = loops[rows]
             self._loop(np.empty(0, JOB), 0, 0, self._arguments, 0, 0)
         except Exception as error:
             raise blame(f"compiling the rule {spec.name}", error) from None
