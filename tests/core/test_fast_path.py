@@ -261,6 +261,18 @@ def test_a_prepared_request_of_an_ended_epoch_is_outdated():
     assert server.run(client())
 
 
+def test_a_late_stage_is_not_prepared_as_nothing_has_checked_it():
+    def client():
+        yield from practised(server)
+        unknown = queries.Step([Section(("dropped",), bytes(8))]), [IDS[:0], IDS[:0]]
+        for number in (1, 1, 99):
+            reply, _, _ = yield from server.ask(queries.Stage(number, unknown[0]), unknown[1])
+            assert bool(reply.failure) == (number == 99)
+
+    server = Server(fast=True)
+    assert server.run(client())
+
+
 def test_a_prepared_step_is_refused_once_its_rule_cannot_run():
     def client():
         yield from practised(server)

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
     "tests",
     [
         "test_torch_habits.py test_torch_embeddings.py test_torch_collection.py",
-        "test_torch_state.py test_torch_optimizers.py test_torch_local_steps.py",
+        "test_torch_state.py test_torch_schedules.py test_torch_optimizers.py test_torch_local_steps.py",
     ],
 )
 @pytest.mark.timeout(600)

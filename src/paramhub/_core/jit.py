@@ -225,7 +225,8 @@ def _warn_of_no_cache() -> None:
 
 @functools.cache
 def _source_stamp(folder: Path) -> str:
-    """Kernels inline those of their neighbours and of the store."""
-    store = Path(__file__).parents[1] / "_store"
-    files = sorted({Path(__file__), Path(linking.__file__), *folder.glob("*.py"), *store.glob("*.py")})
+    """Kernels inline those of their neighbours and of the store, and take constants from a few other modules."""
+    package = Path(__file__).parents[1]
+    others = "_core/jit.py", "_core/linking.py", "_core/limits.py", "_protocol/queries.py", "_transport/memory.py"
+    files = sorted({*folder.glob("*.py"), *package.glob("_store/*.py"), *(package / each for each in others)})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

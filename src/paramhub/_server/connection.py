@@ -43,6 +43,7 @@ class Connection:
             request = self._channel.receive(_requests)
             if type(upload := request.query) is Upload:
                 self._take(upload)
+                fast.learn(request, succeeded=False)
             else:
                 fast.learn(request, self._answer(attach, request))
 

@@ -14,7 +14,6 @@ from paramhub._server import prepared
 from paramhub._server.prepared import DECLINED, EARLY, EXCHANGE, FORM, INCOMPLETE, READ, UNKNOWN
 from paramhub._server.running import RunningState
 from paramhub._server.scanning import BLOB, MOST_BYTES, MOST_HEADER
-from paramhub._store.arrays import zeros
 from paramhub._transport.channel import Channel, frame
 from paramhub._transport.memory import ClientMemory
 
@@ -98,7 +97,7 @@ class FastPath:
         self._channel.put_back(room[:have])
 
     def learn(self, request: Request, succeeded: bool) -> None:
-        """Call it with each request that the general path has answered."""
+        """Call it after each request that the general path has taken."""
         is_new, self._fields[_OUTCOME] = self._fields[_OUTCOME] == UNKNOWN, DECLINED
         if not succeeded or (self._room and not is_new) or self._state.pager.folder:
             return
@@ -107,14 +106,14 @@ class FastPath:
             return
         with contextlib.suppress(MemoryError):
             if self._room:
-                self._prepare(query, self._room)
+                self._prepare(request, query, self._room)
             elif sum(size for _, size in request.inputs + request.outputs) <= MOST_BYTES:
                 self._kernel.count_request()
                 if self._kernel.ready:
                     self._take_room()
 
     def _take_room(self) -> None:
-        room = zeros(sum(_ROOM.values()), np.uint8)
+        room = np.empty(sum(_ROOM.values()), np.uint8)
         addresses = {name: room.ctypes.data + start for name, start in _STARTS.items() if name in _FIELD}
         self._set(**addresses, gate_at=self._state.gate.ctypes.data, writing_at=self._lock.writing.ctypes.data)
         self._room = room.data
@@ -127,14 +126,14 @@ class FastPath:
             self._set(mapped_at=self._mapped.ctypes.data, mapped=len(self._mapped))
         return self._client and self._client.regions
 
-    def _prepare(self, query: Read | Step, room: memoryview) -> None:
+    def _prepare(self, request: Request, query: Read | Step, room: memoryview) -> None:
         fields = dict(zip(_FIELD, self._fields, strict=True))
         self._lock.acquire_read(bool, True)
         try:
             # A parameter may have changed since the general path checked this request, so only the next is prepared.
             if fields["generation"] != self._state.generation or len(self._forms) >= _MOST_FORMS:
                 self._forget_forms()
-            elif parameters := self._state.parameters_to_prepare(self._attach):
+            elif parameters := self._state.parameters_to_prepare(self._attach, request):
                 form = np.array(room[_STARTS["form_at"] :][: fields["form"]])
                 record, arrays = prepared.prepare(parameters, query, form, fields["hash"])
                 self._arrays += arrays

@@ -122,10 +122,14 @@ class ServerState:
             not after or self._settled.get(attach.member, 0) >= after or not self.map or self.map.epoch != attach.epoch
         )
 
-    def parameters_to_prepare(self, attach: Attach) -> ParameterStore | None:
-        """None if the client's epoch has ended, or if its replies must tell it of a rule's exception."""
-        replica = self._replica_for(attach)
-        return replica.parameters if replica and attach.member not in self._deferred else None
+    def parameters_to_prepare(self, attach: Attach, request: Request) -> ParameterStore | None:
+        """None if the epoch has ended, if replies must tell of a rule's exception, or for a stage that came too late.
+
+        `answer` accepts such a stage without checking it.
+        """
+        replica, query = self._replica_for(attach), request.query
+        is_late = type(query) is queries.Stage and query.number <= self._settled.get(attach.member, 0)
+        return replica.parameters if replica and attach.member not in self._deferred and not is_late else None
 
     def take_step(self, attach: Attach, number: int, nbytes: int, step: Ids, owner: object) -> bool:
         """Takes what `prepared.serve` has made of a step, unless memory may be short. It needs no lock."""

@@ -84,10 +84,9 @@ class Structure:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        # These are views, which follow their dictionaries.
-        self._members = [each.values() for module in modules for each in (module._modules, module._parameters)]
+        self._containers = [each for module in modules for each in (module._modules, module._parameters)]
         self._buffers = [module._buffers for module in modules]
-        self._kept = list(map(list, self._members))  # While they live, no other gets their ids.
+        self._kept = [list(each.values()) for each in self._containers]  # While they live, no other gets their ids.
         self._outline = self._current_outline()
 
     def has_changed(self) -> bool:
@@ -95,7 +94,7 @@ class Structure:
 
     def _current_outline(self) -> tuple[list[int], list[str]]:
         buffers = [name for each in filter(None, self._buffers) for name, values in each.items() if values is not None]
-        return list(map(id, itertools.chain.from_iterable(self._members))), buffers
+        return list(map(id, itertools.chain.from_iterable([each.values() for each in self._containers]))), buffers
 
 
 def _without_compile(path: str) -> str:

@@ -217,9 +217,10 @@ class DistributedOptimizer(Optimizer):
         self._mode.follow()
         for each in self._optimizers:
             if set_to_none and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
-                for group in each.param_groups:  # Torch would first read each gradient, which costs more for a table.
+                for group in each.param_groups:  # Torch would read each `grad`, which makes a tensor for a table.
                     for parameter in group["params"]:
-                        parameter.grad = None
+                        if type(parameter) is not TableParameter or parameter.gradient.total:
+                            parameter.grad = None
             else:
                 each.zero_grad(set_to_none)
 

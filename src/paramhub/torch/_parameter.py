@@ -1,8 +1,6 @@
 """`TableParameter`: a table as one of a model's parameters."""
 
-import contextlib
 import copy
-import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, cast
@@ -34,6 +32,7 @@ class Gradient:
         self.total: SparseRows | None = None
         self.hooks: OrderedDict[int, Callable[[torch.Tensor], torch.Tensor | None]] = OrderedDict()
         self._waiting: dict[int, list[SparseRows]] = {}  # by backward pass, as checkpointing nests them
+        self._arrived: SparseRows | None = None
         self._depends_on: dict[int, list[torch.Tensor]] = {}
 
     def send(self, rows: SparseRows, grad: torch.Tensor) -> torch.Tensor:
@@ -44,22 +43,27 @@ class Gradient:
         return self.token
 
     def clear(self) -> None:
-        self.total, self._waiting, self._depends_on = None, {}, {}
+        self.total, self._arrived, self._waiting, self._depends_on = None, None, {}, {}
 
-    def arrive(self) -> SparseRows | None:
-        """The gradient of the current pass. Call it from a hook, when all its tokens have reached the parameter."""
+    def arrive(self, _: torch.Tensor | None) -> None:
+        """Autograd calls this when all tokens of a pass have reached the parameter."""
         if not (parts := self._waiting.pop(task := torch._C._current_graph_task_id(), None)):
-            return None
+            self._arrived = None
+            return
         rows = add_up(parts)
         if self._depends_on and (sources := self._depends_on.pop(task, None)):
             rows = rows.with_rows(rows.ids, only_once_differentiable(rows.rows, *sources))
         for hook in self.hooks.values():
             if (changed := hook(RowTensor.of(rows))) is not None:
                 rows = sparse_rows_of(changed, rows)
+        self._arrived = rows
+
+    def take_arrived(self) -> SparseRows | None:
+        rows, self._arrived = self._arrived, None
         return rows
 
     def accumulate(self, _: torch.Tensor) -> None:
-        if rows := self.arrive():
+        if rows := self.take_arrived():
             self.total = add_up([self.total, rows]) if self.total else rows
 
 
@@ -87,6 +91,7 @@ class TableParameter(StandIn, nn.Parameter):
         gradient.hooks.update(parameter._backward_hooks or {})
         (parameter._backward_hooks or {}).clear()
         parameter.requires_grad_()
+        parameter.register_hook(gradient.arrive)  # type: ignore[no-untyped-call]
         parameter.register_post_accumulate_grad_hook(gradient.accumulate)  # type: ignore[no-untyped-call]
         parameter.requires_grad_(requires_grad)
         parameter.__class__ = cls
@@ -203,22 +208,11 @@ def _edge_of(table: TableParameter) -> GradientEdge:
 
 def _grad(outputs: Any, inputs: tuple[Any, ...], materialize_grads: bool, **options: Any) -> tuple[Any, ...]:
     """`torch.autograd.grad`, with each table's gradient in the place of its token."""
-    arrived: dict[TableParameter, SparseRows | None] = {}
-
-    def arrive(table: TableParameter, _: torch.Tensor) -> None:
-        arrived[table] = table.gradient.arrive() or arrived.get(table)
-
-    edges = replace_in(inputs, TableParameter, _edge_of)
-    with contextlib.ExitStack() as hooks:
-        with torch._C.DisableTorchFunctionSubclass():
-            for table in {each for each in inputs if isinstance(each, TableParameter)}:
-                hooks.enter_context(torch.Tensor.register_hook(table, functools.partial(arrive, table)))  # type: ignore[no-untyped-call]
-        results = list(torch.autograd.grad(outputs, edges, **options))
+    results = list(torch.autograd.grad(outputs, replace_in(inputs, TableParameter, _edge_of), **options))
+    arrived = {each: each.gradient.take_arrived() for each in set(inputs) if isinstance(each, TableParameter)}
     for number, each in enumerate(inputs):
         if isinstance(each, TableParameter):
-            results[number] = (
-                RowTensor.of(rows) if (rows := arrived.get(each)) and results[number] is not None else None
-            )
+            results[number] = RowTensor.of(rows) if (rows := arrived[each]) and results[number] is not None else None
         if results[number] is None and materialize_grads:
             results[number] = torch.zeros_like(each)
     return tuple(results)
