@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from paramhub._client import inputs, whole
+from paramhub._client import whole
 from paramhub._client.background import BackgroundStep
 from paramhub._client.batch import Lookup
 from paramhub._client.local import LocalReader
@@ -128,8 +128,8 @@ class WorkerAdapter:
 
         def add(buffer: StepBuffer) -> None:
             for tensor, grad in grads:
-                if grad.shape != tensor._spec.shape:
-                    inputs.floats(grad, tensor._spec.shape, "the gradient for", tensor.name)
+                if grad.shape != (shape := tensor._spec.shape):
+                    raise ValueError(f"the gradient for {tensor.name!r} must have shape {shape}, not {grad.shape}")
                 buffer.add_values(tensor._layout, grad.ravel())
 
         if grads:

@@ -55,9 +55,8 @@ def brief_kernel(function: F) -> F:
 
 def awaits_compiling(function: Callable[..., Any]) -> bool:
     """Whether a kernel has never been compiled, and another process with this cache would get it if this one did so."""
-    return (
-        not is_compiled(function) and _cache_folders(Path(inspect.getfile(cast(Any, function).py_func)))[1] is not None
-    )
+    writable = _cache_folders(Path(inspect.getfile(cast(Any, function).py_func)))[1]
+    return writable is not None and not is_compiled(function)
 
 
 def is_compiled(function: Callable[..., Any]) -> bool:

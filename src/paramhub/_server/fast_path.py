@@ -11,7 +11,7 @@ from paramhub._core import memory
 from paramhub._core.jit import is_compiled
 from paramhub._protocol.queries import Attach, Read, Reply, Request, Stage, Step
 from paramhub._server import prepared
-from paramhub._server.prepared import DECLINED, EARLY, EXCHANGE, FORM, INCOMPLETE, READ, UNKNOWN
+from paramhub._server.prepared import CONTEXT, DECLINED, EARLY, FORM, INCOMPLETE, READ, UNKNOWN
 from paramhub._server.running import RunningState
 from paramhub._server.scanning import BLOB, MOST_BYTES, MOST_HEADER
 from paramhub._transport.channel import Channel, frame
@@ -22,7 +22,7 @@ _FOR_COMPILING = 1 << 28  # bytes
 _FIRST_READ = 1 << 16  # bytes; what is read of a large request is copied once more
 _MOST_FORMS = 1024
 _ACCEPTED = frame(Reply())
-_FIELD = {name: number for number, name in enumerate(EXCHANGE.names or ())}
+_FIELD = {name: number for number, name in enumerate(CONTEXT.names or ())}
 _OUTCOME, _SIZE, _NEED, _AFTER, _NUMBER, _BYTES, _START, _STOP = (
     _FIELD[name] for name in ("outcome", "size", "need", "after", "number", "bytes", "reply_start", "reply_stop")
 )
@@ -60,8 +60,8 @@ class FastPath:
     ) -> None:
         self._channel, self._client, self._attach, self._kernel = channel, client, attach, kernel
         self._state, self._lock = running.state, running.lock
-        exchange = np.zeros(len(_FIELD), np.int64)
-        self._address, self._fields = exchange.ctypes.data, exchange.data
+        context = np.zeros(len(_FIELD), np.int64)
+        self._address, self._fields = context.ctypes.data, context.data
         self._room: memoryview | None = None
         self._mapped: np.ndarray | None = None
         self._forms, self._arrays = np.empty(0, FORM), list[np.ndarray]()  # The forms point into the arrays.

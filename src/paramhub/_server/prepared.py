@@ -20,16 +20,14 @@ from paramhub._store.reading import count_values, read_rows
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
-EXCHANGE = record_type(
+# All that the kernel knows of a connection, and all that it says of the latest request.
+CONTEXT = record_type(
     *SCAN_FIELDS,
     *("forms_at", "forms", "generation"),  # the prepared forms, and the generation in which they are valid
     *("gate_at", "writing_at"),  # `ServerState.gate`, and `ReadWriteLock.writing`
     "outcome",
-    *(
-        "after",
-        "number",
-        "bytes",
-    ),  # a read's `after`, a stage's number, and the bytes of the values that either has moved
+    *("after", "number"),  # of a read, and of a stage
+    "bytes",  # that the request has read or pushed
     *("values_at", "reply_start", "reply_stop"),  # The reply's frame ends where its values begin.
 )
 # The outcomes. A request may lack bytes, have a form that is not prepared, or have to wait for the log or the lock.
@@ -68,9 +66,9 @@ def prepare(
 
 
 def rehearse() -> None:
-    exchange = np.zeros(1, EXCHANGE)
-    exchange["gate_at"] = exchange.ctypes.data
-    serve(exchange.ctypes.data, 0, False)
+    context = np.zeros(1, CONTEXT)
+    context["gate_at"] = context.ctypes.data
+    serve(context.ctypes.data, 0, False)
 
 
 def unpack_step(step: Ids) -> tuple[int, Pushes]:
@@ -82,43 +80,46 @@ def unpack_step(step: Ids) -> tuple[int, Pushes]:
 
 @brief_kernel
 def serve(address: int, have: int, is_let_in: bool) -> Ids | None:
-    """Sets the `outcome` of the `EXCHANGE` at this address, whose request has come as far as `have` bytes.
+    """Sets the `outcome` of the `CONTEXT` at this address, whose request has come as far as `have` bytes.
 
     For a step, it returns the array that `unpack_step` takes. Unless the caller `is_let_in` by the lock, this kernel's
     hold on the GIL keeps a writer from beginning.
     """
-    exchange = array_at(address, 1, EXCHANGE)[0]
-    exchange.size, gate = scan_request(exchange, have), ids_at(exchange.gate_at, 2)
-    position, numbers = gate[0], ids_at(exchange.numbers_at, 0)
-    exchange.outcome = INCOMPLETE if have < exchange.size else UNKNOWN if have == exchange.size else DECLINED
-    number = _find_form(exchange) if exchange.outcome == UNKNOWN and exchange.generation == gate[1] else -1
+    context = array_at(address, 1, CONTEXT)[0]
+    context.size, gate = scan_request(context, have), ids_at(context.gate_at, 2)
+    position, numbers = gate[0], ids_at(context.numbers_at, 0)
+    context.outcome = INCOMPLETE if have < context.size else UNKNOWN if have == context.size else DECLINED
+    number = _find_form(context) if context.outcome == UNKNOWN and context.generation == gate[1] else -1
     if number < 0:
         return None
-    form = array_at(exchange.forms_at, 0, FORM)[number]
+    form = array_at(context.forms_at, 0, FORM)[number]
     if form.is_unusual:
-        exchange.outcome = DECLINED
+        context.outcome = DECLINED
         return None
-    exchange.after = 0 if form.is_step else numbers[2 * form.parameters - form.tables]
-    is_closed = ids_at(exchange.writing_at, 1)[0] or exchange.after
-    if position < max(exchange.need, 0) or (is_closed and not is_let_in):
-        exchange.outcome = EARLY
-    elif not _fits(exchange, form):
-        exchange.outcome = DECLINED
+    context.after = 0 if form.is_step else numbers[2 * form.parameters - form.tables]
+    is_closed = ids_at(context.writing_at, 1)[0] or context.after
+    if position < max(context.need, 0) or (is_closed and not is_let_in):
+        context.outcome = EARLY
+    elif not _fits(context, form):
+        context.outcome = DECLINED
     elif form.is_step:
-        exchange.outcome = STAGED
-        return _stage(exchange, form)
+        context.outcome = STAGED
+        return _stage(context, form)
     else:
-        exchange.outcome = READ
-        _read(exchange, form, position)
+        context.outcome = READ
+        _read(context, form, position)
     return None
 
 
 @inline_with_arrays
-def _find_form(exchange: Record) -> int:
-    forms, given = array_at(exchange.forms_at, 0, FORM), array_at(exchange.form_at, 0, np.uint8)
-    for number in range(exchange.forms):
+def _find_form(context: Record) -> int:
+    forms, given = array_at(context.forms_at, 0, FORM), array_at(context.form_at, 0, np.uint8)
+    for number in range(context.forms):
         form = forms[number]
-        differences, known = form.hash ^ exchange.hash | form.size ^ exchange.form, array_at(form.bytes_at, 0, np.uint8)
+        differences, known = (
+            (form.hash ^ context.hash) | (form.size ^ context.form),
+            array_at(form.bytes_at, 0, np.uint8),
+        )
         for i in range(0 if differences else form.size):
             differences |= known[i] ^ given[i]
         if not differences:
@@ -127,18 +128,18 @@ def _find_form(exchange: Record) -> int:
 
 
 @inline_with_arrays
-def _fits(exchange: Record, form: Record) -> bool:
+def _fits(context: Record, form: Record) -> bool:
     """Whether the arrays have the sizes that the numbers ask for, and nothing needs Python."""
-    blobs, numbers = array_at(exchange.blobs_at, 0, BLOB), ids_at(exchange.numbers_at, 0)
+    blobs, numbers = array_at(context.blobs_at, 0, BLOB), ids_at(context.numbers_at, 0)
     edges, descriptors, dims = ids_at(form.edges_at, 0), ids_at(form.descriptors_at, 0), ids_at(form.dims_at, 0)
     sections, alone = form.sections, 0 if form.is_step else form.parameters - form.tables
-    if exchange.inputs != sections * (1 + form.is_step) or exchange.blobs != 2 * sections + alone:
+    if context.inputs != sections * (1 + form.is_step) or context.blobs != 2 * sections + alone:
         return False
     fits = True
     for k in range(sections):
         first, count = edges[k], edges[k + 1] - edges[k]
         ids, values = blobs[k + k * form.is_step].size, blobs[2 * k + 1 if form.is_step else sections + k].size
-        counts = ids_at(exchange.numbers_at + 8 * (form.is_step + first), count)
+        counts = ids_at(context.numbers_at + 8 * (form.is_step + first), count)
         wanted = count_values(ids_at(form.dims_at + 8 * first, count), counts, ids // 8)
         for at in range(first, first + count * form.is_step):
             wanted += 0 if dims[at] else tensor_at(descriptors[at]).size
@@ -152,52 +153,48 @@ def _fits(exchange: Record, form: Record) -> bool:
 
 
 @inline_with_arrays
-def _read(exchange: Record, form: Record, position: int) -> None:
+def _read(context: Record, form: Record, position: int) -> None:
     """Its numbers are each table's count, and each tensor's version and bits, which become its version and form."""
-    blobs, edges, sections = array_at(exchange.blobs_at, 0, BLOB), ids_at(form.edges_at, 0), form.sections
-    found_at, used, exchange.bytes = exchange.numbers_at + 8 * form.tables, 0, 0
-    for k in range(exchange.blobs - sections):
+    blobs, edges, sections = array_at(context.blobs_at, 0, BLOB), ids_at(form.edges_at, 0), form.sections
+    found_at, used, context.bytes = context.numbers_at + 8 * form.tables, 0, 0
+    for k in range(context.blobs - sections):
         output = blobs[sections + k]
-        size, out = output.size, floats_at(exchange.values_at + used if output.inline else output.at, 0)
+        size, out = output.size, floats_at(context.values_at + used if output.inline else output.at, 0)
         if k < sections:
             first, count, ids = edges[k], edges[k + 1] - edges[k], empty(blobs[k].size // 8, np.int64)
             _copy(blobs[k], ids.ctypes.data)
-            descriptors, blank = (
-                ids_at(form.descriptors_at + 8 * first, count),
-                array_at(form.others_at + first, 0, np.bool),
-            )
-            counts, cold = ids_at(exchange.numbers_at + 8 * first, count), empty(count, np.bool)
-            read_rows(descriptors, blank, counts, ids, ids_at(0, 0), cold, out, False, 0, len(ids))
+            descriptors = ids_at(form.descriptors_at + 8 * first, count)
+            gives_zeros = array_at(form.others_at + first, 0, np.bool)
+            counts, cold = ids_at(context.numbers_at + 8 * first, count), empty(count, np.bool)
+            read_rows(descriptors, gives_zeros, counts, ids, ids_at(0, 0), cold, out, False, 0, len(ids))
         else:
             found = ids_at(found_at + 16 * (k - sections), 2)
             tensor = tensor_at(ids_at(form.descriptors_at, 0)[form.tables + k - sections])
             size *= found[0] != tensor.version
             found[0], found[1] = tensor.version, UNCHANGED if found[0] == tensor.version else FULL
             copy_row(out, 0, floats_at(tensor.values_at, 0), 0, size // 4)
-        used, exchange.bytes = used + size * output.inline, exchange.bytes + size
-    start = write_values(exchange.values_at, position, found_at, form.parameters - form.tables, sections)
-    exchange.reply_start, exchange.reply_stop = (
-        start - exchange.request_at,
-        exchange.values_at + used - exchange.request_at,
-    )
+        used, context.bytes = used + size * output.inline, context.bytes + size
+    start = write_values(context.values_at, position, found_at, form.parameters - form.tables, sections)
+    context.reply_start = start - context.request_at
+    context.reply_stop = context.values_at + used - context.request_at
 
 
 @inline_with_arrays
-def _stage(exchange: Record, form: Record) -> Ids:
+def _stage(context: Record, form: Record) -> Ids:
     """Its numbers are that of the stage, and each parameter's count."""
-    blobs, edges, dims = array_at(exchange.blobs_at, 0, BLOB), ids_at(form.edges_at, 0), ids_at(form.dims_at, 0)
-    numbers, words = ids_at(exchange.numbers_at, 0), _STEP_HEAD + _PUSH_WORDS * form.parameters
-    step, exchange.bytes = zeros(words + exchange.size // 8 + exchange.blobs, np.int64), 0
+    blobs, edges, dims = array_at(context.blobs_at, 0, BLOB), ids_at(form.edges_at, 0), ids_at(form.dims_at, 0)
+    numbers, words = ids_at(context.numbers_at, 0), _STEP_HEAD + _PUSH_WORDS * form.parameters
+    step, context.bytes = zeros(words + context.size // 8 + context.blobs, np.int64), 0
     step[0], step[1], step[2] = numbers[0], form.tables, form.parameters
     start = np.int64(step.ctypes.data)
     pushes, free, tables, tensors = array_at(start + 8 * _STEP_HEAD, 0, PUSH), start + 8 * words, 0, form.tables
-    for k in range(exchange.blobs):
+    for k in range(context.blobs):
         blob = blobs[k]
         if blob.inline:
             _copy(blob, free)
             blob.at = free
             free += blob.size + blob.size % 8
-        exchange.bytes += blob.size
+        context.bytes += blob.size
     for k in range(form.sections):
         ids, grads = blobs[2 * k].at, blobs[2 * k + 1].at
         for at in range(edges[k], edges[k + 1]):
@@ -206,7 +203,7 @@ def _stage(exchange: Record, form: Record) -> Ids:
             push.handle, push.ids_at, push.grads_at = ids_at(form.others_at, 0)[at], ids * is_table, grads
             ids, grads = ids + 8 * push.count, grads + 4 * push.count * max(dims[at], 1)
             tables, tensors = tables + is_table, tensors + 1 - is_table
-    exchange.number = numbers[0]
+    context.number = numbers[0]
     return step  # type: ignore[no-any-return]
 
 
