@@ -104,7 +104,7 @@ class Reference:
             self._next().perform(self._take(entry.key[0] if isinstance(entry, entries.Perform) else DRIVER))
         elif isinstance(entry, entries.Install) and self._resumes:
             self._resumes = False
-        elif isinstance(entry, entries.Install):
+        elif isinstance(entry, entries.Install) and entry.wanted:
             saved = self.at(self._take(DRIVER).amounts["position"]).copy()
             vars(self._next()).update(vars(saved), done=self.now.done, set_up=self.now.set_up)
 

@@ -157,7 +157,9 @@ class Run:
         except ph.ClusterLost:
             raise
         except (ph.Error, ValueError) as error:
-            if self.job.launches_servers and not any(each.struck for each in world.processes.values()):
+            if self.job.launches_servers and not any(
+                each.struck or each.no_memory_until for each in world.processes.values()
+            ):
                 raise Violation(f"a resize failed with no fault: {error}") from None
 
     def operate(self):
