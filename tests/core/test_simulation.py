@@ -27,6 +27,10 @@ def test_random_schedules_hold_the_invariants(schedules):
         assert event in report
 
 
+def test_a_server_that_spills_does_not_wait_for_a_snapshot_that_it_has_given_up():
+    assert "1 schedules, 0 failed" in simulate("--replay=877")
+
+
 @pytest.mark.parametrize("bugs", [QUICKLY_FOUND, pytest.param(["all"], marks=pytest.mark.slow)])
 def test_planted_bugs_are_found_and_a_seed_replays_one(bugs):
     report = simulate("--schedules=5000", "--plant", *bugs)

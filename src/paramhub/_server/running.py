@@ -90,7 +90,7 @@ class RunningState:
         if type(entry) is entries.Round:
             state.prepare(entry)
         elif state.pager.folder and state.rewrites_a_table(entry):  # A snapshot would copy all of it into memory.
-            self._wait_for_snapshots(lambda: any(state.snapshots()))
+            self._wait_for_snapshots(lambda: not all(each.has_failed for each in state.snapshots()))
         self.lock.acquire_write(state.can_apply, entry)
         self.busy[thread := threading.get_ident()] = entry
         done = state.apply(entry)  # After an exception the lock stays taken, so nobody reads half an entry.

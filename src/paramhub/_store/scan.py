@@ -98,6 +98,11 @@ class _Scan:
             for each in operands
         ]
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it was given up, and so holds nothing."""
+        return self._failure is not None
+
     def cancel(self, failure: Exception | None = None) -> None:
         """Ends the scan. A later `next_chunk` raises `failure`."""
         self._failure = self._failure or failure

@@ -306,6 +306,11 @@ class Snapshot:
             del self._sources[0]
         return None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it was given up, and so holds nothing."""
+        return self._failure is not None
+
     def cancel(self, failure: Exception | None = None) -> None:
         """Frees what the snapshot holds. A later `next_part` raises `failure`."""
         self._failure = failure
