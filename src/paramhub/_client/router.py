@@ -55,8 +55,13 @@ class Router:
     def has_remote_servers(self) -> bool:
         return self._links.has_remote_servers
 
-    def keep_core(self, wanted: bool) -> None:
-        """Says whether to wait for replies `on_this_core`."""
+    @property
+    def keeps_core(self) -> bool:
+        """Whether this client waits `on_this_core`."""
+        return self._links.keeps_core
+
+    @keeps_core.setter
+    def keeps_core(self, wanted: bool) -> None:
         self._links.keeps_core = wanted
 
     def catch_up(self) -> None:
@@ -72,7 +77,7 @@ class Router:
 
     def read(self, build: RequestBuilder, state: bool = False) -> list[Response]:
         """Sends each request to the first replica of its shard. With `state`, that has the optimiser's state."""
-        return self._retry(lambda: self._links.exchange(self._route(build, state), self.position.needed))
+        return self._retry(lambda: self._exchange(self._route(build, state)))
 
     def stage(
         self,

@@ -61,15 +61,14 @@ class Stepper:
         self._balance = Balance(member.config.balance_check, reader.shards)
         # If late steps are dropped, the coordinator must hear when each step begins.
         self._may_drop = self._must_begin = member.config.max_lag is not None
-        self._left = self._keeps_core = False
+        self._left = False
         self._take_buffers()
 
     def pull(self, plans: Sequence[ReadPlan], tensors: Sequence[TensorRead]) -> None:
         with self._router.lock:
             self._begin()
             self._prefetcher.pull(plans, tensors)
-            if self._keeps_core:
-                self._keep_core(False)
+            self._router.keeps_core = False
             seconds = self.timer.end("worker.pull")
             for plan in plans:
                 self._traffic.count(plan.tables, plan.merge.counts if plan.merge else plan.sizes, seconds / len(plans))
@@ -125,7 +124,8 @@ class Stepper:
             self._member.view.check()
             self.timer.begin()
             is_long, self.timer.computed = self.timer.computed > _WORTH_A_CORE, 0
-            self._keep_core(is_long and self._router.shares_memory and self._member.config.workers > 1)
+            # From a long step's end to the next pull, workers beside a server wake together. So they keep their cores.
+            self._router.keeps_core = is_long and self._router.shares_memory and self._member.config.workers > 1
             buffer, done, steps = self._buffer, self.tasks.done(), self.steps
             names = list(buffer.names) if weight else []
             requests, applied, masker = list[ShardRequest](), False, None
@@ -246,11 +246,6 @@ class Stepper:
             self._router.uploader.give_up()
             raise
 
-    def _keep_core(self, wanted: bool) -> None:
-        """From a long step's end to the next pull, workers beside a server wake together. So they keep their cores."""
-        self._keeps_core = wanted
-        self._router.keep_core(wanted)
-
     def _forget_residuals(self, is_gone: Callable[[str], bool]) -> None:
         for key in [key for key in self._residuals if is_gone(key[0])]:
             del self._residuals[key]
@@ -309,7 +304,7 @@ class Stepper:
         """Makes a call that waits for other workers."""
         try:
             call = functools.partial(self._member.call, command, control.Reached, meanwhile)
-            return self._router.position.note(on_this_core(call) if self._keeps_core else call())
+            return self._router.position.note(on_this_core(call) if self._router.keeps_core else call())
         except ClusterLost as lost:
             self._member.close(str(lost))
             raise
