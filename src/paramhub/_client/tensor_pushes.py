@@ -78,7 +78,7 @@ class TensorPushes:
             self.names[shard].append(layout.name)
             source, target = grad[start:stop], region.extend(stop - start, FLOAT32)
             if region.used < self._uploaded[shard] + WORTH_UPLOADING or not self._uploader.is_wanted(self._shards):
-                finite &= moves.add_to_zero(source, target)
+                finite &= moves.add_to_zero(source, target, 4 * offset)
                 continue
             for at in range(0, len(source), _RUN):
                 finite &= moves.add(source[at : at + _RUN], target[at : at + _RUN], True)

@@ -16,6 +16,7 @@ from paramhub._store.arrays import Ids
 
 INLINE = -1  # the address of an array that follows on the socket, not in shared memory
 PIECE = 1 << 20  # bytes of a streamed output at a time, which stay in the cache on their way
+WORTH_STREAMING = PIECE // 2  # bytes in all outputs of a read
 # A client that shares no memory has two inboxes on each server. An address is a box's number and a place in that box.
 # One box takes a step's separate arrays, and the other the one array of all its tensors that travel as they are.
 PARTS_INBOX, TENSORS_INBOX, INBOXES = range(3)
@@ -291,6 +292,7 @@ class Reply(Struct, array_like=True, omit_defaults=True):
     """Inline outputs follow, but for the skipped ones, and then arrays of the sizes in `extras`.
 
     A `streamed` output is filled while it is sent. If it is in shared memory, a byte follows for each finished piece.
+    Otherwise the client sends a byte for each `PIECE` of such outputs that it has read, until it has sent `receipts`.
     """
 
     body: Body | None = None
@@ -300,6 +302,7 @@ class Reply(Struct, array_like=True, omit_defaults=True):
     failure: Failure | None = None  # then nothing follows
     deferred: tuple[Count, Failure] | None = None  # a rule raised in the client's round at this position
     outdated: bool = False  # the client's epoch has ended; then nothing follows
+    receipts: Count = 0
 
     def body_as(self, kind: type[_Body]) -> _Body:
         """Returns the body, or raises the failure that came in its place."""

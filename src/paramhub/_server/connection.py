@@ -8,9 +8,10 @@ import numpy as np
 
 from paramhub._core import limits
 from paramhub._core.errors import Failure, OutOfMemory
-from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Stage, Step, Upload
+from paramhub._protocol.queries import INLINE, WORTH_STREAMING, Attach, Blob, Reply, Request, Stage, Step, Upload
 from paramhub._server.fast_path import FastKernel, FastPath
 from paramhub._server.inbox import Blocks, Inboxes
+from paramhub._server.outbox import Outbox
 from paramhub._server.running import RunningState
 from paramhub._store.arrays import Bytes
 from paramhub._transport.channel import Channel
@@ -27,6 +28,7 @@ class Connection:
         self._memory: ClientMemory | None = None
         self._blocks = Blocks()
         self._inboxes = Inboxes(self._blocks)
+        self._outbox = Outbox(channel, running.fill)
 
     def serve(self, timeout: float) -> None:
         """Answers until the connection fails with `OSError`, as when the client's host is silent for `timeout`."""
@@ -58,6 +60,8 @@ class Connection:
             if request.key:
                 self._inboxes.unseal(request.key)
             arrays = self._arrays(request.inputs + request.outputs)
+            if sum(size for _, size in request.outputs) > WORTH_STREAMING:
+                self._outbox.reserve(sum(size for address, size in request.outputs if address == INLINE))
         except (ValueError, MemoryError) as error:
             if isinstance(error, MemoryError) and isinstance(request.query, Stage):
                 error = self._running.state.room.explain(request.query.action, error)
@@ -76,25 +80,29 @@ class Connection:
             self._blocks.clear()
             if self._memory:
                 self._memory.unmap()
-        following, succeeded = [], not (reply.failure or reply.outdated)
-        if succeeded:
-            skipped = set(reply.skipped) if reply.skipped else ()
-            for at, (address, _) in enumerate(request.outputs):
-                if (address == INLINE and at not in skipped) or not isinstance(outputs[at], np.ndarray):
-                    following.append(outputs[at])
+        if reply.failure or reply.outdated:
+            channel.send(reply)
+            return False
         if extras:
             reply.extras = [array.nbytes for array in extras]
+        skipped = set(reply.skipped) if reply.skipped else ()
+        inline = [at for at, (address, _) in enumerate(request.outputs) if address == INLINE and at not in skipped]
         if not reply.streamed:
-            channel.send(reply, following + extras)
-            return succeeded
-        channel.send(reply)
-        for output in following + extras:
-            if isinstance(output, np.ndarray):
-                channel.send_array(output)
+            channel.send(reply, [outputs[at] for at in inline] + extras)
+            return True
+        streamed, by_socket = set(reply.streamed), set(inline)
+        reply.receipts = self._outbox.begin(sum(request.outputs[at][1] for at in streamed & by_socket))
+        channel.announce(reply)
+        for at in sorted(streamed | by_socket):
+            if at not in streamed:
+                channel.send_array(outputs[at])
+            elif at in by_socket:
+                self._outbox.send(outputs[at])
             else:
-                while (piece := self._running.next_piece(output)) is not None:
-                    channel.send_array(piece)
-        return succeeded
+                self._outbox.share(outputs[at], arrays[count + at].view(np.float32))
+        for array in extras:
+            channel.send_array(array)
+        return True
 
     def _arrays(self, blobs: list[Blob]) -> list[Bytes]:
         inline = total = 0

@@ -166,7 +166,7 @@ def _read(context: Record, form: Record, position: int) -> None:
             descriptors = ids_at(form.descriptors_at + 8 * first, count)
             gives_zeros = array_at(form.others_at + first, 0, np.bool)
             counts, cold = ids_at(context.numbers_at + 8 * first, count), empty(count, np.bool)
-            read_rows(descriptors, gives_zeros, counts, ids, ids_at(0, 0), cold, out, False, 0, len(ids))
+            read_rows(descriptors, gives_zeros, counts, ids, ids_at(0, 0), cold, out, 0, 0, len(ids))
         else:
             found = ids_at(found_at + 16 * (k - sections), 2)
             tensor = tensor_at(ids_at(form.descriptors_at, 0)[form.tables + k - sections])

@@ -1,6 +1,7 @@
 """The queries that only read parameters. A model that is loaded into a process answers them too."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from paramhub._core import limits
 from paramhub._core.errors import OutOfMemory
 from paramhub._protocol import queries
-from paramhub._protocol.queries import CHANGE, FULL, INLINE, PIECE, ROUNDED, UNCHANGED, Reply, Request
+from paramhub._protocol.queries import CHANGE, FULL, INLINE, PIECE, ROUNDED, UNCHANGED, WORTH_STREAMING, Reply, Request
 from paramhub._server.compute import compute, operands_of
 from paramhub._server.parameters import ParameterStore
 from paramhub._store import codec, moves, search
@@ -16,7 +17,7 @@ from paramhub._store.arrays import Bytes, Floats
 from paramhub._store.decay import STAMP_WORDS
 from paramhub._store.pager import Hold
 from paramhub._store.paging import ColdRows
-from paramhub._store.reading import Located
+from paramhub._store.reading import Located, Piece
 from paramhub._store.scan import Chunk, Scan, TableScan, TensorScan
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
@@ -25,10 +26,7 @@ Arrays = list[np.ndarray]
 Scanning = queries.Compute | queries.TopK
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
-_MANY_ROW_VALUES = 1 << 19  # Up to here, it is quicker to gather all rows on all cores, and then to send them.
-_ROW_PIECE = 1 << 17  # values; gathering is slower than copying, so its pieces are smaller
 WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
-_READY = np.zeros(1, np.uint8)
 
 
 def answer(parameters: ParameterStore, query: object, inputs: list[Bytes]) -> tuple[Reply, Arrays]:
@@ -110,7 +108,7 @@ def read(
     position: int,
     member: int,
 ) -> tuple[Reply, Arrays]:
-    """Fills the outputs. In a large read, it puts iterators over their pieces in the place of the larger ones.
+    """Fills the outputs. In a large read, it puts their pieces in the place of the larger ones.
 
     So the client takes one piece while the server prepares the next, and a round waits for one piece at most. Rounds
     between two pieces show in the later ones, as they would in the parts of other shards.
@@ -119,7 +117,7 @@ def read(
     reply, extras, number = Reply(found), [], 0
     if len(inputs) != len(query.sections) or len(outputs) != len(inputs) + len(query.tensors):
         raise ValueError("a read must have ids for each section, and an output for each section and tensor")
-    piece = np.empty(PIECE // 4, np.float32) if sum(map(len, outputs)) > PIECE // 2 else None
+    is_large = sum(map(len, outputs)) > WORTH_STREAMING
     for section in query.sections:
         reader = parameters.reader(section.names, section.zeros)
         counts, ids = section.count_array(), inputs[number].view(np.int64)
@@ -133,13 +131,8 @@ def read(
             reader.read(counts, ids, rows, located)
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
-        elif (
-            piece is not None
-            and request.outputs[number][0] == INLINE
-            and len(rows) > _MANY_ROW_VALUES
-            and reader.needs_no_disk
-        ):
-            outputs[number] = reader.pieces(counts, ids, piece[:_ROW_PIECE], located)
+        elif is_large and len(rows) > _FEW_VALUES and request.outputs[number][0] == INLINE and reader.needs_no_disk:
+            outputs[number] = reader.pieces(counts, ids, PIECE // 4, located)
             reply.streamed.append(number)
         else:
             reader.read(counts, ids, rows, located)
@@ -153,8 +146,8 @@ def read(
             reply.skipped.append(number)
             extras += [source] * (form != UNCHANGED)
         # What is published must be of one version, as changes are added to it.
-        elif piece is not None and source is tensor.values and len(out) > _FEW_VALUES:
-            outputs[number] = _pieces(tensor, piece if request.outputs[number][0] == INLINE else None, out)
+        elif is_large and source is tensor.values and len(out) > _FEW_VALUES:
+            outputs[number] = _pieces(tensor)
             reply.streamed.append(number)
         else:
             tensor.finish_round(0, len(out))
@@ -192,11 +185,10 @@ def _read_tensor(tensor: TensorShard, known: int, bits: int, size: int) -> tuple
     return FULL, tensor.values if published is None else published
 
 
-def _pieces(tensor: TensorShard, piece: Floats | None, out: Floats) -> Iterator[np.ndarray]:
-    """What to send: each piece in turn or, with no `piece` to copy it to, a byte once it is in `out`."""
-    for start in range(0, len(tensor.values), PIECE // 4):
-        values = tensor.values[start : start + PIECE // 4]
-        tensor.finish_round(start, start + len(values))
-        target = out[start : start + len(values)] if piece is None else piece[: len(values)]
-        target[:] = values
-        yield _READY if piece is None else target
+def _pieces(tensor: TensorShard) -> list[Piece]:
+    def fill(start: int, out: Floats) -> None:
+        tensor.finish_round(start, start + len(out))
+        out[:] = tensor.values[start : start + len(out)]
+
+    size, step = len(tensor.values), PIECE // 4
+    return [Piece(min(step, size - start), functools.partial(fill, start)) for start in range(0, size, step)]

@@ -5,10 +5,8 @@ import hmac
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
-
-import numpy as np
 
 from paramhub._checkpoint import parts
 from paramhub._core import code, memory
@@ -25,7 +23,8 @@ from paramhub._server.parameters import ParameterStore
 from paramhub._server.read_ahead import ReadAhead
 from paramhub._server.reads import Arrays
 from paramhub._server.state import EXCLUSIVE, ServerState
-from paramhub._store.arrays import Bytes
+from paramhub._store.arrays import Bytes, Floats
+from paramhub._store.reading import Piece
 from paramhub._store.rehearsal import rehearse_serving
 from paramhub._store.scan import Scan
 from paramhub._store.table import TableShard
@@ -78,10 +77,10 @@ class RunningState:
             self._alone(state.pager.settle)
         return response
 
-    def next_piece(self, pieces: Iterator[np.ndarray]) -> np.ndarray | None:
+    def fill(self, piece: Piece, out: Floats) -> None:
         self.lock.acquire_read(bool, True)
         try:
-            return next(pieces, None)
+            piece.fill(out)
         finally:
             self.lock.release_read()
 

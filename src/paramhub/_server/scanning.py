@@ -7,12 +7,12 @@ binary strings, so it holds the kind, the names and the flags. A job sends the s
 import numpy as np
 
 from paramhub._core.jit import inline
-from paramhub._protocol.queries import INLINE, PIECE, UNCHANGED
+from paramhub._protocol.queries import INLINE, UNCHANGED, WORTH_STREAMING
 from paramhub._store.descriptor import Record, record_type
 from paramhub._store.intrinsics import array_at
 from paramhub._transport.memory import REGION_BITS
 
-MOST_BYTES = PIECE // 2  # in all arrays of a request; a larger reply goes in pieces
+MOST_BYTES = WORTH_STREAMING  # in all arrays of a request
 MOST_HEADER = 1 << 14  # bytes of its message. A token takes three bytes in a form, and gives at most one number.
 
 BLOB = record_type("at", "size", "inline")  # An output that goes by the socket has no address.

@@ -17,18 +17,18 @@ Bytes = NDArray[np.uint8]
 Mask = NDArray[np.bool]
 
 _Item = TypeVar("_Item", bound=np.generic)
-_HUGE_PAGE = 2 << 20
-_LARGE = _HUGE_PAGE // 2  # From here on, one huge page is quicker to fault in than the small ones would be.
-_WARM = 4 * _HUGE_PAGE  # At most this many bytes of an array are faulted in ahead,
+HUGE_PAGE = 2 << 20
+_LARGE = HUGE_PAGE // 2  # From here on, one huge page is quicker to fault in than the small ones would be.
+_WARM = 4 * HUGE_PAGE  # At most this many bytes of an array are faulted in ahead,
 _SHARE_AHEAD = 64  # and at most one in this many.
 _KEPT_ADDRESSES = 192 << 20  # Under `ulimit -v`, no array maps these ahead of their use, as a save needs them.
 _POPULATE_WRITE = 23
-_madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would hold the GIL.
+madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _mapped_size(nbytes: int) -> int:
-    unit = _HUGE_PAGE if nbytes >= _LARGE else mmap.PAGESIZE
+    unit = HUGE_PAGE if nbytes >= _LARGE else mmap.PAGESIZE
     return max(-(-nbytes // unit), 1) * unit
 
 
@@ -38,7 +38,7 @@ def _advise(mapping: mmap.mmap, huge_from: int) -> None:
             mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _map(nbytes: int, huge_from: int = _HUGE_PAGE) -> mmap.mmap:
+def _map(nbytes: int, huge_from: int = HUGE_PAGE) -> mmap.mmap:
     try:
         mapping = mmap.mmap(-1, _mapped_size(nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -49,8 +49,8 @@ def _map(nbytes: int, huge_from: int = _HUGE_PAGE) -> mmap.mmap:
 
 def _prefault(start: int, stop: int) -> None:
     """Takes one huge page at a time, as no thread of this process can map or free memory during a call."""
-    for address in range(start, stop, _HUGE_PAGE):
-        _madvise(address, _HUGE_PAGE, _POPULATE_WRITE)
+    for address in range(start, stop, HUGE_PAGE):
+        madvise(address, HUGE_PAGE, _POPULATE_WRITE)
 
 
 def zeros(count: int, dtype: type[_Item]) -> NDArray[_Item]:
@@ -66,7 +66,7 @@ class Growing(Generic[_Item]):
 
     def __init__(self, dtype: type[_Item], scattered: bool = True) -> None:
         """A partly used huge page wastes memory, so an array takes them early only if its use is `scattered`."""
-        self._dtype, self._huge_from = dtype, _HUGE_PAGE if scattered else 16 * _HUGE_PAGE
+        self._dtype, self._huge_from = dtype, HUGE_PAGE if scattered else 16 * HUGE_PAGE
         self._memory = _map(0)
         self._warm = 0  # Pages are faulted in up to this byte.
         self.array: NDArray[_Item] = np.frombuffer(self._memory, dtype)
@@ -75,14 +75,14 @@ class Growing(Generic[_Item]):
     def reserve(self, count: int) -> None:
         if count <= len(self.array):
             return
-        ahead = min(len(self._memory), len(self._memory) // 2 + _HUGE_PAGE)
-        if ahead >= _HUGE_PAGE and (limit := memory.addresses())[1]:  # All arrays share an eighth of what is spare.
+        ahead = min(len(self._memory), len(self._memory) // 2 + HUGE_PAGE)
+        if ahead >= HUGE_PAGE and (limit := memory.addresses())[1]:  # All arrays share an eighth of what is spare.
             ahead = min(ahead, int(len(self._memory) * (limit[0].bytes - _KEPT_ADDRESSES) / (8 * limit[1])))
         size = _mapped_size(max(count * self.array.itemsize, len(self._memory) + ahead))
         del self.array
         try:
             # Small pages never join into a huge one, so the first huge page is filled by a copy.
-            if len(self._memory) < _HUGE_PAGE <= size or not self._resize(size):
+            if len(self._memory) < HUGE_PAGE <= size or not self._resize(size):
                 old, self._memory = self._memory, _map(size, self._huge_from)
                 np.frombuffer(self._memory, np.uint8, len(old))[:] = np.frombuffer(old, np.uint8)  # without the GIL
         finally:
@@ -104,8 +104,8 @@ class Growing(Generic[_Item]):
 
         Returns the count at which to call again. It changes no value, so it does no harm if the array moves meanwhile.
         """
-        used = count * self.array.itemsize // _HUGE_PAGE * _HUGE_PAGE
-        ahead = min(used // _SHARE_AHEAD // _HUGE_PAGE * _HUGE_PAGE, _WARM)
+        used = count * self.array.itemsize // HUGE_PAGE * HUGE_PAGE
+        ahead = min(used // _SHARE_AHEAD // HUGE_PAGE * HUGE_PAGE, _WARM)
         if ahead and self._warm < used + ahead:
             start, self._warm = max(self._warm, used), min(used + 2 * ahead, len(self._memory))
             if start < self._warm:
@@ -113,7 +113,7 @@ class Growing(Generic[_Item]):
                 with contextlib.suppress(RuntimeError):  # If no thread can be started, the pages fault in when used.
                     memory.require_for_thread()
                     threading.Thread(target=_prefault, args=arguments, daemon=True).start()
-        return max(self._warm - ahead + _HUGE_PAGE, _SHARE_AHEAD * _HUGE_PAGE) // self.array.itemsize
+        return max(self._warm - ahead + HUGE_PAGE, _SHARE_AHEAD * HUGE_PAGE) // self.array.itemsize
 
     def _resize(self, size: int) -> bool:
         """Returns False if a view keeps the memory from moving."""

@@ -75,19 +75,40 @@ class Lanes:
     def store(self, values: Any, data: Any, start: Any) -> None:
         self._builder.store(values, self._address(data, start, values.type), align=1)
 
+    def stream(self, values: Any, data: Any, start: Any) -> None:
+        """Stores a whole cache line past the caches, which spares reading it first."""
+        store = self._builder.store(values, self._address(data, start, values.type), align=4 * _LINE)
+        store.set_metadata("nontemporal", self._builder.module.add_metadata([_I32(1)]))
+
+    def store_past_cache(self, values: Any, data: Any, start: Any) -> None:
+        store = self._builder.store(values, self._address(data, start, values.type), align=4 * self.count)
+        store.set_metadata("nontemporal", self._builder.module.add_metadata([_I32(1)]))
+
     def repeat(self, value: Any) -> Any:
         first = self._builder.insert_element(ir.VectorType(value.type, self.count)(None), value, _I32(0))
         return self._builder.shuffle_vector(first, first, ir.VectorType(_I32, self.count)(None))
 
-    def note_not_finite(self, values: Any, flag: Any) -> None:
-        """Sets the flag if a value is NaN or infinite. Only such a value, less itself, is NaN."""
-        builder, difference = self._builder, self._builder.fsub(values, values)
-        bad = builder.bitcast(builder.fcmp_unordered("uno", difference, difference), ir.IntType(self.count))
-        builder.store(builder.or_(builder.load(flag), builder.zext(bad, _I32)), flag)
-
     def _address(self, data: Any, start: Any, kind: Any) -> Any:
         builder = self._builder
         return builder.bitcast(builder.gep(data, [builder.add(start, self.offset)]), kind.as_pointer())
+
+
+class _FiniteCheck:
+    """Gathers the bits of each value less itself, which are zero unless the value is NaN or infinite."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder, self._bits = builder, cgutils.alloca_once_value(builder, ir.VectorType(_I32, 8)(None))
+
+    def add(self, values: Any) -> None:
+        builder, count = self._builder, values.type.count
+        bits = builder.bitcast(builder.fsub(values, values), ir.VectorType(_I32, count))
+        for first in range(0, count, 8):
+            eight = ir.VectorType(_I32, 8)([(first + k) % count for k in range(8)])
+            builder.store(builder.or_(builder.load(self._bits), builder.shuffle_vector(bits, bits, eight)), self._bits)
+
+    def all_finite(self) -> Any:
+        bits = self._builder.bitcast(self._builder.load(self._bits), ir.IntType(256))
+        return self._builder.icmp_unsigned("==", bits, bits.type(0))
 
 
 def lanes_of(builder: Any, width: Any, counts: tuple[int, ...] = (16, 4, 1)) -> Iterator[Lanes]:
@@ -115,7 +136,7 @@ def clear_row(builder: Any, target: Any, at: Any, width: Any) -> None:
 @operation(types.boolean, *ROW, *ROW, types.int64, types.float32, types.boolean)
 def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, factor: Any, is_first: Any) -> Any:
     """Adds `factor` times a row to the target or, if it `is_first`, to zeros. Returns whether the sums are finite."""
-    flag = cgutils.alloca_once_value(builder, _I32(0))
+    check = _FiniteCheck(builder)
     # A mask clears the first row. LLVM would turn a `select` into a branch, which the CPU cannot predict from ids.
     kept = builder.sext(builder.not_(is_first), _I32)
     for lanes in lanes_of(builder, width):
@@ -123,8 +144,30 @@ def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: 
         lanes.store(
             sums := builder.fadd(before, builder.fmul(lanes.repeat(factor), lanes.load(source, start))), target, at
         )
-        lanes.note_not_finite(sums, flag)
-    return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
+        check.add(sums)
+    return check.all_finite()
+
+
+@operation(types.boolean, *ROW, *ROW, types.int64, types.boolean)
+def stream_lines(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, from_zero: Any) -> Any:
+    check = _FiniteCheck(builder)
+    for lanes in lanes_of(builder, width, (_LINE,)):
+        values = lanes.load(source, start)
+        lanes.stream(builder.select(from_zero, builder.fadd(lanes.type(None), values), values), target, at)
+        check.add(values)
+    builder.fence("seq_cst")
+    return check.all_finite()
+
+
+@operation(types.boolean, *ROW, *ROW, types.int64, types.boolean)
+def write_lines(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, to_zero: Any) -> Any:
+    """Writes whole cache lines past the cache, as they are or added `to_zero`. Returns whether all are finite."""
+    check = _FiniteCheck(builder)
+    for lanes in lanes_of(builder, width, (_LINE,)):
+        check.add(values := lanes.load(source, start))
+        lanes.store_past_cache(builder.select(to_zero, builder.fadd(lanes.type(None), values), values), target, at)
+    builder.fence("seq_cst")  # Without this, such stores could reach other cores after later ones.
+    return check.all_finite()
 
 
 @operation(types.void, *ROW, types.int64, types.float32, types.float32)
@@ -148,10 +191,10 @@ def shrink_row(builder: Any, values: Any, at: Any, width: Any, factor: Any, shri
 
 @operation(types.boolean, *ROW, types.int64)
 def is_finite_row(builder: Any, values: Any, at: Any, width: Any) -> Any:
-    flag = cgutils.alloca_once_value(builder, _I32(0))
+    check = _FiniteCheck(builder)
     for lanes in lanes_of(builder, width):
-        lanes.note_not_finite(lanes.load(values, at), flag)
-    return builder.icmp_unsigned("==", builder.load(flag), _I32(0))
+        check.add(lanes.load(values, at))
+    return check.all_finite()
 
 
 @operation(types.float32, None, None, types.float32, types.int64)

@@ -5,8 +5,9 @@ import numpy as np
 from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Ids
 from paramhub._store.cores import in_even_parts
-from paramhub._store.intrinsics import AHEAD, add_row, copy_row, is_finite_row, prefetch_row
+from paramhub._store.intrinsics import AHEAD, add_row, copy_row, is_finite_row, prefetch_row, write_lines
 
+CACHE_BYTES = 1 << 25  # Of a longer copy, the start has left the cache before anyone reads it.
 _FEW = 1 << 16  # Fewer values than this are not worth sharing among cores.
 
 
@@ -38,6 +39,19 @@ def add(source: Floats, target: Floats, to_zero: bool) -> bool:
 
 
 @kernel
+def past_cache(source: Floats, target: Floats, to_zero: bool) -> bool:
+    """A copy or, with `to_zero`, `add`. It bypasses the cache, which would first read each line of the target."""
+    first = min((64 - int(target.ctypes.data % 64)) % 64 // 4, len(source))
+    lines = (len(source) - first) // 16 * 16
+    finite: bool = write_lines(target, first, source, first, lines, to_zero)
+    for edge in range(len(source) - lines):
+        at = edge if edge < first else edge + lines
+        target[at] = np.float32(0) + source[at] if to_zero else source[at]
+        finite &= is_finite_row(target, at, 1)
+    return finite
+
+
+@kernel
 def equal(these: Floats, those: Floats) -> bool:
     """As `np.array_equal` for arrays of one length, but with no array of booleans between."""
     differences = np.int32(0)
@@ -62,8 +76,13 @@ def copy(source: Floats, target: Floats) -> None:
         in_even_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
 
 
-def add_to_zero(source: Floats, target: Floats) -> bool:
-    """Sets `target` to the bits that a sum from zero would have, and says whether all are finite."""
+def add_to_zero(source: Floats, target: Floats, earlier: int = 0) -> bool:
+    """Sets `target` to the bits that a sum from zero would have, and says whether all are finite.
+
+    Args:
+        earlier: The bytes that the same work has written before.
+    """
     if len(source) < _FEW:
         return add(source, target, True)
-    return all(in_even_parts(lambda start, stop: add(source[start:stop], target[start:stop], True), len(source)))
+    work = past_cache if source.nbytes + earlier > CACHE_BYTES else add
+    return all(in_even_parts(lambda start, stop: work(source[start:stop], target[start:stop], True), len(source)))

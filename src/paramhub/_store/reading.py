@@ -1,8 +1,9 @@
 """Reading rows of any number of tables in one kernel call."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,13 @@ _MOST_IDS = limits.IDS_PER_CALL
 _FEW_IDS = 1024  # Fewer ids than this are not worth sharing among cores.
 _COLD_WORDS = 1 << 20  # A read takes at most about this many from the disk at a time.
 _NO_ROWS = np.empty(0, np.int64)
+
+
+class Piece(NamedTuple):
+    """A number of an output's values, and the function that writes them to an array of that size."""
+
+    size: int
+    fill: Callable[[Floats], None]
 
 
 class Located:
@@ -73,35 +81,34 @@ class TableReader:
         return not (self._may_spill and any(table.rows.paging for table in self._tables))
 
     def read(self, counts: Ids, ids: Ids, out: Floats, located: Located | None = None) -> None:
-        found, cold = self._outputs(ids, located)
-        arguments = self._descriptors, self._zeros, counts, ids, found, cold, out, False
-        if len(ids) < _FEW_IDS:
-            read_rows(*arguments, 0, len(ids))
-        else:
-            in_even_parts(functools.partial(read_rows, *arguments), len(ids), 2 * JUMP + len(out) // len(ids))
-        if self._may_spill and cold is not None and cold.any():
-            self._read_cold(counts, found, cold, out, slice(None))
-        if located:
-            located.complete = True
+        self._read(counts, ids, located, 0, len(ids), 0, out)
 
-    def pieces(self, counts: Ids, ids: Ids, buffer: Floats, located: Located | None = None) -> Iterator[Floats]:
-        """Yields the values that `read` gives, piece by piece in `buffer`, which must hold the widest row."""
-        found, cold = self._outputs(ids, located)
-        step = len(buffer) // int(self.dims.max())
-        for start in range(0, len(ids), step):
-            values = read_rows(
-                self._descriptors, self._zeros, counts, ids, found, cold, buffer, True, start, start + step
-            )
-            if self._may_spill and cold is not None and cold.any():
-                self._read_cold(counts, found, cold, buffer, slice(start, start + step))
-            if located:
-                located.complete = start + step >= len(ids)
-            yield buffer[:values]
+    def pieces(self, counts: Ids, ids: Ids, most: int, located: Located | None = None) -> list[Piece]:
+        """Cuts a `read` into pieces of at most this many values, which must be filled in turn."""
+        cuts, first, place = [(0, 0)], 0, 0  # Each cut has the number of ids before it, and that of their values.
+        for count, dim in zip(counts.tolist(), self.widths, strict=True):
+            while (fitting := (cuts[-1][1] + most - place) // dim) < count:
+                cuts.append((first + fitting, place + fitting * dim))
+            first, place = first + count, place + count * dim
+        return [
+            Piece(end - origin, functools.partial(self._read, counts, ids, located, start, stop, origin))
+            for (start, origin), (stop, end) in itertools.pairwise([*cuts, (first, place)])
+        ]
 
-    def _outputs(self, ids: Ids, located: Located | None) -> tuple[Ids, Mask | None]:
-        """The arguments `found` and `cold` of `read_rows`."""
+    def _read(
+        self, counts: Ids, ids: Ids, located: Located | None, start: int, stop: int, origin: int, out: Floats
+    ) -> None:
         found = located.rows if located else np.empty(len(ids), np.int64) if self._may_spill else _NO_ROWS
-        return found, None if self._is_plain else np.zeros(len(self._tables), np.bool)
+        cold = None if self._is_plain else np.zeros(len(self._tables), np.bool)
+        work = functools.partial(read_rows, self._descriptors, self._zeros, counts, ids, found, cold, out, origin)
+        if (count := stop - start) < _FEW_IDS:
+            work(start, stop)
+        else:
+            in_even_parts(lambda low, high: work(start + low, start + high), count, 2 * JUMP + len(out) // count)
+        if self._may_spill and cold is not None and cold.any():
+            self._read_cold(counts, found, cold, out, slice(start, stop))
+        if located:
+            located.complete = stop == len(ids)
 
     def _read_cold(self, counts: Ids, found: Ids, cold: Mask, out: Floats, span: slice) -> None:
         """Fills in the rows that are on the disk. `out` has the rows of this span of the request."""
@@ -118,7 +125,6 @@ class TableReader:
                 matrix = self._pager.fetch(some, needed=False) if self._pager else some.read()
                 at, numbers = paging.positions_of(piece, some)
                 target[start + at] = table.format.unpack(matrix[numbers, : table.format.words], table.t)
-        cold[:] = False
 
 
 @kernel
@@ -160,23 +166,23 @@ def read_rows(
     found: Ids,
     cold: Mask | None,
     out: Floats,
-    packed: bool,
+    origin: int,
     start: int,
     stop: int,
-) -> int:
-    """Reads `ids[start:stop]`. Their rows go to their own places in `out` or, if `packed`, to its front.
+) -> None:
+    """Reads `ids[start:stop]`. `out` has the values of all ids' rows, but for the first `origin` values.
 
     Their row numbers go to `found`, unless it is empty. Rows that are on the disk are left out, and their tables are
     marked in `cold`. That is None if all tables hold float32 in memory, which spares them the compiling of the rest.
     """
-    first, place, written = 0, 0, 0
+    first, place = 0, -origin
     for k in range(len(descriptors)):
         table = table_at(descriptors[k])
         dim, low, high = table.width, max(start, first), min(stop, first + counts[k])
         if low < high:
             wanted, own = part(ids, low, high - low), empty(high - low, np.int64)
             rows = part(found, low, high - low) if len(found) else own
-            target = part(out, written if packed else place + (low - first) * dim, 0)
+            target = part(out, place + (low - first) * dim, 0)
             missing = find(descriptors[k], wanted, rows)
             if cold is None:
                 moves.gather(floats_at(table.values_at, 0), table.stride, rows, target, dim)
@@ -201,6 +207,4 @@ def read_rows(
                         fill_initial(descriptors[k], absent_ids, absent, target, dim, None)
                     else:
                         fill_initial(descriptors[k], absent_ids, absent, target, dim, False)
-            written += (high - low) * dim
         first, place = first + counts[k], place + counts[k] * dim
-    return written

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import ssl
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -87,6 +88,10 @@ class Channel:
     def local(self) -> bool:
         return self.socket.family == socket.AF_UNIX
 
+    @property
+    def is_encrypted(self) -> bool:
+        return isinstance(self.socket, ssl.SSLSocket)
+
     def send(self, message: object, arrays: Sequence[np.ndarray | FileSpan] = ()) -> None:
         """Sends a message and then the bytes of the arrays, which must be contiguous."""
         if not arrays:
@@ -102,6 +107,10 @@ class Channel:
             gathered.clear()
         if gathered:
             self.socket.sendall(b"".join(gathered))
+
+    def announce(self, message: object) -> None:
+        """Like `send`, but the message may wait for the `send_array` that must follow."""
+        self.socket.sendall(frame(message), socket.MSG_MORE)
 
     def send_array(self, array: np.ndarray | FileSpan) -> None:
         if isinstance(array, FileSpan):

@@ -2,7 +2,6 @@
 
 import functools
 import socket
-import ssl
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,8 @@ from msgspec import structs
 
 from paramhub._protocol.queries import INLINE, PIECE, Action, Attach, Query, Reply, Upload
 from paramhub._protocol.shard_map import ServerAddress
-from paramhub._store.arrays import Bytes
+from paramhub._store import moves
+from paramhub._store.arrays import Bytes, Floats
 from paramhub._transport.channel import Channel, FileSpan, shut_down
 from paramhub._transport.membership import Membership
 from paramhub._transport.memory import Buffer
@@ -21,7 +21,7 @@ from paramhub._transport.sealing import seal
 from paramhub._transport.sockets import dial, dial_local, limit_silence
 
 _replies = msgspec.msgpack.Decoder(Reply)
-_WORTH_NO_COPY = 2 * PIECE  # bytes
+_RECEIPT = np.zeros(1, np.uint8)
 _NOTHING: Mapping[int, Any] = types.MappingProxyType({})
 
 Response = tuple[Reply, list[Bytes]]  # This is a reply with its extra arrays.
@@ -60,7 +60,7 @@ class Link:
         local = dial_local(server.local, credentials, timeout, watch) if may_share else None
         self._channel: Channel = local or dial(server.tcp, credentials, silence_limit(timeout), watch=watch)
         self.shares = local is not None
-        self._file = None if isinstance(self._channel.socket, ssl.SSLSocket) else memory  # TLS must see the bytes.
+        self._file = None if self._channel.is_encrypted else memory  # TLS must see the bytes.
         self.upload_key = b""  # It is set while the link gets all that the current step uploads, and nothing else.
         self._failure: OSError | None = None  # of an upload
         if local and memory is not None:
@@ -77,15 +77,10 @@ class Link:
         shares, inputs, outputs = self.shares, list[tuple[int, int]](), []
         inline: list[np.ndarray | FileSpan] = []
         for buffer in request.inputs:
-            array, in_file = buffer.array, buffer.address
-            address = in_file if shares else uploaded.get(len(inputs), INLINE)
-            inputs.append((address, size := array.nbytes))
-            if address != INLINE:
-                continue
-            if size >= _WORTH_NO_COPY and in_file != INLINE and self._file is not None:
-                inline.append(FileSpan(self._file, in_file, size))
-            else:
-                inline.append(array)
+            address = buffer.address if shares else uploaded.get(len(inputs), INLINE)
+            inputs.append((address, buffer.array.nbytes))
+            if address == INLINE:
+                inline.append(buffer.sendable(self._file))
         for buffer in request.outputs:
             outputs.append((buffer.address if shares else INLINE, buffer.array.nbytes))
         # The server decodes this tuple as a `Request`.
@@ -111,10 +106,11 @@ class Link:
             return reply, []
         skipped = set(reply.skipped) if reply.skipped else ()
         streamed = set(reply.streamed) if reply.streamed else ()
+        stream = _Stream(self._channel, request, reply) if streamed else None
         for number, buffer in enumerate(request.outputs):
             array, inline = buffer.array, buffer.address == INLINE or not self.shares
-            if number in streamed and (number in request.mirrors or not inline):
-                self._receive_pieces(array, inline, request.mirrors.get(number))
+            if stream and number in streamed:
+                stream.receive(array, inline, request.mirrors.get(number))
             elif inline and number not in skipped:
                 self._channel.receive_into(array)
         if not reply.extras:
@@ -124,12 +120,27 @@ class Link:
             self._channel.receive_into(extra)
         return reply, extras
 
-    def _receive_pieces(self, array: np.ndarray, inline: bool, mirror: np.ndarray | None) -> None:
-        ready, step = np.empty(1, np.uint8), PIECE // array.itemsize
-        for start in range(0, len(array), step):
-            self._channel.receive_into(array[start : start + step] if inline else ready)
-            if mirror is not None:
-                mirror[start : start + step] = array[start : start + step]
-
     def close(self) -> None:
         self._channel.close()
+
+
+class _Stream:
+    """The streamed outputs of one reply."""
+
+    def __init__(self, channel: Channel, request: ShardRequest, reply: Reply) -> None:
+        self._channel, self._receipts = channel, reply.receipts
+        self._read = 0  # bytes by the socket since the last receipt
+        self._is_large = sum(each.nbytes for each in request.mirrors.values()) > moves.CACHE_BYTES
+
+    def receive(self, array: Floats, inline: bool, mirror: Floats | None) -> None:
+        for start in range(0, len(array), step := PIECE // 4):
+            piece = array[start : start + step]
+            self._channel.receive_into(piece if inline else np.empty(1, np.uint8))
+            self._read += piece.nbytes * inline
+            if self._receipts and self._read >= PIECE:
+                self._channel.send_array(_RECEIPT)
+                self._receipts, self._read = self._receipts - 1, self._read - PIECE
+            if mirror is not None and self._is_large:
+                moves.past_cache(piece, mirror[start : start + step], False)
+            elif mirror is not None:
+                mirror[start : start + step] = piece

@@ -22,7 +22,7 @@ from paramhub._transport.channel import Channel, close_in_forks, shut_down
 from paramhub._transport.credentials import Credentials, Relayed, demand_proof, prove, stays_on_host
 
 _log = logging.getLogger("paramhub.wire")
-_ROUND_TRIP = struct.Struct("68xI")  # in microseconds, within Linux's `tcp_info`
+_ROUND_TRIP = struct.Struct("148xI")  # in microseconds: `tcpi_min_rtt` within Linux's `tcp_info`
 _NEARBY = 1000  # microseconds
 
 # A `Watch` is given each socket before any wait on it, so that it can cut that wait short.
@@ -120,10 +120,17 @@ def _tune(sock: socket.socket) -> None:
 
 def _stop_pacing_nearby(sock: socket.socket) -> None:
     """Replaces BBR on a short path, where its pacing slows the bursts of a step. Reno needs no privileges."""
-    with contextlib.suppress(OSError, struct.error):  # A sandbox may lack these options.
-        (round_trip,) = _ROUND_TRIP.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size))
-        if round_trip < _NEARBY and sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+    with contextlib.suppress(OSError):  # A sandbox may lack this option.
+        if is_nearby(sock) and sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def is_nearby(sock: socket.socket) -> bool:
+    """Whether the quickest round trip of a TCP connection has taken under a millisecond."""
+    with contextlib.suppress(OSError, struct.error):  # A sandbox may lack this option.
+        (round_trip,) = _ROUND_TRIP.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ROUND_TRIP.size))
+        return bool(round_trip < _NEARBY)
+    return False
 
 
 def limit_idle_silence(sock: socket.socket, seconds: float) -> None:
