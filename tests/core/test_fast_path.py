@@ -18,7 +18,7 @@ from paramhub._core.spec import Change, TableSpec, TensorSpec
 from paramhub._protocol import control, entries, queries
 from paramhub._protocol.queries import INLINE, Section
 from paramhub._protocol.shard_map import ShardMap
-from paramhub._server import prepared
+from paramhub._server import fast_path, prepared
 from paramhub._server.connection import Connection
 from paramhub._server.running import RunningState
 from paramhub._stats import Recorder
@@ -53,7 +53,7 @@ class Server:
         self.running = RunningState(member, lambda _: None, MemorySettings())
         self.running.lock.close()  # A request that would wait ends the connection.
         self.state, self.general, self.numbers = self.running.state, 0, itertools.count(1)
-        self._kernel = types.SimpleNamespace(ready=fast, count_request=lambda: None)
+        self._kernel = types.SimpleNamespace(ready=fast, count_request=lambda _: None)
         self._memory = Memory(shares)
         self.region = self._memory.region()
         answer = self.running.answer
@@ -312,3 +312,24 @@ def test_small_reads_see_whole_rounds_while_others_step(transport):
     with ph.Cluster(3, sync=ph.ASP(), transport=transport) as cluster:
         in_threads(cluster, 3, work)
         assert contents(cluster["t"]) == {id: [600] * 8 for id in range(500)}
+
+
+@pytest.mark.parametrize(
+    ("is_on_disk", "pattern", "due_at"),
+    [
+        (False, [True], 1000),
+        (False, [True, False, False], None),
+        (False, [True, True, False], None),
+        (False, [True] * 26 + [False], 41 * 27 + 16),
+        (True, [False, False, True], 3),
+    ],
+)
+def test_only_a_job_of_mostly_small_requests_waits_for_the_compiler(is_on_disk, pattern, due_at, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(fast_path, "is_compiled", lambda _: is_on_disk)
+    monkeypatch.setattr(prepared, "rehearse", lambda: compiled.append(number))
+    kernel = fast_path.FastKernel()
+    for number, is_small in zip(range(1, 10_000), itertools.cycle(pattern), strict=False):  # noqa: B007
+        kernel.count_request(is_small)
+    assert compiled == ([due_at] if due_at else [])
+    assert kernel.ready == bool(due_at)

@@ -34,16 +34,16 @@ def channels():
             yield Channel(far), Channel(near)
 
 
-def cut(values, rng):
+def cut(values, most, rng):
     """Pieces of uneven sizes, as rows of several dims give."""
     edges = [0]
     while edges[-1] < len(values):
-        edges.append(min(edges[-1] + rng.choice([PIECE // 4, rng.integers(PIECE // 8, PIECE // 4)]), len(values)))
+        edges.append(min(edges[-1] + rng.choice([most, rng.integers(1, most)]), len(values)))
     return [Piece(len(part), lambda out, part=part: np.copyto(out, part)) for part in np.split(values, edges[1:-1])]
 
 
-@pytest.mark.parametrize("nearby", [True, False])
-def test_a_slow_reader_gets_every_piece_as_it_was_made(channels, nearby, monkeypatch):
+@pytest.mark.parametrize(("nearby", "most"), [(True, 9_000), (True, PIECE // 4), (True, PIECE), (False, PIECE // 4)])
+def test_a_slow_reader_gets_every_piece_as_it_was_made(channels, nearby, most, monkeypatch):
     monkeypatch.setattr(outbox, "is_nearby", lambda _: nearby)
     (server, client), rng = channels, np.random.default_rng(0)
     box, receive_into = outbox.Outbox(server, lambda piece, out: piece.fill(out)), client.receive_into
@@ -52,9 +52,9 @@ def test_a_slow_reader_gets_every_piece_as_it_was_made(channels, nearby, monkeyp
     with ThreadPoolExecutor(1) as thread, mock.patch("os.sendfile", wraps=os.sendfile) as sendfile:
         for sizes in replies:
             outputs = [rng.random(size, np.float32) for size in sizes]
-            box.reserve(4 * sum(sizes))
-            stream = link._Stream(client, link.ShardRequest(0, Collect()), Reply(receipts=box.begin(4 * sum(sizes))))
-            sending = thread.submit(box.send, [piece for values in outputs for piece in cut(values, rng)])
+            pieces = [piece for values in outputs for piece in cut(values, most, rng)]
+            stream = link._Stream(client, link.ShardRequest(0, Collect()), Reply(receipts=box.begin(pieces)))
+            sending = thread.submit(box.send, pieces)
             received = [np.empty_like(values) for values in outputs]
             for array in received:
                 stream.receive(array, True, None)
@@ -63,7 +63,7 @@ def test_a_slow_reader_gets_every_piece_as_it_was_made(channels, nearby, monkeyp
             client.send_array(np.ones(1, np.uint8))  # No receipt may be left over before the next request.
             server.receive_into(following := np.empty(1, np.uint8))
             assert following == 1
-    assert sendfile.called == nearby
+    assert sendfile.called == (nearby and most > 9_000)
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12)), min_size=1, max_size=5), st.integers(9, 40))

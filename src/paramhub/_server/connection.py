@@ -8,10 +8,11 @@ import numpy as np
 
 from paramhub._core import limits
 from paramhub._core.errors import Failure, OutOfMemory
-from paramhub._protocol.queries import INLINE, WORTH_STREAMING, Attach, Blob, Reply, Request, Stage, Step, Upload
+from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Stage, Step, Upload
 from paramhub._server.fast_path import FastKernel, FastPath
 from paramhub._server.inbox import Blocks, Inboxes
 from paramhub._server.outbox import Outbox
+from paramhub._server.reads import Arrays
 from paramhub._server.running import RunningState
 from paramhub._store.arrays import Bytes
 from paramhub._transport.channel import Channel
@@ -60,8 +61,6 @@ class Connection:
             if request.key:
                 self._inboxes.unseal(request.key)
             arrays = self._arrays(request.inputs + request.outputs)
-            if sum(size for _, size in request.outputs) > WORTH_STREAMING:
-                self._outbox.reserve(sum(size for address, size in request.outputs if address == INLINE))
         except (ValueError, MemoryError) as error:
             if isinstance(error, MemoryError) and isinstance(request.query, Stage):
                 error = self._running.state.room.explain(request.query.action, error)
@@ -87,19 +86,27 @@ class Connection:
             reply.extras = [array.nbytes for array in extras]
         skipped = set(reply.skipped) if reply.skipped else ()
         inline = [at for at, (address, _) in enumerate(request.outputs) if address == INLINE and at not in skipped]
-        if not reply.streamed:
-            channel.send(reply, [outputs[at] for at in inline] + extras)
-            return True
-        streamed, by_socket = set(reply.streamed), set(inline)
-        reply.receipts = self._outbox.begin(sum(request.outputs[at][1] for at in streamed & by_socket))
+        if reply.streamed:
+            return self._stream(reply, set(inline), outputs, arrays[count:], extras)
+        channel.send(reply, [outputs[at] for at in inline] + extras)
+        return True
+
+    def _stream(self, reply: Reply, inline: set[int], outputs: list[Any], places: list[Bytes], extras: Arrays) -> bool:
+        """The streamed `outputs` are lists of pieces. Those that are not `inline` go to their `places`."""
+        channel, streamed = self._channel, set(reply.streamed)
+        try:
+            reply.receipts = self._outbox.begin([piece for at in streamed & inline for piece in outputs[at]])
+        except MemoryError as error:
+            channel.send(Reply(failure=Failure.of(error), deferred=reply.deferred))
+            return False
         channel.announce(reply)
-        for at in sorted(streamed | by_socket):
+        for at in sorted(streamed | inline):
             if at not in streamed:
                 channel.send_array(outputs[at])
-            elif at in by_socket:
+            elif at in inline:
                 self._outbox.send(outputs[at])
             else:
-                self._outbox.share(outputs[at], arrays[count + at].view(np.float32))
+                self._outbox.share(outputs[at], places[at].view(np.float32))
         for array in extras:
             channel.send_array(array)
         return True

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 from time import perf_counter
 
 import numpy as np
@@ -17,7 +18,9 @@ from paramhub._server.scanning import BLOB, MOST_BYTES, MOST_HEADER
 from paramhub._transport.channel import Channel, frame
 from paramhub._transport.memory import ClientMemory
 
-_WORTH_COMPILING = 1000  # small requests to one server; a shorter first run is quicker without the kernel
+# Compiling stalls the job for seconds. That pays only for a long job whose requests are mostly small ones.
+_WORTH_COMPILING = 1000  # small requests to one server
+_LARGE_REQUEST = 2  # Each large one cancels this many of them.
 _FOR_COMPILING = 1 << 28  # bytes
 _FIRST_READ = 1 << 16  # bytes; what is read of a large request is copied once more
 _MOST_FORMS = 1024
@@ -43,11 +46,16 @@ class FastKernel:
 
     def __init__(self) -> None:
         self.ready = False
-        self._requests = itertools.count(_WORTH_COMPILING if is_compiled(prepared.serve) else 0)
+        self._missing = 0 if is_compiled(prepared.serve) else _WORTH_COMPILING  # small requests
+        self._tried = threading.Lock()  # The first thread that finds the kernel due takes it for good.
 
-    def count_request(self) -> None:
-        is_due = next(self._requests) == _WORTH_COMPILING and getattr(sys, "_is_gil_enabled", lambda: True)()
-        if is_due and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_COMPILING:
+    def count_request(self, is_small: bool) -> None:
+        if self._missing > 0:
+            self._missing = self._missing - 1 if is_small else min(self._missing + _LARGE_REQUEST, _WORTH_COMPILING)
+        if not (is_small and self._missing <= 0 and self._tried.acquire(blocking=False)):
+            return
+        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        if has_gil and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_COMPILING:
             prepared.rehearse()
             self.ready = True
 
@@ -107,9 +115,9 @@ class FastPath:
         with contextlib.suppress(MemoryError):
             if self._room:
                 self._prepare(request, query, self._room)
-            elif sum(size for _, size in request.inputs + request.outputs) <= MOST_BYTES:
-                self._kernel.count_request()
-                if self._kernel.ready:
+            else:
+                self._kernel.count_request(is_small := prepared.is_small(request, query))
+                if is_small and self._kernel.ready:
                     self._take_room()
 
     def _take_room(self) -> None:

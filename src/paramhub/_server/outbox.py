@@ -8,11 +8,9 @@ from paramhub._protocol.queries import PIECE
 from paramhub._store.arrays import Floats
 from paramhub._store.reading import Piece
 from paramhub._transport.channel import Channel
-from paramhub._transport.memory import Buffer, Memory
+from paramhub._transport.memory import Buffer, Memory, Region
 from paramhub._transport.sockets import is_nearby
 
-# At most a window of bytes is on its way unread. The ring has room for those, and for the gaps between the pieces.
-_WINDOW, _RING = 4 * PIECE, 6 * PIECE
 # Pieces start on a cache line. The first line stays empty: NumPy's large arrays start 16 bytes into a page, and AMD's
 # processors copy three times as slowly to a place that is just past the source's place in its page.
 _LINE = 16  # values
@@ -29,37 +27,43 @@ class Outbox:
 
     def __init__(self, channel: Channel, fill: Callable[[Piece, Floats], None]) -> None:
         self._channel, self._fill = channel, fill
-        self._memory = Memory(share=False)
-        self._region, self._ring = self._memory.region(), Buffer(np.empty(0, np.float32))
-        self._at = self._unread = 0  # the next place in the ring, and the bytes that no receipt has covered
+        self._region: Region | None = None
+        self._file: int | None = None
+        # For the current reply: its ring with the next place there, and the bytes that are and that may be unread.
+        self._ring, self._at, self._unread, self._window = Buffer(np.empty(0, np.float32)), _LINE, 0, 0
 
-    def reserve(self, nbytes: int) -> None:
-        """Makes room for a reply that may stream this many bytes by the socket, or raises `MemoryError`."""
-        if not len(self._ring.array):
-            self._memory = Memory(share=not self._channel.is_encrypted and is_nearby(self._channel.socket))
-            self._region = self._memory.region()
-        values = _LINE + min(nbytes + nbytes // 64, _RING - 4 * _LINE if self._has_file else PIECE) // 4
-        if values > len(self._ring.array):
-            self._region.used = 0
-            self._ring = self._region.take(values, self._ring.array.dtype)
+    def begin(self, pieces: list[Piece]) -> int:
+        """Makes room for a reply that sends these pieces by the socket, and returns its `receipts`.
 
-    def begin(self, nbytes: int) -> int:
-        """Starts a reply that streams this many bytes by the socket. Returns its `receipts`."""
-        self._at, self._unread = _LINE, 0
-        return len(range(_WINDOW, nbytes, PIECE)) if self._has_file else 0
+        Raises:
+            MemoryError: Nothing has been sent.
+        """
+        if not pieces:
+            return 0
+        if not self._region:
+            memory = Memory(share=not self._channel.is_encrypted and is_nearby(self._channel.socket))
+            self._region, self._file = memory.region(), memory.descriptor
+        sizes = [piece.size for piece in pieces]
+        total, largest = sum(sizes), max(sizes)
+        # A receipt may come a `PIECE` late, so a smaller window would leave each side waiting for the other.
+        self._at, self._unread, self._window, self._region.used = _LINE, 0, 4 * largest + 3 * PIECE, 0
+        # Besides the unread pieces, the ring has a gap after each, and one at its end.
+        values = largest if self._file is None else min(total, self._window // 4 + largest) + _LINE * len(pieces)
+        self._ring = self._region.take(_LINE + values, self._ring.array.dtype)
+        return 0 if self._file is None else len(range(self._window, 4 * total, PIECE))
 
     def send(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             if self._at + piece.size > len(self._ring.array):
                 self._at = _LINE
             room = self._ring.part(self._at, self._at + piece.size)
-            if self._has_file:
+            if self._file is not None:
                 self._at, self._unread = self._at + piece.size + -piece.size % _LINE, self._unread + room.array.nbytes
-            while self._unread > _WINDOW:
+            while self._unread > self._window:
                 self._channel.receive_into(np.empty(1, np.uint8))
                 self._unread -= PIECE
             self._fill(piece, room.array)
-            self._channel.send_array(room.sendable(self._memory.descriptor))
+            self._channel.send_array(room.sendable(self._file))
 
     def share(self, pieces: list[Piece], out: Floats) -> None:
         """Fills an output in the client's memory, and sends a byte for each piece."""
@@ -67,7 +71,3 @@ class Outbox:
             self._fill(piece, out[: piece.size])
             self._channel.send_array(_READY)
             out = out[piece.size :]
-
-    @property
-    def _has_file(self) -> bool:
-        return self._memory.descriptor is not None

@@ -11,7 +11,7 @@ from paramhub._protocol import queries
 from paramhub._protocol.queries import FULL, UNCHANGED
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.reads import WORTH_KEEPING
-from paramhub._server.scanning import BLOB, SCAN_FIELDS, scan_request, write_values
+from paramhub._server.scanning import BLOB, MOST_BYTES, SCAN_FIELDS, scan_request, write_values
 from paramhub._store.arrays import Bytes, Ids
 from paramhub._store.descriptor import Record, Records, floats_at, ids_at, record_type, table_at, tensor_at
 from paramhub._store.intrinsics import array_at, copy_row, empty, zeros
@@ -63,6 +63,13 @@ def prepare(
     arrays = [form, edges, np.array([shard.address for shard in shards], np.int64), dims, others]
     numbers = hash, len(form), is_step, is_unusual, len(sections), np.count_nonzero(dims), len(shards)
     return np.array([(*numbers, *(array.ctypes.data for array in arrays))], FORM), arrays
+
+
+def is_small(request: queries.Request, query: queries.Read | queries.Step) -> bool:
+    """Whether the kernel takes arrays of these sizes. A step's inputs are ids and gradients by turns."""
+    ids = request.inputs[:: 2 if isinstance(query, queries.Step) else 1]
+    total = sum(size for _, size in request.inputs + request.outputs)
+    return total <= MOST_BYTES and all(size < 8 * _MOST_IDS for _, size in ids)
 
 
 def rehearse() -> None:

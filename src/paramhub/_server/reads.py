@@ -26,6 +26,7 @@ Arrays = list[np.ndarray]
 Scanning = queries.Compute | queries.TopK
 
 _FEW_VALUES = 1 << 14  # that are not worth a piece of their own
+_ROW_PIECE = 1 << 20  # values; all cores gather a piece of rows, so it is larger than a tensor's
 WORTH_KEEPING = range(2048, 1 << 20)  # ids of a read; with fewer, it is quicker for the round to find them again
 
 
@@ -132,7 +133,7 @@ def read(
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
         elif is_large and len(rows) > _FEW_VALUES and request.outputs[number][0] == INLINE and reader.needs_no_disk:
-            outputs[number] = reader.pieces(counts, ids, PIECE // 4, located)
+            outputs[number] = reader.pieces(counts, ids, _ROW_PIECE, located)
             reply.streamed.append(number)
         else:
             reader.read(counts, ids, rows, located)
