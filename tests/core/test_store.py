@@ -77,7 +77,7 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
 
     done, failing = np.zeros(1001), -1
     assert len(in_parts(work, len(done), 2**20)) == 64
-    assert len(in_parts(work, len(done), 2**20, few=True)) == min(usable_cores(), 64)
+    assert len(in_parts(work, len(done), 2**20, "few")) == min(usable_cores(), 64)
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)

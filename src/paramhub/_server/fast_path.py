@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import sys
-import threading
 from time import perf_counter
 
 import numpy as np
@@ -45,16 +44,15 @@ class FastKernel:
     """Whether a server has the kernel. It takes that from the disk at once, but compiles it only when that pays."""
 
     def __init__(self) -> None:
-        self.ready = False
+        self.ready = self._is_tried = False
         self._missing = 0 if is_compiled(prepared.serve) else _WORTH_COMPILING  # small requests
-        self._tried = threading.Lock()  # The first thread that finds the kernel due takes it for good.
 
     def count_request(self, is_small: bool) -> None:
         if self._missing > 0:
             self._missing = self._missing - 1 if is_small else min(self._missing + _LARGE_REQUEST, _WORTH_COMPILING)
-        if not (is_small and self._missing <= 0 and self._tried.acquire(blocking=False)):
+        if self._is_tried or self._missing > 0 or not is_small:
             return
-        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        self._is_tried, has_gil = True, getattr(sys, "_is_gil_enabled", lambda: True)()
         if has_gil and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_COMPILING:
             prepared.rehearse()
             self.ready = True

@@ -18,7 +18,7 @@ from paramhub._store.decay import STAMP_WORDS
 from paramhub._store.pager import Hold
 from paramhub._store.paging import ColdRows
 from paramhub._store.reading import Located, Piece
-from paramhub._store.scan import Chunk, Scan, TableScan, TensorScan
+from paramhub._store.scan import Chunk, Scan
 from paramhub._store.table import TableShard
 from paramhub._store.tensor import TensorShard
 
@@ -70,11 +70,8 @@ def answer(parameters: ParameterStore, query: object, inputs: list[Bytes]) -> tu
 
 def start_scan(parameters: ParameterStore, query: Scanning) -> Scan:
     if isinstance(query, queries.TopK):
-        return TableScan(parameters.find(query.name, TableShard), None)
-    shard, operands = parameters.get(query.name), operands_of(parameters, query)
-    scan = TableScan(shard, query.slot) if isinstance(shard, TableShard) else TensorScan(shard, query.slot)
-    scan.take_along(operands)
-    return scan
+        return Scan(parameters.find(query.name, TableShard), None)
+    return Scan(parameters.get(query.name), query.slot, operands_of(parameters, query))
 
 
 def go_through(
@@ -84,8 +81,8 @@ def go_through(
     if isinstance(query, queries.Compute):
         (arguments,) = inputs
         return [compute(parameters, query, arguments, scan=chunks)]
-    assert isinstance(scan, TableScan)
-    return _top_k(scan.table, chunks, query, inputs)
+    assert isinstance(scan.shard, TableShard)
+    return _top_k(scan.shard, chunks, query, inputs)
 
 
 def _top_k(shard: TableShard, chunks: Iterable[Chunk], query: queries.TopK, inputs: list[Bytes]) -> Arrays:

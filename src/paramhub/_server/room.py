@@ -85,7 +85,6 @@ class Room:
     ) -> None:
         """Raises `OutOfMemory` unless the action fits."""
         with self._lock:
-            # Another thread may just have measured.
             if type(action) is not queries.Create and self.admit_quickly(claim, sum(map(len, inputs))):
                 return
             for each in [each for each in self._claims.copy() if each[1] <= settled.get(each[0], 0) or each == claim]:

@@ -86,8 +86,12 @@ class ServerState:
         self._results: dict[int, tuple[int, dict[int, Bytes]]] = {}  # of its last writing function, by partition
         # For `prepared.serve`: the position, or -1 while a round is unfinished, and the generation. That grows with
         # each entry that may have replaced a parameter or a replica, and with each rule's exception.
-        self.gate, self.generation = np.array([self.position, 0]), 0
+        self.gate = np.array([self.position, 0])
         self._arrivals: list[tuple[Attach, int, Ids, object]] = []  # from `take_step`
+
+    @property
+    def generation(self) -> int:
+        return int(self.gate[1])
 
     @property
     def has_snapshots(self) -> bool:
@@ -260,17 +264,17 @@ class ServerState:
                 self.recorder.count("bytes_in", nbytes)
 
     def _open_gate(self, same_parameters: bool = True) -> None:
-        self.generation += not same_parameters
-        self.gate[0], self.gate[1] = -1 if self.unfinished else self.position, self.generation
+        self.gate[0] = -1 if self.unfinished else self.position
+        if not same_parameters:
+            self.gate[1] += 1
 
     def _stage(self, attach: Attach, replica: Replica, query: queries.Stage, inputs: list[Bytes]) -> None:
         claim, action, nbytes = (attach.member, query.number, attach.partition), query.action, sum(map(len, inputs))
         self.recorder.count("bytes_in", nbytes)
         if type(action) is not queries.Step and isinstance(action, queries.Compute | queries.Restore | queries.Create):
             self._rewrites[attach.member] = query.number
-        if type(action) is queries.Create or not self.room.admit_quickly(claim, nbytes):
-            held = {partition: each.parameters for partition, each in self.replicas.items()}
-            self.room.admit(claim, action, inputs, held, self._settled)
+        held = {partition: each.parameters for partition, each in self.replicas.items()}
+        self.room.admit(claim, action, inputs, held, self._settled)
         try:
             replica.staged[attach.member, query.number] = stage(replica.parameters, action, inputs, attach.member)
         except MemoryError as error:

@@ -10,37 +10,30 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from paramhub._core import memory
 from paramhub._core.cpus import usable_cores
 
 _T = TypeVar("_T")
+Parts = Literal["fixed", "few", "large"]
 _GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
 _LARGE_PART, _MOST_PARTS = 8 * _GRAIN, 64
 SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
 JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
 
 
-def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, *, few: bool = False) -> list[_T]:
+def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, parts: Parts = "fixed") -> list[_T]:
     """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL.
 
-    The parts are the same on every machine. With `few`, there is one for each thread instead.
+    Args:
+        parts: "fixed" ones are the same on every machine. With "few", there is one for each thread. "large" is for
+            items that take equally long: as handing a part over costs time, a thread gets more only if all stay large.
     """
     if count < 2 or count * values_each < 2 * _GRAIN:
         return [work(0, count)]
-    return Pass(work, count, values_each, threads() if few else _MOST_PARTS).run()
-
-
-def in_even_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1) -> list[_T]:
-    """Like `in_parts`, for items that take equally long and results that do not depend on the parts.
-
-    Handing a part over costs time, so there is one for each thread, and there are more only if all stay large.
-    """
-    if count < 2 or count * values_each < 2 * _GRAIN:
-        return [work(0, count)]
-    rounds = int(count * values_each) // (_LARGE_PART * threads())
-    return Pass(work, count, values_each, min(threads() * max(rounds, 1), _MOST_PARTS)).run()
+    each = {"fixed": _MOST_PARTS, "few": 1, "large": max(int(count * values_each) // (_LARGE_PART * threads()), 1)}
+    return Pass(work, count, values_each, min(threads() * each[parts], _MOST_PARTS)).run()
 
 
 class Pass(Generic[_T]):

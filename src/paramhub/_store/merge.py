@@ -7,7 +7,7 @@ import numpy as np
 from paramhub._core.jit import kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
-from paramhub._store.cores import SLICES, in_even_parts
+from paramhub._store.cores import SLICES, in_parts
 from paramhub._store.intrinsics import (
     AHEAD,
     add_row,
@@ -57,7 +57,7 @@ class Merge:
             moves.copy(routed, out)
         else:
             arguments = self.dims, self.sizes, self.positions
-            in_even_parts(functools.partial(_expand, routed, out, *arguments), SLICES, len(out) / SLICES)
+            in_parts(functools.partial(_expand, routed, out, *arguments), SLICES, len(out) / SLICES, "large")
 
     def ids_of(self, table: int) -> Ids:
         """One table's ids, as they were given."""

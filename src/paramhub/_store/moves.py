@@ -4,7 +4,7 @@ import numpy as np
 
 from paramhub._core.jit import kernel
 from paramhub._store.arrays import Floats, Ids
-from paramhub._store.cores import in_even_parts
+from paramhub._store.cores import in_parts
 from paramhub._store.intrinsics import AHEAD, add_row, copy_row, is_finite_row, prefetch_row, write_lines
 
 CACHE_BYTES = 1 << 25  # Of a longer copy, the start has left the cache before anyone reads it.
@@ -73,7 +73,7 @@ def copy(source: Floats, target: Floats) -> None:
     if len(source) < _FEW:
         target[:] = source
     else:
-        in_even_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source))
+        in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source), parts="large")
 
 
 def add_to_zero(source: Floats, target: Floats, earlier: int = 0) -> bool:
@@ -85,4 +85,4 @@ def add_to_zero(source: Floats, target: Floats, earlier: int = 0) -> bool:
     if len(source) < _FEW:
         return add(source, target, True)
     work = past_cache if source.nbytes + earlier > CACHE_BYTES else add
-    return all(in_even_parts(lambda start, stop: work(source[start:stop], target[start:stop], True), len(source)))
+    return all(in_parts(lambda low, high: work(source[low:high], target[low:high], True), len(source), parts="large"))

@@ -11,7 +11,7 @@ from paramhub._core import limits
 from paramhub._core.jit import brief_kernel, kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
-from paramhub._store.cores import JUMP, in_even_parts
+from paramhub._store.cores import JUMP, in_parts
 from paramhub._store.descriptor import IDS_READ_AT, IDS_UNKNOWN_AT, Records, floats_at, table_at
 from paramhub._store.formats import gather_wide
 from paramhub._store.index import find
@@ -104,7 +104,7 @@ class TableReader:
         if (count := stop - start) < _FEW_IDS:
             work(start, stop)
         else:
-            in_even_parts(lambda low, high: work(start + low, start + high), count, 2 * JUMP + len(out) // count)
+            in_parts(lambda low, high: work(start + low, start + high), count, 2 * JUMP + len(out) // count, "large")
         if self._may_spill and cold is not None and cold.any():
             self._read_cold(counts, found, cold, out, slice(start, stop))
         if located:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paramhub._core.jit import brief_kernel, inline_with_arrays, kernel
 from paramhub._store.arrays import Ids
-from paramhub._store.cores import JUMP, SLICES, in_even_parts, in_parts, threads
+from paramhub._store.cores import JUMP, SLICES, in_parts, threads
 from paramhub._store.descriptor import MEAN, SUM, Record, Records, floats_at, ids_at, record_type, table_at, view_ids
 from paramhub._store.index import find, insert
 from paramhub._store.initial import fill_initial
@@ -47,13 +47,14 @@ class TableRound:
         self._work, tables = work, len(work)
         if len(weights) and most >= _MANY_IDS and most * threads() > 1.5 * ids:
             in_parts(functools.partial(_list_terms, work, pushes, order, weights), tables, _ID_COST * ids / tables)
-            in_parts(functools.partial(_link_terms, work, tables), SLICES, _ID_COST * ids / SLICES, few=True)
+            in_parts(functools.partial(_link_terms, work, tables), SLICES, _ID_COST * ids / SLICES, "few")
             counts = in_parts(functools.partial(_keep_first, work), tables, _ID_COST * ids / tables)
         else:
             counts = in_parts(functools.partial(_group, work, pushes, order, weights), tables, _ID_COST * ids / tables)
         self._missing, unknown = map(sum, zip(*counts, strict=True))
         if unknown:
-            self._missing += sum(in_even_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES))
+            absent = in_parts(functools.partial(_find_rows, work), SLICES, JUMP * unknown / SLICES, "large")
+            self._missing += sum(absent)
 
     def store_new(self, make_room: Callable[[int, int], None], narrow: bool | None = None) -> None:
         """Appends the rows of new ids, except in tables with hooks. `make_room(k, rows)` is called for a full table.

@@ -106,15 +106,19 @@ class TensorShard(Shard[TensorSpec]):
 
     def chunks(self, slot: int | None, writing_at: int | None = None) -> Iterator[tuple[Ids, Floats]]:
         try:
-            for start, stored in self._runs(slot):
-                rows = stored.reshape(-1, 1).copy()
-                yield np.arange(self.start + start, self.start + start + len(rows)), rows
+            for start, stored in self.runs(slot):
+                positions, rows = self.chunk_of(start, stored)
+                yield positions, rows
                 if writing_at is not None:
                     self.announce_write()
                     stored[:] = rows.reshape(stored.shape)
         finally:
             if writing_at is not None:
                 self.set_version(writing_at)
+
+    def chunk_of(self, start: int, run: Floats) -> tuple[Ids, Floats]:
+        """The positions of one of the `runs`, and a copy of its values as rows."""
+        return np.arange(self.start + start, self.start + start + run.size), run.reshape(-1, 1).copy()
 
     def restore(self, part: Part, fresh: bool = False) -> None:
         key = next((key for key in ("values", "published") if key in part), "state")
@@ -147,7 +151,7 @@ class TensorShard(Shard[TensorSpec]):
     def _needs_hooks(self) -> bool:
         return bool(self.observers) or self.published is not None
 
-    def _runs(self, slot: int | None) -> Iterator[tuple[int, Floats]]:
+    def runs(self, slot: int | None) -> Iterator[tuple[int, Floats]]:
         """Views of the values or of a slot, each with the position in this shard where it starts."""
         if slot is None:
             yield from ((start, self.values[start : start + CHUNK]) for start in range(0, len(self.values), CHUNK))

@@ -16,7 +16,7 @@ from paramhub._core.rule import RuleKind
 from paramhub._core.spec import RuleSpec
 from paramhub._store.arrays import Floats
 from paramhub._store.compiling import RowKind, compile_loop
-from paramhub._store.cores import Pass, in_even_parts, in_parts
+from paramhub._store.cores import Pass, in_parts
 from paramhub._store.descriptor import Records
 from paramhub._store.jobs import JOB
 
@@ -98,7 +98,7 @@ class Update:
         """Runs the rule on jobs that take as long as `cost` consecutive values. Returns whether one has overflowed."""
         try:
             # If a rule raises, each part stops at its first bad row. Replicas have equal parts, so they stay equal.
-            return any((in_parts if self.may_raise else in_even_parts)(self._work(jobs), cost))
+            return any(in_parts(self._work(jobs), cost, parts="fixed" if self.may_raise else "large"))
         except Exception as error:
             raise blame(f"the rule {self._spec.name}", error) from None
 
