@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import contents
 
 import paramhub as ph
 
@@ -40,3 +41,25 @@ def test_changes_between_a_pull_and_its_round_lose_no_push(sync, transport):
             list(threads.map(lambda worker: (worker.step(), worker.barrier()), (first, second)))
         stored = np.concatenate([ids for ids, _ in tables[0].chunks()])
         assert len(stored) == len(set(stored)) >= len(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounds_of_several_tables_store_new_rows_whichever_have_room_or_vacant_rows(worker, name, seed):
+    rng, options = np.random.default_rng(seed), [{}, {}, {}, {"max_rows": 10**6}]
+    tables = [worker.table(f"{name} {k}", 2, ph.rules.Add(), ph.init.Zeros(), **each) for k, each in enumerate(options)]
+    expected = {table.name: collections.Counter() for table in tables}
+    for step in range(300):
+        for table in tables:
+            known, count = list(stored := expected[table.name]), rng.choice([1, 5, 300], p=[0.5, 0.45, 0.05])
+            action = rng.choice(["nothing", "new", "known", "delete"] if known else ["new"])
+            ids = rng.integers(1000 * step + 1, size=count) if action == "new" else rng.choice(known, count)
+            if action == "delete":
+                table.delete(ids)
+                for id in ids.tolist():
+                    stored.pop(id, None)
+            elif action != "nothing":
+                table.push(ids, np.ones((count, 2)))
+                stored.update(ids.tolist())
+        worker.step()
+    for table in tables:
+        assert contents(table) == {id: [count, count] for id, count in expected[table.name].items()}

@@ -233,7 +233,7 @@ def _append_new(all_work: Records, start: int, stop: int) -> bool:
         for i in range(len(rows)):
             pointer(absent, 0)[missing] = i
             missing += rows[i] < 0
-        if table.hooked or end + missing > table.room:
+        if missing and (table.hooked or end + missing > table.room):
             work.missing, any_full = missing, any_full or not table.hooked
         elif missing:
             new_ids = ids_at(table.ids_at + 8 * end, missing)
