@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import in_threads
 
 import paramhub as ph
-from paramhub._core.cpus import usable_cores
 from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
 from paramhub._store.merge import Merge
@@ -77,7 +76,7 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
 
     done, failing = np.zeros(1001), -1
     assert len(in_parts(work, len(done), 2**20)) == 64
-    assert len(in_parts(work, len(done), 2**20, "few")) == min(usable_cores(), 64)
+    assert len(in_parts(work, len(done), 2**20, 3)) == 3
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)

@@ -14,6 +14,7 @@ from paramhub._server.compute import compute, operands_of
 from paramhub._server.parameters import ParameterStore
 from paramhub._store import codec, moves, search
 from paramhub._store.arrays import Bytes, Floats
+from paramhub._store.cores import Parts, threads
 from paramhub._store.decay import STAMP_WORDS
 from paramhub._store.pager import Hold
 from paramhub._store.paging import ColdRows
@@ -105,17 +106,21 @@ def read(
     outputs: list[Any],
     position: int,
     member: int,
+    readers: int,
 ) -> tuple[Reply, Arrays]:
     """Fills the outputs. In a large read, it puts their pieces in the place of the larger ones.
 
     So the client takes one piece while the server prepares the next, and a round waits for one piece at most. Rounds
     between two pieces show in the later ones, as they would in the parts of other shards.
+
+    It shares the cores with the other `readers`, of which it is one.
     """
     found = queries.Values(position, [], [], parameters.pager.misses_lately)
     reply, extras, number = Reply(found), [], 0
     if len(inputs) != len(query.sections) or len(outputs) != len(inputs) + len(query.tensors):
         raise ValueError("a read must have ids for each section, and an output for each section and tensor")
     is_large = sum(map(len, outputs)) > WORTH_STREAMING
+    parts: Parts = "large" if readers == 1 else max(threads() // readers, 1)
     for section in query.sections:
         reader = parameters.reader(section.names, section.zeros)
         counts, ids = section.count_array(), inputs[number].view(np.int64)
@@ -126,14 +131,14 @@ def read(
         if len(ids) in WORTH_KEEPING and (reads := parameters.reads.get(member)) is not None:
             located = reads[section.names] = Located(reader, counts, ids)
         if section.bits:
-            reader.read(counts, ids, rows, located)
+            reader.read(counts, ids, rows, located, parts)
             extras.append(codec.encode_rows(rows, counts, reader.dims, row_bits(section), ids, 0))
             reply.skipped.append(number)
         elif is_large and len(rows) > _FEW_VALUES and request.outputs[number][0] == INLINE and reader.needs_no_disk:
-            outputs[number] = reader.pieces(counts, ids, _ROW_PIECE, located)
+            outputs[number] = reader.pieces(counts, ids, _ROW_PIECE, located, parts)
             reply.streamed.append(number)
         else:
-            reader.read(counts, ids, rows, located)
+            reader.read(counts, ids, rows, located, parts)
         number += 1
     for name, known, bits in query.tensors:
         tensor, out = parameters.find(name, TensorShard), outputs[number].view(np.float32)

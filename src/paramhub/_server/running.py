@@ -45,6 +45,8 @@ class RunningState:
             member.joined, member.recorder, self._accept_code, self._query_master, self._on_host, settings
         )
         self.busy: dict[int, object] = {}  # by thread: the entry, function or snapshot that it is at
+        # The threads that are at a read or wait for one. Prefetches count apart, as they may wait for a later round.
+        self._readers: tuple[set[int], set[int]] = set(), set()
         self._code: dict[str, entries.Publish] = {}
         self._writing: set[int] = set()
         self._read_ahead = ReadAhead(self.state.pager, self._alone)
@@ -62,11 +64,14 @@ class RunningState:
             self._alone(state.pager.settle)
         elif state.pager.folder and type(request.query) is queries.Read and request.query.after:
             self._read_ahead.wait(attach.member)
+        readers = self._readers[bool(request.query.after)] if type(request.query) is queries.Read else set()
+        readers.add(thread := threading.get_ident())
         (lock.acquire_write if exclusive else lock.acquire_read)(state.can_answer, attach, request)
-        self.busy[thread := threading.get_ident()] = request.query
+        self.busy[thread] = request.query
         try:
-            response = state.answer(attach, request, inputs, outputs)
+            response = state.answer(attach, request, inputs, outputs, readers=len(readers))
         finally:
+            readers.remove(thread)
             del self.busy[thread]
             lock.release_write() if exclusive else lock.release_read()
         if type(request.query) is queries.Stage and type(action := request.query.action) is queries.Create:

@@ -148,6 +148,7 @@ class ServerState:
         inputs: list[Bytes],
         outputs: list[Bytes],
         begin_scan: Callable[[ParameterStore], None] | None = None,
+        readers: int = 1,
     ) -> tuple[Reply, Arrays]:
         """Fills the outputs as `reads.read` does, and returns the reply with its extra arrays.
 
@@ -164,7 +165,8 @@ class ServerState:
                 reply = Reply(outdated=True)
             elif type(query) is queries.Read:
                 start, size = time.perf_counter(), sum(map(len, outputs))
-                reply, extras = reads.read(replica.parameters, request, query, inputs, outputs, self.position, member)
+                arguments = request, query, inputs, outputs, self.position, member, readers
+                reply, extras = reads.read(replica.parameters, *arguments)
                 skipped = sum(len(outputs[number]) for number in reply.skipped) if reply.skipped else 0
                 self.recorder.count("bytes_out", size - skipped + sum(map(len, extras)))
                 self.recorder.span("server.pull", start, time.perf_counter())

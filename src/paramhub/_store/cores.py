@@ -16,7 +16,7 @@ from paramhub._core import memory
 from paramhub._core.cpus import usable_cores
 
 _T = TypeVar("_T")
-Parts = Literal["fixed", "few", "large"]
+Parts = Literal["fixed", "large"] | int
 _GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
 _LARGE_PART, _MOST_PARTS = 8 * _GRAIN, 64
 SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
@@ -27,13 +27,14 @@ def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1,
     """Calls `work(start, stop)` on parts of `range(count)` at the same time. It must release the GIL.
 
     Args:
-        parts: "fixed" ones are the same on every machine. With "few", there is one for each thread. "large" is for
-            items that take equally long: as handing a part over costs time, a thread gets more only if all stay large.
+        parts: "fixed" ones are the same on every machine. "large" is for items that take equally long: as handing a
+            part over costs time, a thread gets more than one only if all stay large. A number sets the most.
     """
-    if count < 2 or count * values_each < 2 * _GRAIN:
+    if count < 2 or count * values_each < 2 * _GRAIN or parts == 1:
         return [work(0, count)]
-    each = {"fixed": _MOST_PARTS, "few": 1, "large": max(int(count * values_each) // (_LARGE_PART * threads()), 1)}
-    return Pass(work, count, values_each, min(threads() * each[parts], _MOST_PARTS)).run()
+    if parts == "large":
+        parts = min(threads() * max(int(count * values_each) // (_LARGE_PART * threads()), 1), _MOST_PARTS)
+    return Pass(work, count, values_each, _MOST_PARTS if parts == "fixed" else parts).run()
 
 
 class Pass(Generic[_T]):

@@ -11,7 +11,7 @@ from paramhub._core import limits
 from paramhub._core.jit import brief_kernel, kernel
 from paramhub._store import moves
 from paramhub._store.arrays import Floats, Ids, Mask
-from paramhub._store.cores import JUMP, in_parts
+from paramhub._store.cores import JUMP, Parts, in_parts
 from paramhub._store.descriptor import IDS_READ_AT, IDS_UNKNOWN_AT, Records, floats_at, table_at
 from paramhub._store.formats import gather_wide
 from paramhub._store.index import find
@@ -80,10 +80,12 @@ class TableReader:
     def needs_no_disk(self) -> bool:
         return not (self._may_spill and any(table.rows.paging for table in self._tables))
 
-    def read(self, counts: Ids, ids: Ids, out: Floats, located: Located | None = None) -> None:
-        self._read(counts, ids, located, 0, len(ids), 0, out)
+    def read(self, counts: Ids, ids: Ids, out: Floats, located: Located | None = None, parts: Parts = "large") -> None:
+        self._read(counts, ids, located, parts, 0, len(ids), 0, out)
 
-    def pieces(self, counts: Ids, ids: Ids, most: int, located: Located | None = None) -> list[Piece]:
+    def pieces(
+        self, counts: Ids, ids: Ids, most: int, located: Located | None = None, parts: Parts = "large"
+    ) -> list[Piece]:
         """Cuts a `read` into pieces of at most this many values, which must be filled in turn."""
         cuts, first, place = [(0, 0)], 0, 0  # Each cut has the number of ids before it, and that of their values.
         for count, dim in zip(counts.tolist(), self.widths, strict=True):
@@ -91,12 +93,20 @@ class TableReader:
                 cuts.append((first + fitting, place + fitting * dim))
             first, place = first + count, place + count * dim
         return [
-            Piece(end - origin, functools.partial(self._read, counts, ids, located, start, stop, origin))
+            Piece(end - origin, functools.partial(self._read, counts, ids, located, parts, start, stop, origin))
             for (start, origin), (stop, end) in itertools.pairwise([*cuts, (first, place)])
         ]
 
     def _read(
-        self, counts: Ids, ids: Ids, located: Located | None, start: int, stop: int, origin: int, out: Floats
+        self,
+        counts: Ids,
+        ids: Ids,
+        located: Located | None,
+        parts: Parts,
+        start: int,
+        stop: int,
+        origin: int,
+        out: Floats,
     ) -> None:
         found = located.rows if located else np.empty(len(ids), np.int64) if self._may_spill else _NO_ROWS
         cold = None if self._is_plain else np.zeros(len(self._tables), np.bool)
@@ -104,7 +114,7 @@ class TableReader:
         if (count := stop - start) < _FEW_IDS:
             work(start, stop)
         else:
-            in_parts(lambda low, high: work(start + low, start + high), count, 2 * JUMP + len(out) // count, "large")
+            in_parts(lambda low, high: work(start + low, start + high), count, 2 * JUMP + len(out) // count, parts)
         if self._may_spill and cold is not None and cold.any():
             self._read_cold(counts, found, cold, out, slice(start, stop))
         if located:

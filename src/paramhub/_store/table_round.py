@@ -47,7 +47,7 @@ class TableRound:
         self._work, tables = work, len(work)
         if len(weights) and most >= _MANY_IDS and most * threads() > 1.5 * ids:
             in_parts(functools.partial(_list_terms, work, pushes, order, weights), tables, _ID_COST * ids / tables)
-            in_parts(functools.partial(_link_terms, work, tables), SLICES, _ID_COST * ids / SLICES, "few")
+            in_parts(functools.partial(_link_terms, work, tables), SLICES, _ID_COST * ids / SLICES, threads())
             counts = in_parts(functools.partial(_keep_first, work), tables, _ID_COST * ids / tables)
         else:
             counts = in_parts(functools.partial(_group, work, pushes, order, weights), tables, _ID_COST * ids / tables)
