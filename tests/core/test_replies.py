@@ -1,5 +1,6 @@
 """Large replies: their pieces, the memory that those leave from, and the copies that bypass the cache."""
 
+import contextlib
 import os
 import socket
 import time
@@ -20,7 +21,7 @@ from paramhub._store.reading import Piece, TableReader
 from paramhub._store.table import TableShard
 from paramhub._transport import link
 from paramhub._transport.channel import Channel
-from paramhub._transport.memory import ClientMemory, Memory
+from paramhub._transport.memory import Buffer, ClientMemory, Memory
 
 
 @pytest.fixture
@@ -42,28 +43,60 @@ def cut(values, most, rng):
     return [Piece(len(part), lambda out, part=part: np.copyto(out, part)) for part in np.split(values, edges[1:-1])]
 
 
+def pass_on(box, client, outputs, most=PIECE // 4):
+    """Sends outputs in pieces, and returns what a link makes of them."""
+    rng, reader = np.random.default_rng(0), link.Link.__new__(link.Link)
+    reader._channel, reader.shares = client, False
+    request = link.ShardRequest(0, Collect(), outputs=[Buffer(np.empty_like(values)) for values in outputs])
+    parts = [(np.empty(values.nbytes, np.uint8), cut(values, most, rng), True) for values in outputs]
+    with ThreadPoolExecutor(1) as thread:
+        sending = thread.submit(box.send, Reply(streamed=list(range(len(outputs)))), parts)
+        reader.receive(request)
+        sending.result()
+    return [each.array for each in request.outputs]
+
+
 @pytest.mark.parametrize(("nearby", "most"), [(True, 9_000), (True, PIECE // 4), (True, PIECE), (False, PIECE // 4)])
 def test_a_slow_reader_gets_every_piece_as_it_was_made(channels, nearby, most, monkeypatch):
     monkeypatch.setattr(outbox, "is_nearby", lambda _: nearby)
     (server, client), rng = channels, np.random.default_rng(0)
-    box, receive_into = outbox.Outbox(server, lambda piece, out: piece.fill(out)), client.receive_into
+    box, receive_into = outbox.Outbox(server, outbox.Rings(), lambda piece, out: piece.fill(out)), client.receive_into
     monkeypatch.setattr(client, "receive_into", lambda array: (time.sleep(0.002), receive_into(array)))
     replies = [PIECE // 4], [PIECE], [PIECE + 1], [20_001] * 150, [5 * PIECE + 3, 17_000, PIECE - 1], [200_000]
-    with ThreadPoolExecutor(1) as thread, mock.patch("os.sendfile", wraps=os.sendfile) as sendfile:
+    with mock.patch("os.sendfile", wraps=os.sendfile) as sendfile:
         for sizes in replies:
             outputs = [rng.random(size, np.float32) for size in sizes]
-            pieces = [piece for values in outputs for piece in cut(values, most, rng)]
-            stream = link._Stream(client, link.ShardRequest(0, Collect()), Reply(receipts=box.begin(pieces)))
-            sending = thread.submit(box.send, pieces)
-            received = [np.empty_like(values) for values in outputs]
-            for array in received:
-                stream.receive(array, True, None)
-            sending.result()
-            assert all(map(np.array_equal, received, outputs))
+            assert all(map(np.array_equal, pass_on(box, client, outputs, most), outputs))
             client.send_array(np.ones(1, np.uint8))  # No receipt may be left over before the next request.
             server.receive_into(following := np.empty(1, np.uint8))
             assert following == 1
     assert sendfile.called == (nearby and most > 9_000)
+
+
+@pytest.mark.parametrize("cause", ["all in use", "short of memory"])
+def test_a_reply_that_gets_no_ring_is_copied(channels, cause, monkeypatch):
+    (server, client), rings, values = channels, outbox.Rings(), np.arange(2 * PIECE, dtype=np.float32)
+    with contextlib.ExitStack() as others:
+        if cause == "all in use":
+            while others.enter_context(rings.lend(16)):
+                pass
+        else:
+            monkeypatch.setattr(outbox, "_FOR_GROWING", 2**60)
+        (received,) = pass_on(outbox.Outbox(server, rings, lambda piece, out: piece.fill(out)), client, [values])
+    assert np.array_equal(received, values)
+    assert os.fstat(rings.descriptor).st_blocks == 0
+
+
+def test_a_ring_is_kept_for_the_next_reply_unless_its_connection_has_failed(channels):
+    (server, client), rings, values = channels, outbox.Rings(), np.ones(PIECE, np.float32)
+    box = outbox.Outbox(server, rings, lambda piece, out: piece.fill(out))
+    sizes = {(pass_on(box, client, [values]), os.fstat(rings.descriptor).st_blocks)[1] for _ in range(3)}
+    assert len(sizes) == 1
+    assert 0 not in sizes
+    client.close()
+    with pytest.raises(ConnectionError):
+        box.send(Reply(streamed=[0]), [(values.view(np.uint8), [Piece(PIECE, lambda out: None)], True)])
+    assert os.fstat(rings.descriptor).st_blocks == 0
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 12)), min_size=1, max_size=5), st.integers(9, 40))
@@ -98,6 +131,9 @@ def test_a_large_pull_of_tables_and_tensors_gives_each_its_own_values(transport,
             worker.step()
             pulled = worker.pull(*((table, ids) for table in tables), *tensors)
             assert all(np.array_equal(got, step * grad) for got, grad in zip(pulled, grads, strict=True))
+        tensors[0].assign(grads[len(tables)])
+        unaligned = np.zeros(4 * sizes[0] + 1, np.uint8)[1:].view(np.float32)  # as from np.memmap with an offset
+        assert np.array_equal(tensors[0].pull(out=unaligned), grads[len(tables)])
 
 
 @pytest.mark.parametrize("to_zero", [False, True])

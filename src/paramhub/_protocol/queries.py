@@ -292,7 +292,8 @@ class Reply(Struct, array_like=True, omit_defaults=True):
     """Inline outputs follow, but for the skipped ones, and then arrays of the sizes in `extras`.
 
     A `streamed` output is filled while it is sent. If it is in shared memory, a byte follows for each finished piece.
-    Otherwise the client sends a byte for each `PIECE` of such outputs that it has read, until it has sent `receipts`.
+    The client sends `receipts` bytes: one for each `PIECE` of streamed outputs that it has read from the socket, but
+    the last only when it has read them all.
     """
 
     body: Body | None = None

@@ -12,7 +12,6 @@ from paramhub._protocol.queries import INLINE, Attach, Blob, Reply, Request, Sta
 from paramhub._server.fast_path import FastKernel, FastPath
 from paramhub._server.inbox import Blocks, Inboxes
 from paramhub._server.outbox import Outbox
-from paramhub._server.reads import Arrays
 from paramhub._server.running import RunningState
 from paramhub._store.arrays import Bytes
 from paramhub._transport.channel import Channel
@@ -29,7 +28,7 @@ class Connection:
         self._memory: ClientMemory | None = None
         self._blocks = Blocks()
         self._inboxes = Inboxes(self._blocks)
-        self._outbox = Outbox(channel, running.fill)
+        self._outbox = Outbox(channel, running.rings, running.fill)
 
     def serve(self, timeout: float) -> None:
         """Answers until the connection fails with `OSError`, as when the client's host is silent for `timeout`."""
@@ -86,29 +85,12 @@ class Connection:
             reply.extras = [array.nbytes for array in extras]
         skipped = set(reply.skipped) if reply.skipped else ()
         inline = [at for at, (address, _) in enumerate(request.outputs) if address == INLINE and at not in skipped]
-        if reply.streamed:
-            return self._stream(reply, set(inline), outputs, arrays[count:], extras)
-        channel.send(reply, [outputs[at] for at in inline] + extras)
-        return True
-
-    def _stream(self, reply: Reply, inline: set[int], outputs: list[Any], places: list[Bytes], extras: Arrays) -> bool:
-        """The streamed `outputs` are lists of pieces. Those that are not `inline` go to their `places`."""
-        channel, streamed = self._channel, set(reply.streamed)
-        try:
-            reply.receipts = self._outbox.begin([piece for at in streamed & inline for piece in outputs[at]])
-        except MemoryError as error:
-            channel.send(Reply(failure=Failure.of(error), deferred=reply.deferred))
-            return False
-        channel.announce(reply)
-        for at in sorted(streamed | inline):
-            if at not in streamed:
-                channel.send_array(outputs[at])
-            elif at in inline:
-                self._outbox.send(outputs[at])
-            else:
-                self._outbox.share(outputs[at], places[at].view(np.float32))
-        for array in extras:
-            channel.send_array(array)
+        if not reply.streamed:
+            channel.send(reply, [outputs[at] for at in inline] + extras)
+            return True
+        pieces, by_socket = {at: outputs[at] for at in reply.streamed}, set(inline)
+        parts = [(arrays[count + at], pieces.get(at), at in by_socket) for at in sorted(by_socket | pieces.keys())]
+        self._outbox.send(reply, parts + [(array, None, True) for array in extras])
         return True
 
     def _arrays(self, blobs: list[Blob]) -> list[Bytes]:

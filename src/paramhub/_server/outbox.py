@@ -1,73 +1,121 @@
-"""Sends the streamed outputs of a connection's replies, a piece at a time."""
+"""Sends the streamed outputs of replies, a piece at a time."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from paramhub._protocol.queries import PIECE
-from paramhub._store.arrays import Floats
+from paramhub._core import memory
+from paramhub._protocol.queries import PIECE, Reply
+from paramhub._store.arrays import Bytes, Floats
 from paramhub._store.reading import Piece
 from paramhub._transport.channel import Channel
-from paramhub._transport.memory import Buffer, Memory, Region
+from paramhub._transport.memory import Buffer, Memory
 from paramhub._transport.sockets import is_nearby
 
+_RINGS = 4  # of a server, each with up to 12 MB
+_FOR_GROWING = 1 << 28  # A ring grows only while this many bytes are spare.
 # Pieces start on a cache line. The first line stays empty: NumPy's large arrays start 16 bytes into a page, and AMD's
 # processors copy three times as slowly to a place that is just past the source's place in its page.
 _LINE = 16  # values
 _READY = np.zeros(1, np.uint8)
+_NO_ROOM = Buffer(np.empty(0, np.float32))
+
+
+class Rings:
+    """A server's few buffers in a file, from which the system sends pieces without a copy."""
+
+    def __init__(self) -> None:
+        file = Memory(share=True)
+        self.descriptor = file.descriptor
+        self._free = [(file.region(), _NO_ROOM) for _ in range(0 if file.descriptor is None else _RINGS)]
+
+    @contextlib.contextmanager
+    def lend(self, values: int) -> Iterator[Buffer | None]:
+        """Gives None if all are in use, or if memory is short. The client must have read all before the block ends."""
+        try:
+            region, ring = self._free.pop()
+        except IndexError:
+            yield None
+            return
+        try:
+            if len(ring.array) < values and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_GROWING:
+                with contextlib.suppress(MemoryError):
+                    region.used = 0
+                    ring = region.take(values, ring.array.dtype)
+            yield ring.part(0, values) if len(ring.array) >= values else None
+        except BaseException:  # The system may yet send from these pages, so the next reply gets new ones.
+            region.release()
+            ring = _NO_ROOM
+            raise
+        finally:
+            self._free.append((region, ring))
 
 
 class Outbox:
-    """Pieces for a socket are made in a ring in a file, from which the system sends them without a copy.
+    """One connection's streamed replies.
 
-    A place in the ring is free again only once the client has read it, which its receipts or its next request show.
-    There is no file for TLS, which must see the bytes, or for a long path, where receipts would take too long. Each
-    piece is then copied out of the same place.
+    With a ring, each piece is made in its next place, which is free again once the client's receipts have covered it.
+    Without one, each piece is copied to the socket from the same place. That is so for TLS, which must see the bytes,
+    and for a long path, where receipts would take too long.
     """
 
-    def __init__(self, channel: Channel, fill: Callable[[Piece, Floats], None]) -> None:
-        self._channel, self._fill = channel, fill
-        self._region: Region | None = None
-        self._file: int | None = None
-        # For the current reply: its ring with the next place there, and the bytes that are and that may be unread.
-        self._ring, self._at, self._unread, self._window = Buffer(np.empty(0, np.float32)), _LINE, 0, 0
+    def __init__(self, channel: Channel, rings: Rings, fill: Callable[[Piece, Floats], None]) -> None:
+        self._channel, self._rings, self._fill = channel, rings, fill
 
-    def begin(self, pieces: list[Piece]) -> int:
-        """Makes room for a reply that sends these pieces by the socket, and returns its `receipts`.
+    def send(self, reply: Reply, parts: Sequence[tuple[Bytes, list[Piece] | None, bool]]) -> None:
+        """Sends a reply, and then its parts.
 
-        Raises:
-            MemoryError: Nothing has been sent.
+        Args:
+            parts: Each has an array, the pieces that are yet to fill it, and whether it goes by the socket.
         """
-        if not pieces:
-            return 0
-        if not self._region:
-            memory = Memory(share=not self._channel.is_encrypted and is_nearby(self._channel.socket))
-            self._region, self._file = memory.region(), memory.descriptor
-        sizes = [piece.size for piece in pieces]
-        total, largest = sum(sizes), max(sizes)
-        # A receipt may come a `PIECE` late, so a smaller window would leave each side waiting for the other.
-        self._at, self._unread, self._window, self._region.used = _LINE, 0, 4 * largest + 3 * PIECE, 0
-        # Besides the unread pieces, the ring has a gap after each, and one at its end.
-        values = largest if self._file is None else min(total, self._window // 4 + largest) + _LINE * len(pieces)
-        self._ring = self._region.take(_LINE + values, self._ring.array.dtype)
-        return 0 if self._file is None else len(range(self._window, 4 * total, PIECE))
+        streamed = [(array, pieces) for array, pieces, inline in parts if pieces and inline]
+        sizes = [piece.size for _, pieces in streamed for piece in pieces]
+        total, largest = sum(sizes), max(sizes, default=0)
+        window = 4 * largest + 3 * PIECE  # bytes that may be unread; a receipt can come a `PIECE` late
+        # Besides the unread pieces, a ring has a gap after each, and one at its end.
+        values = min(total, window // 4 + largest) + _LINE * (len(sizes) + 1)
+        with self._rings.lend(values) if sizes and self._may_use_ring else contextlib.nullcontext() as ring:
+            reply.receipts = len(range(window, 4 * total, PIECE)) + 1 if ring else 0
+            self._channel.announce(reply)
+            if ring:
+                places = self._places_in(ring, sizes, window)
+            else:
+                spare = max((array for array, _ in streamed), key=len, default=_READY[:0]).view(np.float32)
+                places = (Buffer(spare[:size]) for size in sizes)
+            for array, pieces, inline in parts:
+                if not pieces:
+                    self._channel.send_array(array)
+                elif inline:
+                    for piece in pieces:
+                        self._fill(piece, (place := next(places)).array)
+                        self._channel.send_array(place.sendable(self._rings.descriptor))
+                else:
+                    self._share(pieces, array.view(np.float32))
+            if ring:
+                self._await_receipt()
 
-    def send(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            if self._at + piece.size > len(self._ring.array):
-                self._at = _LINE
-            room = self._ring.part(self._at, self._at + piece.size)
-            if self._file is not None:
-                self._at, self._unread = self._at + piece.size + -piece.size % _LINE, self._unread + room.array.nbytes
-            while self._unread > self._window:
-                self._channel.receive_into(np.empty(1, np.uint8))
-                self._unread -= PIECE
-            self._fill(piece, room.array)
-            self._channel.send_array(room.sendable(self._file))
+    @functools.cached_property
+    def _may_use_ring(self) -> bool:
+        return not self._channel.is_encrypted and is_nearby(self._channel.socket)
 
-    def share(self, pieces: list[Piece], out: Floats) -> None:
+    def _places_in(self, ring: Buffer, sizes: list[int], window: int) -> Iterator[Buffer]:
+        at, unread = _LINE, 0
+        for size in sizes:
+            at, unread = at if at + size <= len(ring.array) else _LINE, unread + 4 * size
+            while unread > window:
+                self._await_receipt()
+                unread -= PIECE
+            yield ring.part(at, at + size)
+            at += size + -size % _LINE
+
+    def _share(self, pieces: list[Piece], out: Floats) -> None:
         """Fills an output in the client's memory, and sends a byte for each piece."""
         for piece in pieces:
             self._fill(piece, out[: piece.size])
             self._channel.send_array(_READY)
             out = out[piece.size :]
+
+    def _await_receipt(self) -> None:
+        self._channel.receive_into(np.empty(1, np.uint8))

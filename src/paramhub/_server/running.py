@@ -19,6 +19,7 @@ from paramhub._protocol.shard_map import ShardMap
 from paramhub._server import reads, snapshots
 from paramhub._server.copying import ReplicaCopier
 from paramhub._server.lock import ReadWriteLock
+from paramhub._server.outbox import Rings
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.read_ahead import ReadAhead
 from paramhub._server.reads import Arrays
@@ -44,6 +45,7 @@ class RunningState:
         self.state = ServerState(
             member.joined, member.recorder, self._accept_code, self._query_master, self._on_host, settings
         )
+        self.rings = Rings()
         self.busy: dict[int, object] = {}  # by thread: the entry, function or snapshot that it is at
         # The threads that are at a read or wait for one. Prefetches count apart, as they may wait for a later round.
         self._readers: tuple[set[int], set[int]] = set(), set()

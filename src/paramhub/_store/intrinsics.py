@@ -75,11 +75,6 @@ class Lanes:
     def store(self, values: Any, data: Any, start: Any) -> None:
         self._builder.store(values, self._address(data, start, values.type), align=1)
 
-    def stream(self, values: Any, data: Any, start: Any) -> None:
-        """Stores a whole cache line past the caches, which spares reading it first."""
-        store = self._builder.store(values, self._address(data, start, values.type), align=4 * _LINE)
-        store.set_metadata("nontemporal", self._builder.module.add_metadata([_I32(1)]))
-
     def store_past_cache(self, values: Any, data: Any, start: Any) -> None:
         store = self._builder.store(values, self._address(data, start, values.type), align=4 * self.count)
         store.set_metadata("nontemporal", self._builder.module.add_metadata([_I32(1)]))
@@ -145,17 +140,6 @@ def add_row(builder: Any, target: Any, at: Any, source: Any, start: Any, width: 
             sums := builder.fadd(before, builder.fmul(lanes.repeat(factor), lanes.load(source, start))), target, at
         )
         check.add(sums)
-    return check.all_finite()
-
-
-@operation(types.boolean, *ROW, *ROW, types.int64, types.boolean)
-def stream_lines(builder: Any, target: Any, at: Any, source: Any, start: Any, width: Any, from_zero: Any) -> Any:
-    check = _FiniteCheck(builder)
-    for lanes in lanes_of(builder, width, (_LINE,)):
-        values = lanes.load(source, start)
-        lanes.stream(builder.select(from_zero, builder.fadd(lanes.type(None), values), values), target, at)
-        check.add(values)
-    builder.fence("seq_cst")
     return check.all_finite()
 
 

@@ -40,7 +40,10 @@ def add(source: Floats, target: Floats, to_zero: bool) -> bool:
 
 @kernel
 def past_cache(source: Floats, target: Floats, to_zero: bool) -> bool:
-    """A copy or, with `to_zero`, `add`. It bypasses the cache, which would first read each line of the target."""
+    """A copy or, with `to_zero`, `add`, to a target that is aligned to four bytes.
+
+    It bypasses the cache, which would first read each line of the target.
+    """
     first = min((64 - int(target.ctypes.data % 64)) % 64 // 4, len(source))
     lines = (len(source) - first) // 16 * 16
     finite: bool = write_lines(target, first, source, first, lines, to_zero)

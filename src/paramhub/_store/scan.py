@@ -45,7 +45,7 @@ class _FrozenTable:
 
     @property
     def set_aside(self) -> int:
-        return self._aside.nbytes
+        return self._aside.spillable_bytes
 
     def next_chunk(self) -> Chunk | None:
         """Rows that have been given are no longer kept, so do not use `matching` as well."""
@@ -142,8 +142,8 @@ class Scan:
 
     @property
     def set_aside(self) -> int:
-        """The bytes of rows that writes have copied."""
-        return sum(each.set_aside for each in self._frozen)
+        """The bytes that writes have copied of the shard's own rows. No round waits for an operand."""
+        return self._frozen[0].set_aside if self._frozen else 0
 
     @property
     def has_failed(self) -> bool:

@@ -113,6 +113,8 @@ class Link:
                 stream.receive(array, inline, request.mirrors.get(number))
             elif inline and number not in skipped:
                 self._channel.receive_into(array)
+        if reply.receipts:
+            self._channel.send_array(_RECEIPT)
         if not reply.extras:
             return reply, []
         extras = [np.empty(size, np.uint8) for size in reply.extras]
@@ -137,10 +139,10 @@ class _Stream:
             piece = array[start : start + step]
             self._channel.receive_into(piece if inline else np.empty(1, np.uint8))
             self._read += piece.nbytes * inline
-            if self._receipts and self._read >= PIECE:
+            if self._receipts > 1 and self._read >= PIECE:
                 self._channel.send_array(_RECEIPT)
                 self._receipts, self._read = self._receipts - 1, self._read - PIECE
-            if mirror is not None and self._is_large:
+            if mirror is not None and self._is_large and mirror.flags.aligned:
                 moves.past_cache(piece, mirror[start : start + step], False)
             elif mirror is not None:
                 mirror[start : start + step] = piece
