@@ -9,8 +9,9 @@ import pytest
 
 import paramhub as ph
 from paramhub._cluster.state import file_in_memory
-from paramhub._coordinator import journal
+from paramhub._coordinator import disk, journal
 from paramhub._coordinator.coordinator import Coordinator
+from paramhub._coordinator.saves import CheckpointPolicy
 from paramhub._coordinator.service import _Service
 from paramhub._coordinator.state import Gone, Reported, Started, State, Tick
 from paramhub._core import limits
@@ -18,6 +19,7 @@ from paramhub._core.errors import Failure
 from paramhub._core.settings import ClusterConfig
 from paramhub._core.spec import TensorSpec
 from paramhub._protocol import control, entries
+from paramhub._protocol.saved import Model, Source
 from paramhub._protocol.shard_map import ServerAddress
 
 PROCESS = control.Process("host", 1)
@@ -33,8 +35,8 @@ class Harness:
         self.state, self.inputs, self.log, self.answers = self.coordinator.state, [], [], {}
         self.on_input, self._calls, self._restarts = lambda input: None, 0, restarts
 
-    def start(self):
-        self.handle(Started(PROCESS))
+    def start(self, resume=None):
+        self.handle(Started(PROCESS, resume))
         self.handle(control.Join(DRIVER, "driver", PROCESS))
         for index in (0, 1):
             self.join_server(index)
@@ -42,6 +44,8 @@ class Harness:
             self.call(DRIVER, control.StartRun(self._restarts))
         for rank, member in enumerate(WORKERS):
             self.join_worker(member, rank)
+        if resume:
+            return self
         self.call(2, control.Declare(TensorSpec("w", (1,), ph.rules.Add()._spec, "sum"), 1, 0))
         self.acknowledge_entries()
         self.log.clear()
@@ -222,3 +226,20 @@ def test_a_call_is_answered_though_its_first_sending_arrives_after_its_second():
     new.send.assert_not_called()
     service.receive(mock.Mock(privileged=False), control.Call((3, 0, 100), barrier))
     assert isinstance(new.send.call_args.args[0], control.Reached)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_checkpoint_is_finished_after_a_server_could_not_resume(fails):
+    cluster = Harness(policy=CheckpointPolicy("/saves", 100, 1, None))
+    cluster.start(resume=(Source("/saves/7", "parts"), Model(7, [7, 7], 2, "parts", [])))
+    call, jobs = cluster.call(WORKERS[0], control.Checkpoint()), []
+    if fails:
+        server = cluster.state.servers.servers[1].member
+        cluster.handle(Reported(server, entries.Done(1, Failure("OutOfMemory", "it is too large"))))
+    while call.id not in cluster.answers:
+        cluster.acknowledge_entries()
+        for number, (job, _) in list(cluster.state.disk.jobs.items()):
+            jobs.append(type(job))
+            cluster.handle(disk.DiskDone(number, parts_folder="new"))
+    assert jobs == [disk.BeginSave, disk.AbandonSave if fails else disk.FinishSave]
+    assert ("could not resume: it is too large" in str(cluster.answers[call.id])) == fails

@@ -292,8 +292,9 @@ class Run:
             member = self.member = Membership(ENDPOINT, "driver")
             member.watcher.on_silence = lambda: self.coordinator_process.end(crash=True)
             member.view.listen(self._on_event)
-            self._train()
-            self._check()
+            if self._has_model():
+                self._train()
+                self._check()
         self.training = False
         if self._is_lost():
             if "last copy" not in self._is_lost():
@@ -301,6 +302,16 @@ class Run:
             self.counts["jobs that lost a last copy"] += 1
             _until(lambda: not (self.busy or world.living("worker") or world.living("server")))
         world.finished = True
+
+    def _has_model(self):
+        """A driver that launches the workers first waits for the resume, as `Cluster` does."""
+        try:
+            if self.resume and self.job.launches_workers:
+                self._call(control.AwaitResume())
+        except ph.OutOfMemory as error:
+            self.note_failure(error, None)
+            return False
+        return True
 
     def _train(self):
         if self.job.launches_workers:

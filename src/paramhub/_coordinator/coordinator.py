@@ -485,6 +485,8 @@ class Coordinator:
             self._saves.answered(pending)
         elif pending.purpose in ("load", "resume"):
             self._loads.answered(pending)
+            if failure := self.state.loads.resume_failure:
+                self._saves.resume_failed(failure)
         elif pending.purpose == "clip":
             if self._run:
                 self._run.measured(pending)

@@ -77,6 +77,7 @@ class SavesState(Struct):
     failures: int = 0  # of the writes in a row that `delta_due` began
     pause: int = 0  # how often `delta_due` is yet to be ignored because of them
     failing: set[str] = set()  # the kinds of save whose last failure has been reported
+    forbidden: Failure | None = None  # why no save may be finished any more
 
 
 class Saves:
@@ -160,6 +161,11 @@ class Saves:
             state.chain, state.chain_written, state.rooted = model.lineage, position, True
         state.deltas = model.lineage.deltas if model.lineage else 0
 
+    def resume_failed(self, failure: Failure) -> None:
+        """A server lacks its part of the model. Until the driver ends the job, no save may replace the whole one."""
+        text = f"nothing is saved, as the cluster could not resume: {failure.text}"
+        self.state.forbidden = Failure("CheckpointError", text)
+
     def map_switched(self) -> None:
         """A new replica does not know what changed before it was copied, so the deltas start anew at a checkpoint."""
         self.state.chain, self.state.rooted = None, False
@@ -207,6 +213,7 @@ class Saves:
             save.stage, save.job = "beginning", self._disk.start(disk.BeginSave(save.path, save.model.parts, root))
         elif save.stage == "writing" and save.written:
             failure, answers = save.written.failure, save.written.answers
+            save.failure = save.failure or self.state.forbidden
             save.again = not save.failure and (
                 not answers.keys() >= set(save.writers) or bool(failure and save.optional)
             )
