@@ -27,6 +27,7 @@ _BATCH, _AHEAD = 4096, 32
 _FEWEST, _SMALL = 64, 2**12  # buckets; the fewest fill one page
 _HASHES = 2**32
 _HASTE = 16  # While the index grows, this many ids move for each new one. More make long steps, and fewer crowd it.
+_FIRST_HASTE = 6  # The first ids move to pages that were never touched, which takes much longer.
 _MOVED = 2**12  # The ids of this many buckets move at a time, so that they stay in the cache.
 
 
@@ -100,8 +101,10 @@ class Index:
                 self._move_down_to(0)
                 self._grow(_buckets_for(count / self._per_bucket))
             if self._frontier:
-                full = self._earlier_buckets * self._per_bucket
-                self._move_down_to(max(_HASHES - _HASHES * _HASTE * (count - full) // full, 0))
+                excess = count / (self._earlier_buckets * self._per_bucket) - 1
+                added = 1 - self._earlier_buckets / self._buckets  # the share of the hashes that go to new pages
+                moved = max(_FIRST_HASTE * excess, added + _HASTE * (excess - added / _FIRST_HASTE))
+                self._move_down_to(max(int(_HASHES * (1 - moved)), 0))
         finally:
             self._describe()
 
