@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import paramhub as ph
 from paramhub._cli import main
+from paramhub._cluster.state import StateFolder
 from paramhub._transport import credentials
 
 PARAMHUB = [sys.executable, "-m", "paramhub"]
@@ -186,6 +188,19 @@ def test_the_first_serve_is_killed_and_started_again_and_the_cluster_resized(ser
         assert (counts.pull(IDS) == 4).all()
     first.terminate()
     assert (first.wait(), replacement.wait()) == (0, 0)
+
+
+def test_a_state_folder_of_another_release_makes_a_new_cluster(serve, monkeypatch, caplog):
+    first = serve("--workers", "1", "--state", "state")
+    with ph.connect(first.address, token()):
+        pass
+    first.kill()
+    for module in "paramhub._cluster.state", "paramhub._coordinator.journal":
+        monkeypatch.setattr(f"{module}.PROTOCOL", 99)
+    with contextlib.closing(StateFolder(Path("state"))) as folder:
+        assert folder.recover(None) is None
+    assert "or release, so a new cluster starts" in caplog.text
+    assert [file.stat().st_size for file in Path("state").glob("journal-*")] == [0, 0]
 
 
 @pytest.mark.slow

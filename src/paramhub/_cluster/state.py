@@ -12,6 +12,7 @@ from paramhub._coordinator.coordinator import Coordinator
 from paramhub._coordinator.journal import Journal
 from paramhub._coordinator.state import State
 from paramhub._transport import memfd
+from paramhub._transport.credentials import PROTOCOL
 
 _log = logging.getLogger("paramhub.serve")
 _LOCK_SECONDS = 3.0  # A killed process may need this long to free its memory, and only then drops its lock.
@@ -25,7 +26,7 @@ def file_in_memory(opened: contextlib.ExitStack) -> int:
 
 
 class StateFolder:
-    """The journal's two files, and a note of the port that the members will call again, and of this boot.
+    """The journal's two files, and a note of the port that the members will call again, and of their origin.
 
     The coordinator inherits the lock with the files, so a new one cannot start while an old one could still write.
     """
@@ -43,33 +44,39 @@ class StateFolder:
 
     def recover(self, first: State) -> int | None:
         """The cluster's port, if the journal is of one that goes on. Otherwise it is emptied, for a new cluster."""
-        try:
-            found = Journal(self.journal).recover()
-        except ValueError as error:
-            raise ValueError(f"{error}; remove {self._path} to start a new cluster") from None
-        port, _, boot = self._note.read_text(errors="replace").partition(" ") if self._note.exists() else ("", "", "")
-        if found:
-            coordinator = Coordinator(state := found[0])
-            for now, input in found[1]:
-                coordinator.handle(input, now)
-            if state.servers.ready and not state.members.lost:
-                if boot == _boot_id() and port.isdecimal():
-                    self._require_same(state, first)
-                    return int(port)
-                # The journal is not synced, so it may lack rounds that the servers have applied.
-                _log.warning("the journal in %s is from another boot or machine, so a new cluster starts", self._path)
+        port, _, origin = self._note.read_text(errors="replace").partition(" ") if self._note.exists() else ("", "", "")
+        if origin == _origin() and port.isdecimal():
+            if (state := self._replay()) and state.servers.ready and not state.members.lost:
+                self._require_same(state, first)
+                return int(port)
+        elif any(os.fstat(file).st_size for file in self.journal):
+            _log.warning(
+                "the journal in %s is from another boot, machine or release, so a new cluster starts", self._path
+            )
         for file in self.journal:
             os.ftruncate(file, 0)
         return None
 
     def keep_port(self, port: int) -> None:
         draft = self._note.with_suffix(".new")
-        draft.write_text(f"{port} {_boot_id()}")
+        draft.write_text(f"{port} {_origin()}")
         draft.replace(self._note)
 
     def close(self) -> None:
         for file in self.journal:
             os.close(file)
+
+    def _replay(self) -> State | None:
+        try:
+            found = Journal(self.journal).recover()
+        except ValueError as error:
+            raise ValueError(f"{error}; remove {self._path} to start a new cluster") from None
+        if not found:
+            return None
+        coordinator = Coordinator(found[0])
+        for now, input in found[1]:
+            coordinator.handle(input, now)
+        return coordinator.state
 
     def _lock(self) -> None:
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -92,5 +99,6 @@ class StateFolder:
                 )
 
 
-def _boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()
+def _origin() -> str:
+    """A journal serves only in its own boot, as it is not synced, and only for processes of its own protocol."""
+    return f"{PROTOCOL} {Path('/proc/sys/kernel/random/boot_id').read_text()}"

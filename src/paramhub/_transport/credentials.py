@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from paramhub._core.errors import AuthenticationError
 from paramhub._transport import tls
 
-PROTOCOL = 6
+PROTOCOL = 7
 _MAGIC = b"paramhub"
 _CALLER, _LISTENER = struct.Struct("<8sH?16s"), struct.Struct("<8sH16s")  # These are the same in every version.
 _LISTENER_FACTS = struct.Struct("<?32s")
