@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +80,6 @@ def test_what_does_not_match_is_refused(worker, shared_cluster):
 
 @pytest.mark.parametrize("kind", ["tables", "tensors"])
 def test_all_operands_are_at_one_round_while_training_goes_on(worker, shared_cluster, tmp_path, kind):
-    from concurrent.futures import ThreadPoolExecutor
-
     ids, ones = np.arange(1500), np.ones((1500, 4096), np.float32)  # Each server has several chunks.
     if kind == "tables":
         pair = [worker.table(name, 4096, ph.rules.Add(), decay=ph.Decay(l2=0.5)) for name in "ab"]
@@ -103,6 +102,31 @@ def test_all_operands_are_at_one_round_while_training_goes_on(worker, shared_clu
         pair[0].compute(ph.functions.nnz)  # Every server has applied the step.
         (tmp_path / "trained").touch()
     assert result.result() == 0
+
+
+def test_no_round_waits_for_a_slow_function_that_has_its_table_as_an_operand(tmp_path):
+    ids = np.arange(4096)
+
+    def declare(worker):
+        for name in "ab":
+            worker.table(name, 1024, ph.rules.Add()).assign(ids, np.ones((4096, 1024), np.float32))
+
+    def train(worker):
+        table = worker.table("b", 1024, ph.rules.Add())
+        for _ in range(2):  # The first round sets 16 MB aside, which is more than a function's own table may.
+            table.push(ids, np.ones((4096, 1024), np.float32))
+            worker.step()
+        return float(table.pull(ids).min())
+
+    with ph.Cluster(workers=1, memory_limit="200MB") as cluster, ThreadPoolExecutor(1) as thread:
+        cluster.run(declare)
+        a, b = cluster["a"], cluster["b"]
+        a.compute(difference_after_a_pause, str(ready(tmp_path / "first")), b)
+        result = thread.submit(a.compute, difference_after_a_pause, str(tmp_path), b)
+        until((tmp_path / "begun").exists)
+        assert cluster.run(train) == [3]
+        (tmp_path / "trained").touch()
+        assert result.result() == 0  # A round that had waited in vain would have cancelled the function.
 
 
 def ready(folder):

@@ -81,7 +81,7 @@ def test_a_reply_that_gets_no_ring_is_copied(channels, cause, monkeypatch):
             while others.enter_context(rings.lend(16)):
                 pass
         else:
-            monkeypatch.setattr(outbox, "_FOR_GROWING", 2**60)
+            monkeypatch.setattr(outbox.memory, "is_plentiful", lambda: False)
         (received,) = pass_on(outbox.Outbox(server, rings, lambda piece, out: piece.fill(out)), client, [values])
     assert np.array_equal(received, values)
     assert os.fstat(rings.descriptor).st_blocks == 0

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import in_threads
 
 import paramhub as ph
+from paramhub._core.cpus import usable_cores
 from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
 from paramhub._store.merge import Merge
@@ -77,10 +78,11 @@ def test_work_in_parts_covers_all_once_and_passes_an_exception_on():
     done, failing = np.zeros(1001), -1
     assert len(in_parts(work, len(done), 2**20)) == 64
     assert len(in_parts(work, len(done), 2**20, 3)) == 3
+    assert len(in_parts(work, len(done), 2**11, "large")) == min(usable_cores(), 7)  # at most one for each grain
     failing = len(done)
     with pytest.raises(ZeroDivisionError):
         in_parts(work, len(done), 2**20)
-    assert (done == 3).all()
+    assert (done == 4).all()
 
 
 def test_a_round_that_is_cut_into_parts_updates_each_row_and_value_once(worker, name):

@@ -65,7 +65,8 @@ class Coordinator:
         self._shared = shared = Shared(config, self.outbox, self._events, *parts)
         self._servers = Servers(state.servers, shared)
         self._migration = Migration(state.migration, shared, self._servers)
-        self._saves, self._loads = Saves(state.saves, shared, self._servers, state.progress), Loads(state.loads, shared)
+        self._loads = Loads(state.loads, shared)
+        self._saves = Saves(state.saves, shared, self._servers, self._loads, state.progress)
         self._set_up = SetUpRecord(state.set_up)
         self._run = state.run and Run(state.run, shared, self._set_up, self._saves)
 
@@ -485,8 +486,6 @@ class Coordinator:
             self._saves.answered(pending)
         elif pending.purpose in ("load", "resume"):
             self._loads.answered(pending)
-            if failure := self.state.loads.resume_failure:
-                self._saves.resume_failed(failure)
         elif pending.purpose == "clip":
             if self._run:
                 self._run.measured(pending)

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 
 from paramhub._checkpoint import folder
 from paramhub._coordinator import disk
+from paramhub._coordinator.loads import Loads
 from paramhub._coordinator.log import PendingEntry
 from paramhub._coordinator.servers import Servers
 from paramhub._coordinator.shared import Shared
@@ -77,12 +78,14 @@ class SavesState(Struct):
     failures: int = 0  # of the writes in a row that `delta_due` began
     pause: int = 0  # how often `delta_due` is yet to be ignored because of them
     failing: set[str] = set()  # the kinds of save whose last failure has been reported
-    forbidden: Failure | None = None  # why no save may be finished any more
 
 
 class Saves:
-    def __init__(self, state: SavesState, shared: Shared, servers: Servers, progress: Callable[[], Progress]) -> None:
-        self.state, self.policy, self._servers, self._progress = state, state.policy, servers, progress
+    def __init__(
+        self, state: SavesState, shared: Shared, servers: Servers, loads: Loads, progress: Callable[[], Progress]
+    ) -> None:
+        self.state, self.policy, self._progress = state, state.policy, progress
+        self._servers, self._loads = servers, loads
         self._outbox, self._members, self._log, self._groups = shared.outbox, shared.members, shared.log, shared.groups
         self._catalog, self._tally, self._disk = shared.catalog, shared.tally, shared.disk
 
@@ -161,11 +164,6 @@ class Saves:
             state.chain, state.chain_written, state.rooted = model.lineage, position, True
         state.deltas = model.lineage.deltas if model.lineage else 0
 
-    def resume_failed(self, failure: Failure) -> None:
-        """A server lacks its part of the model. Until the driver ends the job, no save may replace the whole one."""
-        text = f"nothing is saved, as the cluster could not resume: {failure.text}"
-        self.state.forbidden = Failure("CheckpointError", text)
-
     def map_switched(self) -> None:
         """A new replica does not know what changed before it was copied, so the deltas start anew at a checkpoint."""
         self.state.chain, self.state.rooted = None, False
@@ -213,7 +211,10 @@ class Saves:
             save.stage, save.job = "beginning", self._disk.start(disk.BeginSave(save.path, save.model.parts, root))
         elif save.stage == "writing" and save.written:
             failure, answers = save.written.failure, save.written.answers
-            save.failure = save.failure or self.state.forbidden
+            if not save.failure and (cause := self._loads.state.resume_failure):
+                # A server lacks its part of the model, so no save may replace the whole one.
+                text = f"nothing is saved, as the cluster could not resume: {cause.text}"
+                save.failure = Failure("CheckpointError", text)
             save.again = not save.failure and (
                 not answers.keys() >= set(save.writers) or bool(failure and save.optional)
             )

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from paramhub._core.cpus import cgroup_folders
 
 _SLACK = 16 << 20  # These bytes are left for Python's own objects.
+_PLENTY = 256 << 20  # bytes
 _STACK = 8 << 20  # A thread's stack has this size unless it is set otherwise.
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 _UNLIMITED = 2**60  # Version 1 of cgroups says "no limit" with a number above this.
@@ -46,6 +47,11 @@ def addresses() -> tuple[Spare, int]:
                 used = int(_read("/proc/self/statm").split()[column]) * mmap.PAGESIZE
                 least, mapped = min(least, Spare(limit - used, f"its {name}")), max(mapped, used)
     return least, mapped
+
+
+def is_plentiful() -> bool:
+    """Whether there is room for what only makes a job faster."""
+    return min(resident(), addresses()[0]).bytes > _PLENTY
 
 
 def require(nbytes: int) -> None:

@@ -20,7 +20,6 @@ from paramhub._transport.memory import ClientMemory
 # Compiling stalls the job for seconds. That pays only for a long job whose requests are mostly small ones.
 _WORTH_COMPILING = 1000  # small requests to one server
 _LARGE_REQUEST = 2  # Each large one cancels this many of them.
-_FOR_COMPILING = 1 << 28  # bytes
 _FIRST_READ = 1 << 16  # bytes; what is read of a large request is copied once more
 _MOST_FORMS = 1024
 _ACCEPTED = frame(Reply())
@@ -53,7 +52,7 @@ class FastKernel:
         if self._is_tried or self._missing > 0 or not is_small:
             return
         self._is_tried, has_gil = True, getattr(sys, "_is_gil_enabled", lambda: True)()
-        if has_gil and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_COMPILING:
+        if has_gil and memory.is_plentiful():
             prepared.rehearse()
             self.ready = True
 

@@ -15,7 +15,6 @@ from paramhub._transport.memory import Buffer, Memory
 from paramhub._transport.sockets import is_nearby
 
 _RINGS = 4  # of a server, each with up to 12 MB
-_FOR_GROWING = 1 << 28  # A ring grows only while this many bytes are spare.
 # Pieces start on a cache line. The first line stays empty: NumPy's large arrays start 16 bytes into a page, and AMD's
 # processors copy three times as slowly to a place that is just past the source's place in its page.
 _LINE = 16  # values
@@ -40,7 +39,7 @@ class Rings:
             yield None
             return
         try:
-            if len(ring.array) < values and min(memory.resident(), memory.addresses()[0]).bytes > _FOR_GROWING:
+            if len(ring.array) < values and memory.is_plentiful():
                 with contextlib.suppress(MemoryError):
                     region.used = 0
                     ring = region.take(values, ring.array.dtype)

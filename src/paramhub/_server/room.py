@@ -83,10 +83,8 @@ class Room:
         held: Mapping[int, ParameterStore],
         settled: Mapping[int, int],
     ) -> None:
-        """Raises `OutOfMemory` unless the action fits."""
+        """Measures the memory anew, and raises `OutOfMemory` unless the action fits."""
         with self._lock:
-            if type(action) is not queries.Create and self.admit_quickly(claim, sum(map(len, inputs))):
-                return
             for each in [each for each in self._claims.copy() if each[1] <= settled.get(each[0], 0) or each == claim]:
                 del self._claims[each]
             shards = [shard for parameters in held.values() for shard in parameters.by_name.values()]

@@ -275,8 +275,9 @@ class ServerState:
         self.recorder.count("bytes_in", nbytes)
         if type(action) is not queries.Step and isinstance(action, queries.Compute | queries.Restore | queries.Create):
             self._rewrites[attach.member] = query.number
-        held = {partition: each.parameters for partition, each in self.replicas.items()}
-        self.room.admit(claim, action, inputs, held, self._settled)
+        if type(action) is queries.Create or not self.room.admit_quickly(claim, nbytes):
+            held = {partition: each.parameters for partition, each in self.replicas.items()}
+            self.room.admit(claim, action, inputs, held, self._settled)
         try:
             replica.staged[attach.member, query.number] = stage(replica.parameters, action, inputs, attach.member)
         except MemoryError as error:

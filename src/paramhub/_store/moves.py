@@ -79,6 +79,14 @@ def copy(source: Floats, target: Floats) -> None:
         in_parts(lambda start, stop: np.copyto(target[start:stop], source[start:stop]), len(source), parts="large")
 
 
+def copy_piece(source: Floats, target: Floats, whole: int) -> None:
+    """Copies one piece of a copy of `whole` bytes, in this thread."""
+    if whole > CACHE_BYTES and target.flags.aligned:
+        past_cache(source, target, False)
+    else:
+        target[:] = source
+
+
 def add_to_zero(source: Floats, target: Floats, earlier: int = 0) -> bool:
     """Sets `target` to the bits that a sum from zero would have, and says whether all are finite.
 

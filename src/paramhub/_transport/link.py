@@ -132,7 +132,7 @@ class _Stream:
     def __init__(self, channel: Channel, request: ShardRequest, reply: Reply) -> None:
         self._channel, self._receipts = channel, reply.receipts
         self._read = 0  # bytes by the socket since the last receipt
-        self._is_large = sum(each.nbytes for each in request.mirrors.values()) > moves.CACHE_BYTES
+        self._mirrored = sum(each.nbytes for each in request.mirrors.values())
 
     def receive(self, array: Floats, inline: bool, mirror: Floats | None) -> None:
         for start in range(0, len(array), step := PIECE // 4):
@@ -142,7 +142,5 @@ class _Stream:
             if self._receipts > 1 and self._read >= PIECE:
                 self._channel.send_array(_RECEIPT)
                 self._receipts, self._read = self._receipts - 1, self._read - PIECE
-            if mirror is not None and self._is_large and mirror.flags.aligned:
-                moves.past_cache(piece, mirror[start : start + step], False)
-            elif mirror is not None:
-                mirror[start : start + step] = piece
+            if mirror is not None:
+                moves.copy_piece(piece, mirror[start : start + step], self._mirrored)
