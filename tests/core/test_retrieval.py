@@ -64,7 +64,8 @@ def test_a_sample_is_uniform_and_the_same_on_any_servers(shared_cluster, worker,
     assert table.sample(0).shape == (0,)
 
 
-def test_the_windows_of_an_index_have_their_ids_while_it_grows():
+def test_the_windows_of_an_index_have_their_ids_while_it_grows(monkeypatch):
+    monkeypatch.setattr("paramhub._store.index._MOVED", 8)  # Otherwise a small index grows at once.
     rng, index = np.random.default_rng(0), Index()
     for _ in range(1000):
         index.add(rng.integers(2**62, size=6))

@@ -49,7 +49,8 @@ def test_the_index_agrees_with_a_dict(batches, random):
         assert index.ids.tolist() == sorted(expected, key=expected.get)
 
 
-def test_an_index_finds_every_id_while_it_grows_and_ids_leave():
+def test_an_index_finds_every_id_while_it_grows_and_ids_leave(monkeypatch):
+    monkeypatch.setattr("paramhub._store.index._MOVED", 8)  # Otherwise a small index grows at once.
     rng, index, expected, growing = np.random.default_rng(0), Index(), {}, 0
     for _ in range(1500):
         new = rng.integers(-(2**63), 2**63 - 1, rng.integers(1, 16))

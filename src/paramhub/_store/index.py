@@ -7,7 +7,7 @@ the data.
 
 The index grows in place and a little at a time, so no step waits for all of it. An id's home bucket rises with its
 hash. While the index grows, the hashes from `frontier` up are spread over all `buckets`, and the lower ones still over
-the `earlier_buckets`. Each new id moves the frontier down, with the ids that it passes.
+the `earlier_buckets`. New ids move the frontier down, with the ids that it passes.
 """
 
 import math
@@ -57,10 +57,8 @@ class Index:
 
     @property
     def capacity(self) -> int:
-        """The rows that fit before the index must grow."""
-        return min(
-            len(self._ids.array), 0 if self._frontier else self._buckets * self._per_bucket, limits.ROWS_PER_SHARD
-        )
+        """The rows that fit before the index must grow, or move more ids."""
+        return min(len(self._ids.array), self._fitting, limits.ROWS_PER_SHARD)
 
     @property
     def ids(self) -> Ids:
@@ -97,14 +95,11 @@ class Index:
             raise MemoryError(f"a server holds at most {limits.ROWS_PER_SHARD:,} rows of a table")
         try:
             self._ids.reserve(count)
-            if count > self._buckets * self._per_bucket:
-                self._move_down_to(0)
-                self._grow(_buckets_for(count / self._per_bucket))
-            if self._frontier:
-                excess = count / (self._earlier_buckets * self._per_bucket) - 1
-                added = 1 - self._earlier_buckets / self._buckets  # the share of the hashes that go to new pages
-                moved = max(_FIRST_HASTE * excess, added + _HASTE * (excess - added / _FIRST_HASTE))
-                self._move_down_to(max(int(_HASHES * (1 - moved)), 0))
+            while count > self._fitting:
+                if self._frontier:
+                    self._move(max(self._frontier - _HASHES * _MOVED // self._earlier_buckets, 0), self._buckets)
+                else:
+                    self._grow(_buckets_for(count / self._per_bucket))
         finally:
             self._describe()
 
@@ -143,6 +138,16 @@ class Index:
         """Ids in a bucket, on average, before the index grows."""
         return 3 if self.churns else 4
 
+    @property
+    def _fitting(self) -> int:
+        """The ids that the buckets may hold while the frontier stays where it is."""
+        if not self._frontier:
+            return self._buckets * self._per_bucket
+        moved = 1 - self._frontier / _HASHES
+        to_new_pages = min(moved, 1 - self._earlier_buckets / self._buckets)
+        excess = to_new_pages / _FIRST_HASTE + (moved - to_new_pages) / _HASTE
+        return int(self._earlier_buckets * self._per_bucket * (1 + excess))
+
     def _enter(self, rows: Ids, ids: Ids) -> None:
         self._ids.array[rows] = ids
         self._descriptor["moves"] += 1
@@ -162,10 +167,6 @@ class Index:
         self._earlier_buckets, self._frontier = self._buckets, _HASHES
         self._describe()
         self._move(min(first * _HASHES // self._buckets, _HASHES - 1), buckets)
-
-    def _move_down_to(self, frontier: int) -> None:
-        while self._frontier > frontier:
-            self._move(max(self._frontier - _HASHES * _MOVED // self._earlier_buckets, frontier), self._buckets)
 
     def _move(self, frontier: int, buckets: int) -> None:
         ids, rows = _take_out(self._address, frontier)
