@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from paramhub._client.uploader import Targets, Uploader
-from paramhub._core.cpus import on_this_core
 from paramhub._core.errors import ClusterLost, Error, Failure
 from paramhub._protocol import control
 from paramhub._protocol.queries import Attach
@@ -44,7 +43,6 @@ class Links:
         self._links: dict[Route, Link] = {}
         self.shares_memory = False  # whether any server so far was on this host
         self.has_remote_servers = False  # and whether any was not
-        self.keeps_core = False  # whether to wait `on_this_core`
         self._failing_since: dict[int, float] = {}
         self._probes: dict[int, _Probe] = {}  # by failing server
         self.own = range(0)  # the partitions that get this client's steps
@@ -99,9 +97,6 @@ class Links:
             raise
 
     def receive(self, sent: Sent) -> list[Response]:
-        return on_this_core(self._receive, sent) if self.keeps_core else self._receive(sent)
-
-    def _receive(self, sent: Sent) -> list[Response]:
         links, responses, outdated = self._links, [], False
         try:
             for route, request in sent:

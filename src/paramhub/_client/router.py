@@ -55,15 +55,6 @@ class Router:
     def has_remote_servers(self) -> bool:
         return self._links.has_remote_servers
 
-    @property
-    def keeps_core(self) -> bool:
-        """Whether this client waits `on_this_core`."""
-        return self._links.keeps_core
-
-    @keeps_core.setter
-    def keeps_core(self, wanted: bool) -> None:
-        self._links.keeps_core = wanted
-
     def catch_up(self) -> None:
         """Makes the next request see the latest round. A worker needs to see only its own last step."""
         if not self.is_worker:

@@ -1,7 +1,6 @@
 """A worker's steps. Each gathers pulls and pushes, and ends on the one path of stage, commit and apply."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,7 +17,6 @@ from paramhub._client.rounded_pushes import Residuals
 from paramhub._client.step_buffer import RoutedSums, StepBuffer
 from paramhub._client.tasks import TaskLoops
 from paramhub._client.timer import PhaseTimer
-from paramhub._core.cpus import on_this_core
 from paramhub._core.errors import CheckpointError, ClusterLost, JournalFull, OutOfMemory
 from paramhub._core.spec import Change, Spec, TensorSpec
 from paramhub._protocol import control, queries
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 # After one of these it is known what became of a call, so the worker can go on.
 _REFUSALS = (Outdated, KeyError, ValueError, JournalFull, CheckpointError, OutOfMemory)
-_WORTH_A_CORE = 0.002  # seconds of computing in a step
 
 
 class Stepper:
@@ -68,7 +65,6 @@ class Stepper:
         with self._router.lock:
             self._begin()
             self._prefetcher.pull(plans, tensors)
-            self._router.keeps_core = False
             seconds = self.timer.end("worker.pull")
             for plan in plans:
                 self._traffic.count(plan.tables, plan.merge.counts if plan.merge else plan.sizes, seconds / len(plans))
@@ -123,9 +119,6 @@ class Stepper:
         with self._router.lock:
             self._member.view.check()
             self.timer.begin()
-            is_long, self.timer.computed = self.timer.computed > _WORTH_A_CORE, 0
-            # From a long step's end to the next pull, workers beside a server wake together. So they keep their cores.
-            self._router.keeps_core = is_long and self._router.shares_memory and self._member.config.workers > 1
             buffer, done, steps = self._buffer, self.tasks.done(), self.steps
             names = list(buffer.names) if weight else []
             requests, applied, masker = list[ShardRequest](), False, None
@@ -303,8 +296,7 @@ class Stepper:
     def _wait(self, command: control.WorkerCommand, meanwhile: Callable[[], None] | None = None) -> control.Reached:
         """Makes a call that waits for other workers."""
         try:
-            call = functools.partial(self._member.call, command, control.Reached, meanwhile)
-            return self._router.position.note(on_this_core(call) if self._router.keeps_core else call())
+            return self._router.position.note(self._member.call(command, control.Reached, meanwhile))
         except ClusterLost as lost:
             self._member.close(str(lost))
             raise

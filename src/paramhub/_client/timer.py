@@ -14,10 +14,9 @@ class PhaseTimer:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._since, self._ignored = recorder, perf_counter(), 0
-        self.computed = 0.0  # seconds, since the caller last set it to 0
 
     def begin(self) -> None:
-        self.computed += self.end("worker.compute")
+        self.end("worker.compute")
 
     def end(self, key: Key) -> float:
         """Records the time since the last `begin` or `end` under `key`, and returns it."""

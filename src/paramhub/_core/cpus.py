@@ -1,41 +1,16 @@
-"""How many cores this process can keep busy, and which of them a thread runs on."""
+"""How many cores this process can keep busy."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import ParamSpec, TypeVar
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_current_core = ctypes.PyDLL(None).sched_getcpu
-_EVERY_CORE = range(os.cpu_count() or 1)
 
 
 def usable_cores() -> int:
     """The cores that it may run on, or fewer under a cgroup's CPU quota, as in `docker run --cpus` or Kubernetes."""
     return min([len(os.sched_getaffinity(0)), *_quota_cores(Path("/"))])
-
-
-def on_this_core(wait: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Calls a function that sleeps, and has this thread wake on its present core. It must start no lasting thread.
-
-    Linux tends to wake a thread on its waker's core. Workers that one server wakes then share a core until the
-    scheduler's next tick, while another is idle.
-    """
-    allowed = os.sched_getaffinity(0)
-    try:
-        with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse these calls.
-            os.sched_setaffinity(0, (_current_core(),))
-        return wait(*args, **kwargs)
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, _EVERY_CORE)  # A thread that only its cgroup had limited goes on following that.
-            if os.sched_getaffinity(0) != allowed:
-                os.sched_setaffinity(0, allowed)
 
 
 @functools.cache
