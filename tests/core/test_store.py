@@ -1,6 +1,8 @@
 """The hash index, merging and eviction, against dictionaries."""
 
 import collections
+import os
+import queue
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support import in_threads
 
 import paramhub as ph
 from paramhub._core.cpus import usable_cores
+from paramhub._store import cores
 from paramhub._store.cores import in_parts
 from paramhub._store.index import Index
 from paramhub._store.merge import Merge
@@ -69,6 +72,20 @@ def test_a_large_index_keeps_every_id():
         index.add(batch)
     assert np.array_equal(index.find(ids)[0], np.arange(len(ids)))
     assert index.find(ids + 1)[1] == len(ids)
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+def test_the_first_helper_keeps_off_the_callers_core_and_the_caller_stays_free(monkeypatch):
+    helpers, allowed, found = cores._Helpers(), os.sched_getaffinity(0), queue.SimpleQueue()
+
+    def take():
+        found.put(os.sched_getaffinity(0))
+        raise IndexError
+
+    for core in sorted(allowed)[:2]:
+        monkeypatch.setattr(cores, "_current_core", lambda core=core: core)
+        helpers.offer(take, 1)
+        assert (found.get(), os.sched_getaffinity(0)) == (allowed - {core}, allowed)
 
 
 def test_work_in_parts_covers_all_once_and_passes_an_exception_on():

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import contextlib
+import ctypes
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ _GRAIN = 1 << 18  # A part pays off from this many consecutive values on.
 _LARGE_PART, _MOST_PARTS = 8 * _GRAIN, 64
 SLICES = 64  # Some passes cut each parameter into this many slices, and a part is the same range of them in all.
 JUMP = 64  # A jump to a random row takes as long as this many consecutive values.
+_current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 def in_parts(work: Callable[[int, int], _T], count: int, values_each: float = 1, parts: Parts = "fixed") -> list[_T]:
@@ -100,16 +102,29 @@ class _Helpers:
 
     def __init__(self) -> None:
         self._offers: queue.SimpleQueue[Callable[[], _Part[Any]]] = queue.SimpleQueue()
-        self._started = 0
+        self._started: list[int] = []  # their ids in the system
+        self._avoided = -1  # the core that the first of them may not use
 
     def offer(self, take: Callable[[], _Part[Any]], wanted: int) -> None:
         with contextlib.suppress(RuntimeError):  # An update must still be applied if no more threads can be started.
-            while self._started < wanted:
+            while len(self._started) < wanted:
                 memory.require_for_thread()
-                threading.Thread(target=self._help, name="paramhub helper", daemon=True).start()
-                self._started += 1
-        for _ in range(min(wanted, self._started)):
+                (thread := threading.Thread(target=self._help, name="paramhub helper", daemon=True)).start()
+                self._started.append(thread.native_id or 0)
+        if wanted and self._started:
+            self._keep_apart()
+        for _ in range(min(wanted, len(self._started))):
             self._offers.put(take)
+
+    def _keep_apart(self) -> None:
+        """Keeps the first helper off the caller's core. Among many helpers, the place of one matters little.
+
+        On a busy host, Linux often wakes a thread on its waker's core, and leaves it there while another core is idle.
+        """
+        if (core := _current_core()) != self._avoided:
+            self._avoided = core
+            with contextlib.suppress(OSError):  # A sandbox may refuse this, or no other core may be allowed any more.
+                os.sched_setaffinity(self._started[0], os.sched_getaffinity(0) - {core})
 
     def _help(self) -> None:
         while True:
