@@ -119,7 +119,9 @@ def read(
     reply, extras, number = Reply(found), [], 0
     if len(inputs) != len(query.sections) or len(outputs) != len(inputs) + len(query.tensors):
         raise ValueError("a read must have ids for each section, and an output for each section and tensor")
-    is_large = sum(map(len, outputs)) > WORTH_STREAMING
+    # Rows that go to the client's own memory never come in pieces.
+    shared_rows = sum(size for address, size in request.outputs[: len(inputs)] if address != INLINE)
+    is_large = sum(map(len, outputs)) - shared_rows > WORTH_STREAMING
     parts: Parts = "large" if readers == 1 else max(threads() // readers, 1)
     for section in query.sections:
         reader = parameters.reader(section.names, section.zeros)
