@@ -233,6 +233,24 @@ def test_a_damaged_message_has_the_same_outcome_on_both_paths(shares):
     assert 10 < answered < 140
 
 
+@pytest.mark.parametrize("shares", [False, True], ids=["by socket", "shared memory"])
+def test_a_large_gradient_is_left_to_the_general_path_only_if_it_must_be_copied(shares):
+    grad = np.random.default_rng(0).standard_normal(200_000, np.float32)
+
+    def client():
+        yield from practised(server)
+        yield from server.create(TensorSpec("w", grad.shape, ph.rules.Add()._spec, "sum"))
+        for _ in range(4):
+            before, step = server.general, queries.Step([Section(("w",), bytes(8))])
+            yield from server.ask(queries.Stage(number := next(server.numbers), step), [IDS[:0], grad])
+            server.finish_round(number)
+        assert server.general - before == (not shares)
+
+    server = Server(fast=True, shares=shares)
+    assert server.run(client())
+    assert np.array_equal(server.state.replicas[0].parameters.get("w").values, 1 + grad + grad + grad + grad)
+
+
 @pytest.mark.parametrize("cause", ["position", "own step", "writer"])
 def test_a_prepared_read_waits_as_any_other(cause):
     def client():

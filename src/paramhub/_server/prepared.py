@@ -8,10 +8,10 @@ import numpy as np
 
 from paramhub._core.jit import brief_kernel, inline_with_arrays
 from paramhub._protocol import queries
-from paramhub._protocol.queries import FULL, UNCHANGED
+from paramhub._protocol.queries import FULL, INLINE, UNCHANGED
 from paramhub._server.parameters import ParameterStore
 from paramhub._server.reads import WORTH_KEEPING
-from paramhub._server.scanning import BLOB, MOST_BYTES, SCAN_FIELDS, scan_request, write_values
+from paramhub._server.scanning import BLOB, MOST_BYTES, MOST_SHARED, SCAN_FIELDS, scan_request, write_values
 from paramhub._store.arrays import Bytes, Ids
 from paramhub._store.descriptor import Record, Records, floats_at, ids_at, record_type, table_at, tensor_at
 from paramhub._store.intrinsics import array_at, copy_row, empty, zeros
@@ -68,8 +68,10 @@ def prepare(
 def is_small(request: queries.Request, query: queries.Read | queries.Step) -> bool:
     """Whether the kernel takes arrays of these sizes. A step's inputs are ids and gradients by turns."""
     ids = request.inputs[:: 2 if isinstance(query, queries.Step) else 1]
-    total = sum(size for _, size in request.inputs + request.outputs)
-    return total <= MOST_BYTES and all(size < 8 * _MOST_IDS for _, size in ids)
+    if any(size >= 8 * _MOST_IDS for _, size in ids):
+        return False
+    shared = sum(size for address, size in request.inputs if address != INLINE)
+    return sum(size for _, size in request.inputs + request.outputs) - shared <= MOST_BYTES and shared <= MOST_SHARED
 
 
 def rehearse() -> None:

@@ -12,7 +12,8 @@ from paramhub._store.descriptor import Record, record_type
 from paramhub._store.intrinsics import array_at
 from paramhub._transport.memory import REGION_BITS
 
-MOST_BYTES = WORTH_STREAMING  # in all arrays of a request
+MOST_BYTES = WORTH_STREAMING  # in the arrays of a request that are copied: its outputs, and what comes by the socket
+MOST_SHARED = 1 << 30  # bytes of its inputs in shared memory, which stay where they are
 MOST_HEADER = 1 << 14  # bytes of its message. A token takes three bytes in a form, and gives at most one number.
 
 BLOB = record_type("at", "size", "inline")  # An output that goes by the socket has no address.
@@ -46,12 +47,15 @@ def scan_request(scan: Record, have: int) -> int:
     at = _scan_blobs(scan, _scan_query(scan, at, end), end)
     scan.inputs = scan.blobs
     kind, key, at = _token(_scan_blobs(scan, at, end), end)
-    blobs, total = array_at(scan.blobs_at, 0, BLOB), 0
+    blobs, total, shared = array_at(scan.blobs_at, 0, BLOB), 0, 0
     for k in range(scan.blobs):
         if blobs[k].inline and k < scan.inputs:
             blobs[k].at, size = scan.request_at + size, size + blobs[k].size
+        elif k < scan.inputs:
+            shared += blobs[k].size
         total += blobs[k].size
-    return size if kind == _BINARY and not key and at == end and total <= MOST_BYTES else 0
+    is_small = total - shared <= MOST_BYTES and shared <= MOST_SHARED
+    return size if kind == _BINARY and not key and at == end and is_small else 0
 
 
 @inline
@@ -90,7 +94,7 @@ def _scan_blobs(scan: Record, at: int, end: int) -> int:
         address_kind, address, at = _token(at, end)
         size_kind, size, at = _token(at, end)
         is_pair = kind == _ARRAY and fields == 2 and address_kind == _INTEGER and size_kind == _INTEGER
-        if not is_pair or size % 4 or not 0 <= size <= MOST_BYTES:
+        if not is_pair or size % 4 or not 0 <= size <= MOST_SHARED:
             return end
         blob, scan.blobs = array_at(scan.blobs_at, 0, BLOB)[scan.blobs], scan.blobs + 1
         blob.at, blob.size, blob.inline = _find(scan, address, size), size, address == INLINE
