@@ -47,9 +47,10 @@ def execute(job, seed, faults, trace=False, earlier=None):
 
 @functools.lru_cache(maxsize=1)
 def undisturbed(job):
-    """What the job learns on one server, with no fault, no spilling and no exact prefetch."""
+    """What the job learns on one server, with no fault, no spilling, no pieces and no exact prefetch."""
     prefetch = job.prefetch.replace("exact", "")
-    plain = dataclasses.replace(job, servers=1, replicas=1, saves="", prefetch=prefetch, memory_limit=None)
+    simpler = {"servers": 1, "replicas": 1, "saves": "", "memory_limit": None, "in_pieces": False}
+    plain = dataclasses.replace(job, prefetch=prefetch, **simpler)
     return learned(execute(plain, job.seed, faults=False))
 
 

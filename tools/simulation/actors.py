@@ -18,7 +18,7 @@ from paramhub._client.router import Router
 from paramhub._client.session import Session
 from paramhub._core.errors import BarrierInDoubt, JournalFull
 from paramhub._protocol import control
-from simulation.reference import TOTAL, Intent
+from simulation.reference import TOTAL, Intent, whole
 from simulation.scheduler import Violation, sleep, world
 
 IDS = range(8)
@@ -85,7 +85,9 @@ class Actor:
     def check(self, ids, arrays, since):
         if self.run.config.server_groups == 1:  # Otherwise a group's values lag behind the sum of all steps.
             keys = [*ids, TOTAL][: len(ids) + len(arrays) - 1]
-            self.reference.check_read(keys, [value for array in arrays for value in array.ravel().tolist()], since)
+            self.reference.check_read(
+                keys, [whole(value) for array in arrays for value in array.ravel().tolist()], since
+            )
 
 
 class Operator(Actor):
@@ -134,6 +136,7 @@ class Trainer(Actor):
         super().__init__(run)
         self.process, self.waits, self.point = world.process, False, ()  # It `waits` for the other workers.
         self._worker, job, run.trainers[worker.rank] = worker, run.job, self
+        self._is_alone = False  # Its last step was refused, as no other worker had a masked push.
         self._hinted = None  # The position that a stale prefetch must include.
         self._made, self._first_step = collections.Counter(), worker.steps
         if worker.restarted != bool(run.resume or run.joined[worker.rank][0] != self.process.pid):
@@ -143,10 +146,11 @@ class Trainer(Actor):
             self._ledger = self._declare(worker.table, "ledger", 1, ADD, **limits)
         except ValueError:  # The driver has changed the limits.
             self._ledger = worker.table("ledger")
-        self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD)
+        secure = {"secure": True, "secure_range": 256} if job.secure else {}
+        self._total = job.has_total and self._declare(worker.tensor, TOTAL, [0], ADD, **secure)
         if job.learns:
             options = limits | {"max_rows": job.max_rows, "bits": job.table_bits, "dtype": job.dtype}
-            self._rows = self._declare(worker.table, "rows", 2, ADAM, INITIAL, **options)
+            self._rows = self._declare(worker.table, "rows", 2, ADAM, INITIAL, decay=job.decay, **options)
             self._dense = self._declare(worker.tensor, "dense", np.ones(job.tensor_size), ADAM, bits=job.tensor_bits)
 
     @property
@@ -300,7 +304,8 @@ class Trainer(Actor):
         self._compute(0.05)
         amounts = {key: world.rng.randrange(1, 1000) for key in ids}
         self._ledger.push(ids, np.array([[amounts[key]] for key in ids], np.float32))
-        if self._total:
+        is_alone, self._is_alone = self._is_alone, False
+        if self._total and not (job.secure and (is_alone or world.rng.random() < 0.1)):
             amounts[TOTAL] = batch + 1
             self._total.push([batch + 1])
         if learned:
@@ -316,5 +321,15 @@ class Trainer(Actor):
         if job.changes_counters and (chance := world.rng.random()) < 0.07:
             self.change(self._ledger, self._total) if chance < 0.05 else self._use_scratch()
         clip = control.Clip(1.0, ["rows", "dense"]) if job.clips and job.learns else None
-        self.attempt(Intent("step", amounts, work), self._waiting, WorkerAdapter(worker).step, 1.0, clip)
+        if job.in_pieces:
+            self._compute(0.02)  # Uploads leave meanwhile.
+        try:
+            applied = self.attempt(Intent("step", amounts, work), self._waiting, WorkerAdapter(worker).step, 1.0, clip)
+        except ValueError as error:
+            if "needs at least two workers" not in str(error) or self.reference.intents[self.process.pid].position:
+                raise
+            self._is_alone = True
+            return
+        if job.secure and TOTAL in amounts:
+            self.run.counts["masked steps" if applied else "masked steps dropped"] += 1
         self.run.counts["clipped steps"] += bool(clip)

@@ -1,7 +1,7 @@
 """What must hold of the servers' replicas when a job has ended, and of every save."""
 
 from paramhub._store.snapshot import Snapshot
-from simulation.reference import TOTAL
+from simulation.reference import TOTAL, whole
 from simulation.scheduler import Violation
 
 
@@ -34,7 +34,7 @@ def _items(name, part):
 def counters(found):
     """The part of `contents` that the reference follows."""
     values = {key[2]: value[0][0] for key, value in found.items() if key[:2] == ("ledger", "row")}
-    return values | ({TOTAL: total[0]} if any(total := found.get((TOTAL, "values"), ())) else {})
+    return values | ({TOTAL: whole(total[0])} if any(total := found.get((TOTAL, "values"), ())) else {})
 
 
 def require_equal(found, expected, what):

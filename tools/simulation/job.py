@@ -1,7 +1,7 @@
 """The settings of a small training job, drawn from a seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import paramhub as ph
 
@@ -42,6 +42,9 @@ class Job:
     saves: str  # "", "checkpoints" or "deltas".
     dtype: str
     memory_limit: int | None  # Servers spill past it. At 1, only the rows of staged steps stay in memory.
+    secure: bool  # Most pushes to the tensor "total" are masked.
+    decay: ph.Decay | None
+    in_pieces: bool  # The tensor "dense" is uploaded and streamed.
 
     @classmethod
     def draw(cls, seed):
@@ -49,7 +52,7 @@ class Job:
         sync = SYNC_MODES[seed % len(SYNC_MODES)]
         grouped, long = getattr(sync, "server_groups", 1) > 1, choice((False,) * 4 + (True,))
         servers = choice((1, 2, 2, 2, 2, 3, 3) if long else (1, 1, 2, 2, 2, 2))
-        return cls(
+        job = cls(
             seed,
             sync,
             long,
@@ -77,7 +80,13 @@ class Job:
             saves=choice(("", "", "", "checkpoints", "deltas")),
             dtype=choice(("float32", "float32", "bfloat16", "float16")),
             memory_limit=choice((None, None, None, 1, 1, 16_800)),
+            secure=choice((False, False, sync == ph.BSP())),
+            decay=choice((None, None, ph.Decay(l2=0.1, l1=0.01))),
+            in_pieces=choice((False, False, True)),
         )
+        if job.secure:
+            job = replace(job, has_total=True, workers=choice((2, 3, 3, 4)))
+        return replace(job, tensor_size=16384 + 3) if job.in_pieces else job
 
     @property
     def task_count(self):
@@ -91,7 +100,7 @@ class Job:
 
     @property
     def drops_steps(self):
-        return bool(getattr(self.sync, "backups", 0)) or getattr(self.sync, "max_lag", None) is not None
+        return self.secure or bool(getattr(self.sync, "backups", 0)) or getattr(self.sync, "max_lag", None) is not None
 
     @property
     def changes_counters(self):
@@ -107,4 +116,4 @@ class Job:
 
     @property
     def _is_repeatable(self):
-        return self.learns and self.sync == ph.BSP() and not self.max_rows
+        return self.learns and self.sync == ph.BSP() and not (self.max_rows or self.secure)

@@ -14,6 +14,11 @@ DRIVER = 1  # As a member.
 TOTAL = "total"  # The tensor's name, and its key beside the ids of the table "ledger".
 
 
+def whole(value):
+    """A counter's value. A masked sum may differ from it by a little."""
+    return round(value, 1)
+
+
 @dataclass
 class Intent:
     """What a process has begun: a "step", "assign", "delete", "double", "limits", "load", or any "other" change."""

@@ -20,7 +20,7 @@ from paramhub._server.service import Server
 from paramhub._transport.credentials import Credentials
 from paramhub._transport.endpoint import Endpoint
 from paramhub._transport.membership import Membership
-from simulation import checks
+from simulation import checks, system
 from simulation.actors import Bug, Operator, Trainer
 from simulation.disk import Disk
 from simulation.network import Listener
@@ -53,6 +53,7 @@ class Run:
     def __init__(self, job, earlier=None):
         """It resumes from the checkpoints of an `earlier` run of the job, if that has left any."""
         self.job, world.run_under_way = job, self
+        system.use_small_pieces(job.in_pieces)
         memory = MemorySettings(job.memory_limit, tempfile.gettempdir() if job.memory_limit else None)
         arguments = job.workers, job.servers, job.sync, job.seed, "tcp", TIMEOUT, None, job.replicas
         self.config = ClusterConfig(*arguments, memory=memory)

@@ -159,7 +159,11 @@ class Thread:
         self._target, self._args = target, args
 
     def start(self):
-        world.process.start(self._target, *self._args, delay=world.rng.random() * 1e-3)
+        world.process.start(self._run, delay=world.rng.random() * 1e-3)
+
+    def _run(self):
+        getcurrent().thread = self
+        self._target(*self._args)
 
 
 class Lock:
@@ -195,12 +199,14 @@ class Condition:
         self._lock.release()
 
     def wait(self, timeout=None):
-        lock = self._lock
+        lock, began = self._lock, world.now
         depth, lock.depth = lock.depth, 1
         lock.release()
         block(self._waiters, timeout)
+        is_in_time = timeout is None or world.now < began + timeout
         lock.acquire()
         lock.depth = depth
+        return is_in_time
 
     def wait_for(self, condition, timeout=None):
         deadline = None if timeout is None else world.now + timeout
