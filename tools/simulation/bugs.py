@@ -1,13 +1,17 @@
-"""Bugs to plant on purpose, which show that the simulation can fail. None of them shows in a run without faults."""
+"""Bugs to plant on purpose, which show that the simulation can fail."""
 
 from unittest import mock
+
+from msgspec import structs
 
 from paramhub._client import links, prefetch
 from paramhub._coordinator.barriers import Barriers
 from paramhub._coordinator.members import Members
+from paramhub._coordinator.secure import SecureRounds
 from paramhub._coordinator.set_up import SetUpRecord
 from paramhub._coordinator.task_scheduler import TaskScheduler
 from paramhub._server.copying import ReplicaCopier
+from paramhub._store.tensor import TensorShard
 
 
 def repeated_call():
@@ -69,5 +73,22 @@ def no_probe():
     return mock.patch.object(links.Links, "_probe_others", assume_reached)
 
 
+def masks_left():
+    """The masks that the others share with a worker that has died stay in a secure round's sum."""
+    unmasking = SecureRounds._unmasking
+
+    def only_own_masks(self, cohort, included):
+        found = unmasking(self, cohort, included)
+        return [structs.replace(each, streams=each.streams[: len(included)]) for each in found]
+
+    return mock.patch.object(SecureRounds, "_unmasking", only_own_masks)
+
+
+def early_piece():
+    """A piece of a reply leaves before the round has reached it."""
+    return mock.patch.object(TensorShard, "finish_round", lambda self, start, stop: None)
+
+
 _ALL = repeated_call, no_catch_up, lost_tasks, forgotten_set_up, kept_points, no_lease, no_probe
+_ALL += masks_left, early_piece
 BUGS = {bug.__name__: bug for bug in _ALL}

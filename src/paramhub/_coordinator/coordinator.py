@@ -6,11 +6,13 @@ from paramhub._checkpoint import folder
 from paramhub._coordinator import disk
 from paramhub._coordinator.barriers import BarriersState
 from paramhub._coordinator.catalog import Catalog
+from paramhub._coordinator.changes import Changes
 from paramhub._coordinator.disk_queue import DiskQueue
 from paramhub._coordinator.events import (
     Called,
     Events,
     MapSwitched,
+    ParameterDeclared,
     ParametersLoaded,
     Polled,
     SaveFirst,
@@ -65,7 +67,7 @@ class Coordinator:
         self._shared = shared = Shared(config, self.outbox, self._events, *parts)
         self._servers = Servers(state.servers, shared)
         self._migration = Migration(state.migration, shared, self._servers)
-        self._loads = Loads(state.loads, shared)
+        self._changes, self._loads = Changes(shared, self._servers), Loads(state.loads, shared)
         self._saves = Saves(state.saves, shared, self._servers, self._loads, state.progress)
         self._set_up = SetUpRecord(state.set_up)
         self._run = state.run and Run(state.run, shared, self._set_up, self._saves)
@@ -127,6 +129,8 @@ class Coordinator:
                     self._saves.map_switched()
                 case ParametersLoaded() if self._run:
                     self._run.loaded(event.call)
+                case ParameterDeclared() if self._run:
+                    self._run.names_added()
                 case Called():
                     self.state.held.append(event.call)
                 case Polled(then=SendStats()):
@@ -276,7 +280,9 @@ class Coordinator:
                 self.members.living(member.number)
                 answer = self._serve_driver(call.id, command)
             elif isinstance(command, control.ChangeCommand):
-                answer = self._change(call.id, self.members.living(call.id[0]), command)
+                member = self.members.living(call.id[0])
+                run = None if member.role == "driver" else self._run_of(member)
+                answer = self._changes.make(call.id, member, command, run)
             else:
                 answer = self._serve_member(call.id, self.members.living(call.id[0]), command)
         except (Error, ValueError, KeyError) as error:
@@ -362,7 +368,7 @@ class Coordinator:
                 return None
             case control.Open():
                 self._catalog.require([command.name] if command.wait else [])
-                return self._opened(member, command)
+                return self._changes.opened(member, command)
             case control.ListNames():
                 return control.Names(self._catalog.names(command.unclaimed))
             case control.Unreachable():
@@ -372,38 +378,6 @@ class Coordinator:
                 (self._saves.flush if command.delta else self._saves.checkpoint)(call)
                 return None
         return self.log.reached()
-
-    def _change(self, call: CallId, member: Member, command: control.ChangeCommand) -> Answer | None:
-        run = None if member.role == "driver" else self._run_of(member)
-        match command:
-            case control.Declare() | control.Act() if command.epoch != self._servers.map.epoch:
-                return control.Restage()
-            case control.Declare():
-                return self._declare(call, member, command)
-            case control.Act() if self._is_due(run, member, command):
-                self._groups.level()
-                member.results_stage = command.stage * command.results
-                self.log.append_pending(entries.Perform((member.number, command.stage)), "change", call)
-                return None
-            case control.Act() | control.Abandon():
-                self.log.append(entries.Discard((member.number, command.stage)))
-                return self.log.reached(applied=False)
-            case control.Collected():
-                member.collected = command.stage
-            case control.Set():
-                self._catalog.require(command.changes)
-                self._catalog.configure(command.changes)
-            case control.SetOptions():
-                self.log.append_pending(
-                    entries.Alter(self._catalog.with_options(command.name, command.options)), "change", call
-                )
-                return None
-        return self.log.reached()
-
-    def _is_due(self, run: Run | None, member: Member, act: control.Act) -> bool:
-        if run and act.set_up and act.set_up.name in self._catalog.specs:
-            return run.is_due(member, act.set_up)
-        return not act.conflict_key or self._catalog.wins(act.conflict_key, member.rank)
 
     def _serve_driver(self, call: CallId, command: control.DriverCommand) -> Answer | None:
         run = self._run
@@ -423,11 +397,8 @@ class Coordinator:
                 self._loads.load(call, command)
                 return None
             case control.DropParameter():
-                self._catalog.drop(command.name)
+                self._changes.drop(call, command.name)
                 self._set_up.forget(command.name)
-                self.log.state.drops += 1
-                self._groups.level()
-                self.log.append_pending(entries.Drop(command.name), "change", call)
                 return None
             case control.AwaitResume():
                 self._loads.await_resume(call)
@@ -449,31 +420,6 @@ class Coordinator:
             case entries.Publish():
                 self._migration.publish(command)
         return self.log.reached()
-
-    def _opened(self, member: Member, command: control.Open) -> control.Opened:
-        opened = control.Opened(self.log.state.position, self._catalog.specs.get(command.name))
-        if opened.spec and member.role == "worker":
-            self._catalog.claim(command.name)
-            if command.declared is not None and opened.spec.rule.code:
-                standing = self._catalog.standing(command.name, member.rank, command.declared)
-                return structs.replace(opened, standing=standing)
-        return opened
-
-    def _declare(self, call: CallId, member: Member, command: control.Declare) -> control.Opened | None:
-        spec, key = command.spec, (member.number, command.stage)
-        opening, existing = control.Open(spec.name, False, spec.rule.settings), self._catalog.specs.get(spec.name)
-        if existing and existing.rule.code and not command.replace:
-            self.log.append(entries.Discard(key))
-            return self._opened(member, opening)
-        self._catalog.check(spec)
-        if command.replace:
-            self._groups.level()
-        (self._catalog.replace if command.replace else self._catalog.add)(spec)
-        position = self.log.append_pending(entries.Perform(key), "change", call)
-        self.log.state.pending[position].answer = self._opened(member, opening)
-        if self._run:
-            self._run.names_added()
-        return None
 
     def _died(self, member: Member, cause: str, lingers: bool) -> None:
         if member.role == "worker" and self._run:
