@@ -251,6 +251,13 @@ def test_a_large_gradient_is_left_to_the_general_path_only_if_it_must_be_copied(
     assert np.array_equal(server.state.replicas[0].parameters.get("w").values, 1 + grad + grad + grad + grad)
 
 
+@pytest.mark.parametrize(("key", "is_small"), [(b"", True), (bytes(32), False)], ids=["shared", "uploaded"])
+def test_an_uploaded_step_does_not_count_towards_compiling(key, is_small):
+    step = queries.Step([Section(("w",), bytes(8))])
+    request = queries.Request(0, 0, queries.Stage(1, step), [(INLINE, 0), (0, 8 << 20)], [], key)
+    assert prepared.is_small(request, step) == is_small
+
+
 @pytest.mark.parametrize("cause", ["position", "own step", "writer"])
 def test_a_prepared_read_waits_as_any_other(cause):
     def client():

@@ -130,7 +130,7 @@ class Table(Parameter[TableSpec]):
         return routed[merges[-1].routed_positions()].reshape(shape)
 
     def top_k(self, queries: ArrayLike, k: int, *, exclude: Sequence[ArrayLike] | None = None) -> tuple[Ids, Floats]:
-        """Finds the stored rows with the greatest dot product with each query. Rounds go on meanwhile.
+        """Finds the stored rows with the greatest dot product with each query.
 
         Args:
             queries: A matrix with one query of length `dim` in each row.

@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from paramhub._coordinator.events import ParameterDeclared
 from paramhub._coordinator.members import Member
 from paramhub._coordinator.run import Run
 from paramhub._coordinator.servers import Servers
@@ -16,7 +15,6 @@ class Changes:
 
     def __init__(self, shared: Shared, servers: Servers) -> None:
         self._log, self._groups, self._catalog, self._servers = shared.log, shared.groups, shared.catalog, servers
-        self._events = shared.events
 
     def make(self, call: CallId, member: Member, command: control.ChangeCommand, run: Run | None) -> Answer | None:
         """`run` is the one that the member is a worker of."""
@@ -76,5 +74,4 @@ class Changes:
         (self._catalog.replace if command.replace else self._catalog.add)(spec)
         position = self._log.append_pending(entries.Perform(key), "change", call)
         self._log.state.pending[position].answer = self.opened(member, opening)
-        self._events.append(ParameterDeclared())
         return None

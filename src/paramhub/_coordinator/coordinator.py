@@ -12,7 +12,6 @@ from paramhub._coordinator.events import (
     Called,
     Events,
     MapSwitched,
-    ParameterDeclared,
     ParametersLoaded,
     Polled,
     SaveFirst,
@@ -129,8 +128,6 @@ class Coordinator:
                     self._saves.map_switched()
                 case ParametersLoaded() if self._run:
                     self._run.loaded(event.call)
-                case ParameterDeclared() if self._run:
-                    self._run.names_added()
                 case Called():
                     self.state.held.append(event.call)
                 case Polled(then=SendStats()):
@@ -283,6 +280,8 @@ class Coordinator:
                 member = self.members.living(call.id[0])
                 run = None if member.role == "driver" else self._run_of(member)
                 answer = self._changes.make(call.id, member, command, run)
+                if self._run and isinstance(command, control.Declare):
+                    self._run.names_added()
             else:
                 answer = self._serve_member(call.id, self.members.living(call.id[0]), command)
         except (Error, ValueError, KeyError) as error:

@@ -40,10 +40,6 @@ class MapSwitched:
     """A new shard map has taken effect."""
 
 
-class ParameterDeclared:
-    """A declaration has added a parameter to the catalog."""
-
-
 class ParametersLoaded(NamedTuple):
     """A load has added parameters to the catalog."""
 
@@ -56,5 +52,5 @@ class Called(NamedTuple):
     call: control.Call
 
 
-Event = Polled | ServerLost | MapSwitched | ParameterDeclared | ParametersLoaded | Called
+Event = Polled | ServerLost | MapSwitched | ParametersLoaded | Called
 Events = collections.deque[Event]

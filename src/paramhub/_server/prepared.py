@@ -66,9 +66,9 @@ def prepare(
 
 
 def is_small(request: queries.Request, query: queries.Read | queries.Step) -> bool:
-    """Whether the kernel takes arrays of these sizes. A step's inputs are ids and gradients by turns."""
+    """Whether the kernel takes these arrays: no uploads, and none too large. A step's inputs are ids and gradients by turns."""
     ids = request.inputs[:: 2 if isinstance(query, queries.Step) else 1]
-    if any(size >= 8 * _MOST_IDS for _, size in ids):
+    if request.key or any(size >= 8 * _MOST_IDS for _, size in ids):
         return False
     shared = sum(size for address, size in request.inputs if address != INLINE)
     return sum(size for _, size in request.inputs + request.outputs) - shared <= MOST_BYTES and shared <= MOST_SHARED
