@@ -66,7 +66,7 @@ def prepare(
 
 
 def is_small(request: queries.Request, query: queries.Read | queries.Step) -> bool:
-    """Whether the kernel takes these arrays: no uploads, and none too large. A step's inputs are ids and gradients by turns."""
+    """Whether no array is uploaded, or too large for the kernel. A step's inputs are ids and gradients by turns."""
     ids = request.inputs[:: 2 if isinstance(query, queries.Step) else 1]
     if request.key or any(size >= 8 * _MOST_IDS for _, size in ids):
         return False
