@@ -2,7 +2,7 @@
 
     python tools/simulate.py --schedules 1000     # The seeds 0 to 999.
     python tools/simulate.py --replay 417         # One seed again, with every call, log entry and fault.
-    python tools/simulate.py --plant all          # Shows that it finds bugs that are planted on purpose.
+    python tools/simulate.py --plant no_lease     # Shows that it finds a bug that is planted on purpose.
 
 The coordinator, servers and workers are paramhub's own code. Only threads, sockets, the clock, free memory and
 the disks are simulated, so a seed decides everything. docs/checks.md lists the faults and the invariants.

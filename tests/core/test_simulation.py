@@ -9,6 +9,8 @@ import pytest
 
 SIMULATE = Path(__file__).parents[2] / "tools" / "simulate.py"
 QUICKLY_FOUND = ["repeated_call", "no_catch_up", "forgotten_set_up", "lost_tasks"]
+# Each with the first seed that shows it. If a change moves that seed, `--plant all --schedules 9000` finds the new one.
+RARELY_FOUND = {"no_probe": 24, "early_piece": 305, "no_lease": 553, "masks_left": 907, "kept_points": 8162}
 
 
 def simulate(*arguments):
@@ -31,10 +33,18 @@ def test_a_server_that_spills_does_not_wait_for_a_snapshot_that_it_has_given_up(
     assert "1 schedules, 0 failed" in simulate("--replay=877")
 
 
-@pytest.mark.parametrize("bugs", [QUICKLY_FOUND, pytest.param(["all"], marks=pytest.mark.slow)])
-def test_planted_bugs_are_found_and_a_seed_replays_one(bugs):
-    report = simulate("--schedules=5000", "--plant", *bugs)
+@pytest.mark.slow
+@pytest.mark.parametrize(("bug", "seed"), RARELY_FOUND.items())
+def test_a_planted_bug_that_few_schedules_show_is_found(bug, seed):
+    report = simulate(f"--plant={bug}", f"--first={seed}")
+    assert f"{bug}: found by seed" in report
+    assert "TypeError" not in report
+
+
+def test_planted_bugs_are_found_and_a_seed_replays_one():
+    report = simulate("--schedules=5000", "--plant", *QUICKLY_FOUND)
     found = re.findall(r"^(\w+): found by seed (\d+): (.*)", report, re.MULTILINE)
     assert len(found) >= len(QUICKLY_FOUND)
+    assert "TypeError" not in report  # A bug that no longer fits the code would seem to be found.
     bug, seed, violation = found[-1]
     assert f"{bug}: found by seed {seed}: {violation}" in simulate(f"--plant={bug}", f"--replay={seed}")

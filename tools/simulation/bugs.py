@@ -52,8 +52,8 @@ def kept_points():
     """A restarted rank counts as having reached the furthest barrier of its earlier processes."""
     arrive = Barriers.arrive
 
-    def arrive_further(self, rank, point):
-        return arrive(self, rank, point and max(point, self._state.reached.get(rank, ())))
+    def arrive_further(self, rank, point, joins):
+        return arrive(self, rank, point and max(point, self._state.reached.get(rank, ())), joins=joins)
 
     return mock.patch.object(Barriers, "arrive", arrive_further)
 
