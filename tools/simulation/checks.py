@@ -79,7 +79,7 @@ def check_save(model, files, position, reference, drops_steps):
     if not model.tasks:
         saved = {(rank, step) for rank, steps in enumerate(model.steps) for step in range(steps)}
     if saved != done and not (drops_steps and not model.tasks and saved > done):
-        raise Violation(f"the save of position {position} has {saved} as done, not {done}")
+        raise Violation(f"the save of position {position} has {sorted(saved)} as done, not {sorted(done)}")
 
 
 def _numbers_done(progress):
