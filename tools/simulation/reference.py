@@ -8,15 +8,15 @@ import copy
 from dataclasses import dataclass, field
 
 from paramhub._protocol import entries
-from simulation.scheduler import Violation
+from simulation.scheduler import Violation, world
 
 DRIVER = 1  # As a member.
 TOTAL = "total"  # The tensor's name, and its key beside the ids of the table "ledger".
 
 
 def whole(value):
-    """A counter's value. A masked sum may differ from it by a little."""
-    return round(value, 1)
+    """A counter's value. It must be exact, except in a secure job, whose masked sums may be off by a little."""
+    return round(value, 1) if world.run_under_way.job.secure else value
 
 
 @dataclass
